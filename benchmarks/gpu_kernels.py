@@ -42,6 +42,7 @@ def bytes_per_second(name: str, values: np.ndarray, rows: int) -> dict[str, floa
     buffers = [cupy.zeros(count, cupy.uint8) for count in (4 * packed, kept, packed)]
     payload, residual, out = (buffer.data.ptr for buffer in buffers)
     window = FP32 if size == 4 else BF16, rows, len(values) // rows, size, rows * size
+    read_and_written = 2 * values.nbytes + 3 * packed
     task = Task(tensor.data.ptr, *window, payload, 0, residual, out)
     return {
         label: moved / seconds(partial(run_with_cupy, call, [task]))
@@ -50,6 +51,7 @@ def bytes_per_second(name: str, values: np.ndarray, rows: int) -> dict[str, floa
             ("with feedback", Call("encode", name, True), values.nbytes + packed + 2 * kept),
             ("merge of 4", Call("merge", name, False, 4, packed, 0.25), 5 * packed),
             ("decode", Call("decode", name), values.nbytes + packed),
+            ("collect 3", Call("collect", name, False, 3, packed, 0.25), read_and_written),
         ]
     }
 

@@ -1,4 +1,4 @@
-"""The three passes of a quantized sum: encode, merge and decode, over pieces of many tensors.
+"""The passes of a quantized sum: encode, merge, decode and collect, over pieces of many tensors.
 
 `payloads` always holds the payloads of `sources` ranks, equal in size and in rank order.
 """
@@ -64,6 +64,15 @@ class Packer:
         """Store the weighted sum of the payloads in the tensors."""
         for piece in pieces:
             piece.write(self.values[piece.index], self.total(piece, payloads, sources, weight))
+
+    def collect(
+        self, pieces: Sequence[Piece], payloads: Tensor, sources: int, weight: float
+    ) -> None:
+        """Like `decode`, with the tensors' own values as one more source, which stays exact."""
+        for piece in pieces:
+            tensor = self.values[piece.index]
+            total = self.total(piece, payloads, sources, weight)
+            piece.write(tensor, piece.read(tensor) * weight + total)
 
     def read(self, piece: Piece) -> Tensor:
         """What this rank means to send."""
@@ -138,6 +147,12 @@ class FusedPacker(Packer):
     ) -> None:
         stride = payloads.shape[0] // sources
         self._run(Call("decode", self._format, False, sources, stride, weight), pieces, payloads)
+
+    def collect(
+        self, pieces: Sequence[Piece], payloads: Tensor, sources: int, weight: float
+    ) -> None:
+        stride = payloads.shape[0] // sources
+        self._run(Call("collect", self._format, False, sources, stride, weight), pieces, payloads)
 
     @property
     def _format(self) -> str:

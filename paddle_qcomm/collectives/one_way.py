@@ -1,4 +1,4 @@
-"""`reduce`, `reduce_scatter` and `all_gather`, in which a value travels and is quantized once."""
+"""`reduce`, `reduce_scatter` and `all_gather`: the collectives that go one way."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from ..codecs.pieces import Matrix
 from ..config import ConfigLike
 from . import exact
 from .calls import Request
+from .delivery import deliver
 from .pipeline import Job, run_pipelined
 from .plan import Chunk, plan_chunks
 from .preparation import agree_on_kernels
@@ -45,8 +46,14 @@ def reduce(
         if request.codec is None:
             exact.exact_reduce(tensor, root, op, transport)
         else:
-            results = [tensor] if transport.rank == root else []
-            _send_once(request, [tensor], lambda part: transport.gather(part, root), results)
+            with tensors.dense_in_place(tensor) as work:
+                packer, matrix = (
+                    packer_for(request.codec, [work]),
+                    Matrix(1, tensors.count_of(work)),
+                )
+                deliver(
+                    packer, [matrix], [root], transport, request.weight, request.config.bucket_mb
+                )
     return task_for(tensor, sync_op)
 
 

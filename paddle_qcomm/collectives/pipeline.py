@@ -6,6 +6,9 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from ..codecs import tensors
+from .tasks import Finished
+
 Job = Iterator[Any]
 """A generator that yields after each stage. Kernel stages come first and last, and a wire stage
 yields the task of the collective that it started."""
@@ -21,6 +24,39 @@ def run_pipelined(jobs: Sequence[Job], stages: int, calls_block: bool) -> None:
         _run_beside_worker(jobs, stages)
     else:
         _run_on_streams(jobs, stages)
+
+
+class InFlight(Finished):
+    """Jobs that stay on the wire while the caller computes. It serves as their task.
+
+    Each `start` moves the earlier jobs on by one collective, which bounds the buffers held.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: list[tuple[Job, Any]] = []
+
+    def start(self, jobs: Sequence[Job]) -> None:
+        self._waiting += [(job, Finished()) for job in jobs]
+        self._advance()
+
+    def wait(self, timeout: object = None) -> bool:
+        with tensors.plain_ops():
+            while self._waiting:
+                self._advance()
+        return True
+
+    def synchronize(self) -> None:
+        self.wait()
+
+    def is_completed(self) -> bool:
+        return not self._waiting
+
+    def _advance(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for job, task in waiting:
+            task.wait()
+            if next(job, job) is not job:
+                self._waiting.append((job, next(job)))
 
 
 def _ticks(jobs: int, stages: int) -> Iterator[tuple[list[int], list[int]]]:

@@ -16,7 +16,7 @@ import numpy as np
 from ..codecs.base import FlatCodec, TileCodec
 from ..codecs.pieces import Matrix, Piece
 
-_ALIGNMENT = 4
+ALIGNMENT = 4
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Tiles:
 
     def runs(self, most: int, multiple_of: int = 1) -> list[tuple[int, int]]:
         """(first, stop) of as few runs as will do, all of one size but the last."""
-        size = _round_up(_divide_up(self.total, _divide_up(self.total, most)), multiple_of)
+        size = _round_up(divide_up(self.total, divide_up(self.total, most)), multiple_of)
         return [(first, min(first + size, self.total)) for first in range(0, self.total, size)]
 
 
@@ -56,7 +56,7 @@ def plan_chunks(
 ) -> list[Chunk]:
     tiles, chunks = Tiles(matrices), []
     for first, stop in tiles.runs(max_tiles, shards):
-        size = _divide_up(stop - first, shards)
+        size = divide_up(stop - first, shards)
         cuts = [min(first + shard * size, stop) for shard in range(shards + 1)]
         chunk = _chunk(
             [list(tiles.pieces(*ends)) for ends in zip(cuts, cuts[1:])], codec, own_shard
@@ -77,7 +77,7 @@ def plan_mapped_chunks(
     own_shard: int,
 ) -> list[Chunk]:
     """For the tiles from `first` on, whose sizes `layout` gives. Shards are equal in bytes."""
-    count = max(1, _divide_up(int(layout[-1]), max_bytes)) * shards
+    count = max(1, divide_up(int(layout[-1]), max_bytes)) * shards
     cuts = np.searchsorted(layout, np.arange(count) * layout[-1] // count).tolist()
     cuts.append(len(layout) - 1)
 
@@ -102,8 +102,8 @@ def lay_out(pieces: list[Piece], codec: FlatCodec, alignment: int = 1) -> tuple[
 
 
 def _chunk(shards: list[list[Piece]], codec: FlatCodec, own_shard: int) -> Chunk:
-    layouts = [lay_out(pieces, codec, _ALIGNMENT) for pieces in shards]
-    shard_bytes = max(_ALIGNMENT, *(nbytes for _, nbytes in layouts))
+    layouts = [lay_out(pieces, codec, ALIGNMENT) for pieces in shards]
+    shard_bytes = max(ALIGNMENT, *(nbytes for _, nbytes in layouts))
     pieces = [
         replace(piece, offset=shard * shard_bytes + piece.offset)
         for shard, (placed, _) in enumerate(layouts)
@@ -112,9 +112,9 @@ def _chunk(shards: list[list[Piece]], codec: FlatCodec, own_shard: int) -> Chunk
     return Chunk(pieces, layouts[own_shard][0], shard_bytes * len(shards))
 
 
-def _divide_up(amount: int, divisor: int) -> int:
+def divide_up(amount: int, divisor: int) -> int:
     return -(-amount // divisor)
 
 
 def _round_up(amount: int, multiple: int) -> int:
-    return _divide_up(amount, multiple) * multiple
+    return divide_up(amount, multiple) * multiple

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Optional
 
+import numpy as np
+
 from ..codecs.adaptive import LEVELS, Adaptive
 from ..codecs.base import FlatCodec
 from ..codecs.bit_map import bit_map, layout_of
 from ..codecs.packers import Packer, packer_for
-from ..codecs.pieces import Matrix
+from ..codecs.pieces import Matrix, Piece
 from ..kernels.formats import TILE
 from .flags import largest_bytes
 from .pipeline import Job, run_pipelined
@@ -17,8 +19,8 @@ from .plan import Chunk, Tiles, lay_out, plan_chunks, plan_mapped_chunks
 from .preparation import agree_on_kernels
 from .transport import Transport
 
-Observer = Optional[Callable[[Packer, Chunk], None]]
-"""Sees a chunk just before it is encoded."""
+Observer = Optional[Callable[[Packer, Sequence[Piece]], None]]
+"""Sees pieces just before they are encoded."""
 
 _OBSERVED_CHUNKS = 4
 # Gloo's calls block, so only small chunks let kernels and wire overlap. Larger groups make more
@@ -47,14 +49,27 @@ def quantized_sum(
         chunks = plan_chunks(tuple(matrices), codec, chunk_tiles, *sharding)
         return _send(packer, chunks, transport, weight, observer)
     tiles, sent = Tiles(matrices), 0
-    for first, stop in tiles.runs(_bucket_tiles(bucket_mb)):
+    for first, stop in tiles.runs(bucket_tiles(bucket_mb)):
         pieces, nbytes = lay_out(list(tiles.pieces(first, stop)), LEVELS)
-        levels = packer_for(LEVELS, packer.values, packer.residuals).encode(pieces, nbytes)
-        layout = layout_of(bit_map(largest_bytes(levels, transport), codec.budget))
+        layout = agree_on_layout(packer, pieces, nbytes, transport)
         chunk_bytes = codec.nbytes(chunk_tiles * TILE)
         chunks = plan_mapped_chunks(tiles, first, layout, codec, chunk_bytes, *sharding)
         sent += ring_bytes(nbytes, ranks) + _send(packer, chunks, transport, weight, observer)
     return sent
+
+
+def agree_on_layout(
+    packer: Packer, pieces: Sequence[Piece], tiles: int, transport: Transport
+) -> np.ndarray:
+    """Where each adaptive tile starts. This rank has no say on tiles that no piece covers."""
+    assert isinstance(packer.codec, Adaptive)
+    levels = packer_for(LEVELS, packer.values, packer.residuals).encode(pieces, tiles)
+    return layout_of(bit_map(largest_bytes(levels, transport), packer.codec.budget))
+
+
+def observers_for(chunks: int, observer: Observer) -> list[Observer]:
+    every = -(-chunks // _OBSERVED_CHUNKS)
+    return [None if at % every else observer for at in range(chunks)]
 
 
 def _send(
@@ -64,7 +79,7 @@ def _send(
 
     def job(chunk: Chunk, observer: Observer) -> Job:
         if observer:
-            observer(packer, chunk)
+            observer(packer, chunk.pieces)
         payload = packer.encode(chunk.pieces, chunk.nbytes)
         yield
         if ranks > 2:
@@ -79,8 +94,7 @@ def _send(
         sources, factor = (2, weight) if ranks == 2 else (1, 1.0)
         packer.decode(chunk.pieces, gathered, sources, factor)
 
-    every = -(-len(chunks) // _OBSERVED_CHUNKS)
-    jobs = [job(chunk, None if at % every else observer) for at, chunk in enumerate(chunks)]
+    jobs = list(map(job, chunks, observers_for(len(chunks), observer)))
     run_pipelined(jobs, 3 if ranks == 2 else 5, transport.blocks)
     return ring_bytes(sum(chunk.nbytes for chunk in chunks), ranks)
 
@@ -90,13 +104,12 @@ def ring_bytes(nbytes: int, ranks: int) -> int:
     return 2 * (ranks - 1) * nbytes // ranks
 
 
-def _bucket_tiles(bucket_mb: float) -> int:
+def bucket_tiles(bucket_mb: float) -> int:
     return max(1, int(bucket_mb * 2**20) // (4 * TILE))
 
 
 def chunk_tiles_for(codec: FlatCodec, transport: Transport, bucket_mb: float) -> int:
-    bucket_tiles = _bucket_tiles(bucket_mb)
     if not transport.blocks:
-        return bucket_tiles
+        return bucket_tiles(bucket_mb)
     per_rank = max(1, int(_GLOO_BYTES_PER_RANK * 8 / codec.bits) // TILE)
-    return min(bucket_tiles, per_rank * transport.size)
+    return min(bucket_tiles(bucket_mb), per_rank * transport.size)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 from paddle.distributed import ReduceOp
@@ -17,6 +19,18 @@ from ..codecs import tensors
 from .tasks import Finished
 
 _AGREED: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
+
+FILLER = 4
+"""The bytes sent in place of nothing: Gloo counts calls, and Paddle refuses empty slices."""
+
+
+class Sizes(NamedTuple):
+    """The bytes of an uneven all-to-all, by rank."""
+
+    sent: Sequence[int]
+    received: Sequence[int]
+    widest: Sequence[int]
+    """The most that any one rank sends to each. The same on all ranks, and 0 for only filler."""
 
 
 class Transport:
@@ -49,26 +63,6 @@ class Transport:
     def reduce(self, tensor: Tensor, root: int, op: Any) -> None:
         dist.stream.reduce(tensor, dst=self.group.ranks[root], op=op, group=self.group)
 
-    def gather(self, part: Tensor, root: int) -> tuple[Tensor, Any]:
-        """Like `all_gather`, but only rank `root` of the group gets the result."""
-        if self.all_to_all_way() == "all-gather":  # Then the CCL has no send.
-            return self.all_gather(part)
-        process_group, is_root = self.group.process_group, self.rank == root
-        whole = tensors.empty(part.shape[0] * self.size, part.dtype, part) if is_root else part
-        shards = [self.shard(whole, rank) for rank in range(self.size) if is_root]
-        if self.blocks:
-            # Gloo wants a list on every rank.
-            process_group.gather(part, shards or [part] * self.size, root, True, False)
-        elif is_root:
-            for rank, shard in enumerate(shards):
-                if rank == root:
-                    tensors.copy_into(shard, part)
-                else:
-                    process_group.recv(shard, rank, True)
-        else:
-            process_group.send(part, root, True)
-        return whole, Finished()
-
     def broadcast(self, tensor: Tensor) -> None:
         """Copy the first rank's tensor to the others."""
         dist.stream.broadcast(tensor, src=self.group.ranks[0], group=self.group)
@@ -84,6 +78,10 @@ class Transport:
     def all_to_all(self, outgoing: Tensor) -> tuple[Tensor, Any]:
         """Start to send the i-th shard to rank i. Returns the shards for this rank, and a task."""
         return self._all_to_all(self.all_to_all_way(), outgoing)
+
+    def exchange(self, outgoing: Tensor, sizes: Sizes) -> tuple[Tensor, Any]:
+        """Like `all_to_all`, for bytes in shards of different sizes."""
+        return self._exchange(self.exchange_way(), outgoing, sizes)
 
     def reduce_scatter(self, outgoing: Tensor, op: Any) -> Tensor:
         """This rank's shard of the exact reduction of a flat tensor."""
@@ -103,6 +101,24 @@ class Transport:
 
         return self._first_that_works(
             "all-to-all", ["native", "send and recv", "all-gather"], works
+        )
+
+    def exchange_way(self) -> str:
+        if (even_way := self.all_to_all_way()) != "native":
+            return even_way if even_way == "send and recv" else "gather"
+
+        def works(way: str) -> bool:
+            ranks = np.arange(self.size)
+            widths = (FILLER * (1 + ranks % 2)).tolist()
+            sizes = Sizes(widths, [widths[self.rank]] * self.size, widths)
+            mine = (3 * self.rank + ranks).astype(np.uint8).repeat(sizes.sent)
+            incoming, task = self._exchange(way, tensors.to_device(mine), sizes)
+            task.wait()
+            expected = (3 * ranks + self.rank).astype(np.uint8).repeat(sizes.received)
+            return np.array_equal(tensors.to_host(incoming), expected)
+
+        return self._first_that_works(
+            "uneven all-to-all", ["native", "send and recv", "gather"], works
         )
 
     def reduce_scatter_way(self) -> str:
@@ -133,9 +149,9 @@ class Transport:
             failed = tensors.to_device(np.array([bool(problem)], np.int32))
             self.all_reduce(failed, ReduceOp.MAX)
             if not tensors.to_host(failed)[0]:
-                if way == "all-gather":
+                if way in ("all-gather", "gather"):
                     warnings.warn(
-                        f"{self.backend} has neither all-to-all nor send and recv here, so qcomm "
+                        f"{self.backend} has neither {name} nor send and recv here, so qcomm "
                         f"sends {(self.size + 1) / 2:g} times its usual bytes, or more",
                         stacklevel=2,
                     )
@@ -150,7 +166,8 @@ class Transport:
             task = dist.stream.alltoall_single(incoming, outgoing, group=self.group, sync_op=False)
             return incoming, task
         if way == "send and recv":
-            self._swap_in_pairs(outgoing, incoming)
+            sizes = [outgoing.shape[0] // self.size] * self.size
+            self._swap_in_pairs(_cut(outgoing, sizes), _cut(incoming, sizes))
         elif way == "scatter":
             for root in range(self.size):
                 shard = self.shard(incoming, root)
@@ -162,15 +179,46 @@ class Transport:
                 incoming = shards if owner == self.rank else incoming
         return incoming, Finished()
 
-    def _swap_in_pairs(self, outgoing: Tensor, incoming: Tensor) -> None:
+    def _exchange(self, way: str, outgoing: Tensor, sizes: Sizes) -> tuple[Tensor, Any]:
+        if way == "gather":
+            return self._gather_for_each(outgoing, sizes), Finished()
+        incoming = tensors.empty(sum(sizes.received), outgoing.dtype, outgoing)
+        if way == "native":
+            splits = list(sizes.received), list(sizes.sent)
+            return incoming, dist.stream.alltoall_single(
+                incoming, outgoing, *splits, group=self.group, sync_op=False
+            )
+        self._swap_in_pairs(_cut(outgoing, sizes.sent), _cut(incoming, sizes.received))
+        return incoming, Finished()
+
+    def _gather_for_each(self, outgoing: Tensor, sizes: Sizes) -> Tensor:
+        incoming = tensors.zeros(FILLER * self.size, outgoing.dtype, outgoing)
+        for root, (part, widest) in enumerate(zip(_cut(outgoing, sizes.sent), sizes.widest)):
+            if not widest:
+                continue
+            part = tensors.padded(part, widest)
+            if self.blocks:
+                # Gloo wants a list on every rank.
+                whole = tensors.empty(widest * self.size, part.dtype, part)
+                shards = _cut(whole, [widest] * self.size)
+                self.group.process_group.gather(part, shards, root, True, False)
+            else:
+                whole, task = self.all_gather(part)
+                task.wait()
+            if root == self.rank:
+                ends = [(at * widest, at * widest + size) for at, size in enumerate(sizes.received)]
+                incoming = paddle.concat([whole._slice(*pair) for pair in ends])
+        return incoming
+
+    def _swap_in_pairs(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
         process_group, seats = self.group.process_group, self.size + self.size % 2
-        self.shard(incoming, self.rank).copy_(self.shard(outgoing, self.rank), self.blocks)
+        incoming[self.rank].copy_(outgoing[self.rank], self.blocks)
         for turn in range(seats - 1):
             if (peer := round_robin_peer(self.rank, seats, turn)) == self.size:
                 continue
             calls = [(process_group.send, outgoing), (process_group.recv, incoming)]
-            for call, buffer in calls if self.rank < peer else reversed(calls):
-                call(self.shard(buffer, peer), peer, True)
+            for call, shards in calls if self.rank < peer else reversed(calls):
+                call(shards[peer], peer, True)
 
     def _reduce_scatter(self, way: str, outgoing: Tensor, op: Any) -> Tensor:
         if way == "native":
@@ -191,6 +239,10 @@ class Transport:
         """One rank's part of a flat tensor, as a view."""
         size = buffer.shape[0] // self.size
         return buffer._slice(rank * size, (rank + 1) * size)
+
+
+def _cut(buffer: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+    return [buffer._slice(end - size, end) for size, end in zip(sizes, accumulate(sizes))]
 
 
 def ranks_of(group: Any) -> list[int]:

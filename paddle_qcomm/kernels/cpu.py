@@ -53,7 +53,13 @@ class TileKernels:
 
     @cached_property
     def decode(self) -> Callable[[Payload, int, int, float, Window], None]:
-        return compile_kernel(_decoder(self._name), f"void({_SUM}, {_WINDOW})", self._variant)
+        kernel = _decoder(self._name, False)
+        return compile_kernel(kernel, f"void({_SUM}, {_WINDOW})", self._variant)
+
+    @cached_property
+    def collect(self) -> Callable[[Payload, int, int, float, Window], None]:
+        kernel = _decoder(self._name, True)
+        return compile_kernel(kernel, f"void({_SUM}, {_WINDOW})", f"{self._variant}_collect")
 
     @cached_property
     def merge(self) -> Callable[[Payload, int, int, float, int, int, int], None]:
@@ -72,7 +78,7 @@ def run_on_cpu(call: Call, tasks: Sequence[Task]) -> None:
         window, payload = task[:6], (task.payload, task.layout)
         if call.kernel == "encode":
             kernel(window, payload, task.residual)
-        elif call.kernel == "decode":
+        elif call.kernel in ("decode", "collect"):
             kernel(payload, call.sources, call.stride, call.weight, window)
         else:
             kernel(
@@ -155,7 +161,7 @@ def _encoder(name: str, feedback: bool) -> Any:
     return encode
 
 
-def _decoder(name: str) -> Any:
+def _decoder(name: str, collects: bool) -> Any:
     tile_bytes = TILE_BYTES.get(name, 0)
 
     def decode(payload: Payload, sources: int, stride: int, weight: float, window: Window) -> None:
@@ -170,13 +176,18 @@ def _decoder(name: str) -> Any:
                 target = (address + top * row_step + left * column_step, row_step, column_step)
                 is_staged = width - left < TILE or column_step != size
                 out: Any = staged if is_staged else target
+                if collects and is_staged:
+                    _copy_rows(target, staged, height, min(TILE, width - left), size)
                 for row in range(height):
                     number = (top + row) * per_row + left // TILE
                     first, nbytes = _place(payload[0], payload[1], number, tile_bytes)
                     total = unpack(name, (first, nbytes), weight)
                     for source in range(1, sources):
                         total = add(total, unpack(name, (first + source * stride, nbytes), weight))
-                    _store(inverse(name, total), out[0] + row * out[1], element)
+                    total, place = inverse(name, total), out[0] + row * out[1]
+                    if collects:
+                        total = add(scale(_load(place, element), weight), total)
+                    _store(total, place, element)
                 if is_staged:
                     _copy_rows(staged, target, height, min(TILE, width - left), size)
         scratch[0] = 0

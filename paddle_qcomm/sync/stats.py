@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import paddle
 from paddle import Tensor
 
 from ..codecs.packers import Packer
-from ..collectives.plan import Chunk
+from ..codecs.pieces import Piece
 
 
 @dataclass
@@ -19,7 +20,7 @@ class Stats:
     steps: int = 0
     bytes_sent: int = 0
     stock_bytes: int = 0
-    """What an exact all-reduce would have sent, in the gradients' own dtype."""
+    """What the stock collectives would have sent, in the gradients' own dtype."""
     timed_steps: int = 0
     seconds: float = 0.0
     """Of the timed steps: every step on a CPU, and the measured ones on a device."""
@@ -40,13 +41,13 @@ class Stats:
 
 
 class ErrorMeter:
-    """Measures what the codec loses on the chunks that it is shown."""
+    """Measures what the codec loses on the pieces that it is shown."""
 
     def __init__(self) -> None:
         self._squares: list[Tensor] = []
 
-    def __call__(self, packer: Packer, chunk: Chunk) -> None:
-        for piece in chunk.pieces:
+    def __call__(self, packer: Packer, pieces: Sequence[Piece]) -> None:
+        for piece in pieces:
             values, arrived = packer.round_trip(piece)
             lost = arrived - values
             self._squares += [(lost * lost).sum(), (values * values).sum()]

@@ -110,6 +110,8 @@ def results_of(kernels, name, element, feedback, put=HostBuffer, decoder=None):
         decoder(Call("decode", name, False, *total), job.tasks(ranks[0], job.payloads.address))
         decoder(Call("decode", name), job.tasks(ranks[1], job.merged.address))
         stages["decode"] = _digest(*ranks[0], *ranks[1])
+        decoder(Call("collect", name, False, *total), job.tasks(ranks[2], job.payloads.address))
+        stages["collect"] = _digest(*ranks[2])
     return stages
 
 

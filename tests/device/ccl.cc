@@ -211,7 +211,9 @@ C_Status AllGather(void* in, void* out, size_t count, C_DataType dtype, C_CCLCom
 C_Status AllToAll(const void** in, const size_t* in_counts, const C_DataType* in_dtypes, void** out,
                   const size_t* out_counts, const C_DataType* out_dtypes, size_t, size_t,
                   C_CCLComm comm, C_Stream) {
-  if (!Accept("all_to_all", in_dtypes[0], in_counts[0], Others(comm))) return C_ERROR;
+  size_t sent = 0;
+  for (size_t peer = 0; peer < comm->size; peer++) sent += peer == comm->rank ? 0 : in_counts[peer];
+  if (!Accept("all_to_all", in_dtypes[0], sent, 1)) return C_ERROR;
   for (size_t peer = 0; peer < comm->size; peer++) {
     QueueSend(comm, peer, in[peer], Bytes(in_counts[peer], in_dtypes[peer]));
     QueueReceive(comm, peer, out[peer], Bytes(out_counts[peer], out_dtypes[peer]));

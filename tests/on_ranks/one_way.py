@@ -31,7 +31,7 @@ LAST = WORLD - 1
     ("codec", "dtype"),
     [*((codec, "float32") for codec in EVERY_CODEC), ("int8", "bfloat16"), ("none", "float16")],
 )
-def test_a_value_is_quantized_once(codec, dtype):
+def test_the_error_is_that_of_one_quantization(codec, dtype):
     config, shape = {"codec": codec, "bucket_mb": 0.03}, (WORLD, 7, 601)
     limit = ERROR_LIMITS[codec] + (1e-6 if dtype == "float32" else 0.003)
     whole, expected = mine(shape, dtype), total(shape, dtype)

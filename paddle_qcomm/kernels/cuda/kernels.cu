@@ -1,4 +1,4 @@
-// Encode, merge and decode, each in one pass over memory, for many pieces of tensors at once.
+// Encode, merge, decode and collect, each one pass over memory, for many pieces of tensors at once.
 // source.py puts the constants and the two headers before this file, and the entry points after.
 
 constexpr int TILES_PER_BLOCK = THREADS / LANES;
@@ -169,4 +169,11 @@ INLINE void decode(const Launch& launch) {
   Work work(launch);
   Tile total = work.weighted_sum<Format>(launch);
   work.write(Format::ROTATED ? rotate_back(total) : total);
+}
+
+template <class Format, bool>
+INLINE void collect(const Launch& launch) {
+  Work work(launch);
+  Tile own = work.read() * float(launch.weight), total = work.weighted_sum<Format>(launch);
+  work.write(own + (Format::ROTATED ? rotate_back(total) : total));
 }

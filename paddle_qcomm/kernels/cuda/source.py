@@ -29,7 +29,8 @@ def calls_of(name: str) -> list[Call]:
     """One for each kernel of a format."""
     calls = [Call("encode", name, feedback) for feedback in (False, True)]
     if name != "level":
-        calls += [Call("merge", name, False), Call("merge", name, True), Call("decode", name)]
+        calls += [Call("merge", name, feedback) for feedback in (False, True)]
+        calls += [Call("decode", name), Call("collect", name)]
     return calls
 
 

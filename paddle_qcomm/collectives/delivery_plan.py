@@ -1,0 +1,102 @@
+"""Who sends which pieces to whom, when each tensor's sum is wanted on one rank only."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from ..codecs.base import FlatCodec
+from ..codecs.pieces import Matrix, Piece
+from .plan import ALIGNMENT, Tiles, divide_up, lay_out
+from .transport import FILLER, Sizes
+
+
+@dataclass(frozen=True)
+class Shares:
+    """The pieces that each rank sums in one round."""
+
+    pieces: list[list[Piece]]
+    root: int | None
+    """The owner that the sums are then relayed to. None if each rank owns what it sums."""
+
+
+@dataclass(frozen=True)
+class Round:
+    root: int | None
+    pieces: list[Piece]
+    """What this rank sends, with offsets in its buffer. For the root, what it gets in the end."""
+    mine: list[Piece]
+    """What this rank sums, with offsets in one sender's payload."""
+    sizes: Sizes
+    relay: Sizes | None
+
+
+@lru_cache(maxsize=1024)
+def plan_shares(
+    matrices: tuple[Matrix, ...], owners: tuple[int, ...], ranks: int, max_tiles: int
+) -> list[Shares]:
+    """`owners` are in rising order."""
+    tiles = Tiles(matrices)
+    cuts = [tiles.starts[bisect_left(owners, rank)] for rank in range(ranks + 1)]
+    runs = list(zip(cuts, cuts[1:]))
+    # Sent directly, every other rank's copy crosses the busiest owner's link. A relay takes two
+    # steps, and in each of them no link carries more than one copy.
+    if (ranks - 1) * max(stop - first for first, stop in runs) <= 2 * tiles.total:
+        rounds = divide_up(tiles.total, max_tiles)
+        by_owner = [_split(first, stop, rounds) for first, stop in runs]
+        return [Shares([list(tiles.pieces(*run)) for run in row], None) for row in zip(*by_owner)]
+    plans = []
+    for root, (first, stop) in enumerate(runs):
+        for run in _split(first, stop, divide_up(stop - first, max_tiles)):
+            pieces = [list(tiles.pieces(*share)) for share in _split(*run, ranks - 1)]
+            plans.append(Shares([*pieces[:root], [], *pieces[root:]], root))
+    return plans
+
+
+@lru_cache(maxsize=1024)
+def plan_rounds(
+    matrices: tuple[Matrix, ...],
+    owners: tuple[int, ...],
+    ranks: int,
+    max_tiles: int,
+    codec: FlatCodec,
+    rank: int,
+) -> list[Round]:
+    return [round_of(one, codec, rank) for one in plan_shares(matrices, owners, ranks, max_tiles)]
+
+
+def round_of(shares: Shares, codec: FlatCodec, rank: int) -> Round:
+    placed, widest = zip(*(lay_out(pieces, codec, ALIGNMENT) for pieces in shares.pieces))
+    root, ranks = shares.root, len(placed)
+    # An owner's own values never travel, and so stay exact.
+    owner = rank if root is None else root
+    slots = _without(owner, [max(nbytes, FILLER) for nbytes in widest])
+    pieces, start = [], 0
+    for peer, slot in enumerate(slots):
+        if peer != owner:
+            pieces += [replace(piece, offset=start + piece.offset) for piece in placed[peer]]
+        start += slot
+    nothing, own = (FILLER,) * ranks, max(widest[rank], FILLER)
+    sizes = Sizes(nothing if rank == root else slots, _without(owner, [own] * ranks), widest)
+    if root is None:
+        return Round(None, pieces, placed[rank], sizes, None)
+    relay = Sizes(
+        tuple(own if peer == root else FILLER for peer in range(ranks)),
+        slots if rank == root else nothing,
+        tuple(max(slots) * (peer == root) for peer in range(ranks)),
+    )
+    return Round(root, pieces, placed[rank], sizes, relay)
+
+
+def _without(rank: int, sizes: Sequence[int]) -> tuple[int, ...]:
+    return (*sizes[:rank], FILLER, *sizes[rank + 1 :])
+
+
+def _split(first: int, stop: int, count: int) -> Iterator[tuple[int, int]]:
+    for number in range(count):
+        yield (
+            first + (stop - first) * number // count,
+            first + (stop - first) * (number + 1) // count,
+        )
