@@ -10,13 +10,13 @@ from launch import ROOT, fleetrun
 
 PACKAGE = ROOT / "paddle_qcomm"
 LAYERS = [
-    {"_version", "_requirements", "config", "config_text", "registry", "rules"},
+    {"_version", "_requirements", "config", "config_text", "registry", "rules", "versions"},
     {"kernels"},
     {"codecs"},
     {"collectives", "exchange"},
     {"sync"},
     {"trainer"},
-    {"paddlenlp", "cli", "__init__", "__main__"},
+    {"paddlenlp", "paddleformers", "cli", "__init__", "__main__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 
@@ -37,7 +37,8 @@ def test_imports_point_downward(file):
                 assert LEVEL[name.split(".")[0]] <= LEVEL[place[0]], name
         elif isinstance(node, ast.ImportFrom) and node.level == 0:
             assert not node.module.startswith("paddle_qcomm")
-            assert place == ("paddlenlp",) or not node.module.startswith("paddlenlp")
+            package = node.module.split(".")[0]
+            assert package not in ("paddlenlp", "paddleformers") or place == (package,)
 
 
 def test_config_and_kernels_need_no_paddle_and_the_rest_says_what_to_install():

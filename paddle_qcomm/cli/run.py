@@ -8,6 +8,7 @@ import runpy
 import sys
 import types
 from collections.abc import Sequence
+from importlib import import_module
 from importlib.machinery import SourceFileLoader
 from typing import NoReturn
 
@@ -47,10 +48,8 @@ def run_script(source: str | None, codec_file: str | None) -> None:
     _say_if_unused(injection)
 
 
-def _callback_class() -> type:
-    from ..paddlenlp import QCommCallback
-
-    return QCommCallback
+def _callback_class(package: str) -> type:
+    return import_module(f"..{package}", __package__).QCommCallback
 
 
 def _check_early(source: str | None) -> None:
@@ -67,7 +66,7 @@ def _check_early(source: str | None) -> None:
 def _say_if_unused(injection: Injection) -> None:
     if not injection.has_seen_trainer:
         print(
-            f"[qcomm] nothing was compressed: {sys.argv[0]} built no PaddleNLP Trainer in this "
-            "process. For a loop of your own, use paddle_qcomm.GradSync.",
+            f"[qcomm] nothing was compressed: {sys.argv[0]} built no Trainer of PaddleNLP or "
+            "PaddleFormers in this process. For a loop of your own, use paddle_qcomm.GradSync.",
             file=sys.stderr,
         )

@@ -33,7 +33,7 @@ def agree_on_kernels(beside: Tensor, transport: Transport) -> None:
     transport.agreed["kernels"] = names[0]
 
 
-def rehearse(codec: FlatCodec, feedback: bool, beside: Tensor, ranks: int) -> None:
+def rehearse(codec: FlatCodec, feedback: bool, beside: Tensor, ranks: int, to_owners: bool) -> None:
     """Compile the kernels that a sum will need, so that no step's time includes that."""
     values = [paddle.to_tensor(np.ones(TILE, np.float32), place=beside.place)]
     residuals = [RESIDUAL.encode(values[0])] * feedback
@@ -45,5 +45,5 @@ def rehearse(codec: FlatCodec, feedback: bool, beside: Tensor, ranks: int) -> No
     payload = packer.encode(pieces, nbytes)
     if ranks > 2:
         packer.merge(pieces, payload, 1, 1.0)
-    packer.decode(pieces, payload, 1, 1.0)
+    (packer.collect if to_owners else packer.decode)(pieces, payload, 1, 1.0)
     packer.round_trip(pieces[0])

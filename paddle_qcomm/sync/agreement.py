@@ -13,14 +13,16 @@ from ..collectives.flags import by_rank, gather_json
 from ..collectives.transport import Transport
 from ..config import Config, ConfigLike, to_config
 from .gradients import shared_state
-from .topology import data_group, model_is_split
+from .topology import data_group, hybrid_groups, is_sharded, model_is_split
 
 
-def agree_on_job(model: nn.Layer, source: ConfigLike) -> None:
+def agree_on_job(model: nn.Layer, source: ConfigLike) -> Config:
     """All ranks on the config, and those with the same part of the model on its parameters."""
     if model_is_split():
         agree_on_setup(nn.Layer(), source, Transport.of())
-    agree_on_setup(model, source, Transport.of(data_group()))
+        if is_sharded():
+            agree_on_setup(model, source, Transport(hybrid_groups().get_sharding_parallel_group()))
+    return agree_on_setup(model, source, Transport.of(data_group()))
 
 
 def agree_on_setup(model: nn.Layer, source: ConfigLike, transport: Transport | None) -> Config:

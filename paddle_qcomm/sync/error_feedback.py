@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple
 from typing import Any
 
@@ -13,32 +13,32 @@ from paddle import Tensor
 from ..codecs import tensors
 from ..codecs.packers import RESIDUAL
 from ..codecs.pieces import Matrix
-from .gradients import Parameter
+from .parts import Part
 
 
 class ErrorFeedback:
-    """This rank's residuals, by parameter name. A residual that is missing is zero."""
+    """This rank's residuals, by the key of their part. A residual that is missing is zero."""
 
     def __init__(self) -> None:
         self._residuals: dict[str, tuple[Matrix, Tensor]] = {}
         self.unread: Tensor | None = None
-        """On a device, whether the last step was not finite. The next step's flags carry it."""
+        """Whether a sum was not finite. It stays on the device until other flags are read."""
 
-    def residual(self, parameter: Parameter, matrix: Matrix) -> Tensor:
-        if parameter.name not in self._residuals:
-            zeros = tensors.zeros(_nbytes(matrix), paddle.uint8, parameter.tensor)
-            self._residuals[parameter.name] = matrix, zeros
-        return self._residuals[parameter.name][1]
+    def residual(self, part: Part) -> Tensor:
+        if self._residuals.get(part.key, [None])[0] != part.matrix:
+            zeros = tensors.zeros(_nbytes(part.matrix), paddle.uint8, part.values)
+            self._residuals[part.key] = part.matrix, zeros
+        return self._residuals[part.key][1]
 
-    def check(self, averaged: Sequence[Tensor]) -> None:
-        """Forget everything if the step was not finite. All ranks see the same averages."""
-        if not self._residuals:
-            return
-        flags = [tensors.all_finite(gradient) for gradient in averaged]
-        if on_device := [flag.astype("float32") for flag in flags if isinstance(flag, Tensor)]:
-            self.unread = (1 - paddle.stack(on_device).min()).astype("int32")
-        if any(flag is False for flag in flags):
-            self.settle(True)
+    def check(self, sums: Sequence[Tensor]) -> None:
+        """Note whether these are finite. If not, `settle` must forget the residuals."""
+        flags = [tensors.all_finite(one) for one in sums]
+        finite = [flag.astype("float32") for flag in flags if isinstance(flag, Tensor)]
+        if not finite or any(flag is False for flag in flags):
+            finite = [paddle.full([], all(flag is True for flag in flags), "float32")]
+        if self.unread is not None:
+            finite.append(1 - self.unread.astype("float32"))
+        self.unread = (1 - paddle.stack(finite).min()).astype("int32")
 
     def settle(self, was_not_finite: bool) -> None:
         if was_not_finite:
@@ -53,9 +53,8 @@ class ErrorFeedback:
         }
 
     def set_state_dict(
-        self, state: Mapping[str, Any], wanted: Mapping[str, tuple[Parameter, Matrix]]
+        self, state: Mapping[str, Any], fits: Callable[[str, Matrix], bool], beside: Tensor
     ) -> None:
-        """Load the residuals that fit the parameters which now have error feedback."""
         loaded = {}
         for name, entry in state.items():
             try:
@@ -65,16 +64,13 @@ class ErrorFeedback:
                 is_whole = False
             if not is_whole:
                 raise ValueError(f"GradSync's state is damaged: the error feedback of {name}")
-            if name in wanted and wanted[name][1] == matrix:
-                loaded[name] = (
-                    matrix,
-                    paddle.to_tensor(residual, place=wanted[name][0].tensor.place),
-                )
+            if fits(name, matrix):
+                loaded[name] = matrix, paddle.to_tensor(residual, place=beside.place)
         if dropped := [name for name in state if name not in loaded]:
             warnings.warn(
                 f"qcomm drops the saved error feedback of {len(dropped)} parameters, such as "
                 f"{dropped[0]}, since the model or the config has changed",
-                stacklevel=3,
+                stacklevel=4,
             )
         self._residuals, self.unread = loaded, None
 

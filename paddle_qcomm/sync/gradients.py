@@ -28,9 +28,7 @@ class Parameter:
 
     @property
     def gradient(self) -> Tensor | None:
-        """The master gradient where the parameter keeps one, else the plain one."""
-        master = getattr(self.tensor, "main_grad", None)
-        return self.tensor.grad if master is None else master
+        return gradient_of(self.tensor)
 
     def dense_gradient(self) -> Tensor:
         """The gradient in contiguous memory. Zeros if this rank did not use the parameter."""
@@ -54,8 +52,19 @@ class Parameter:
         return Matrix(1, tensors.count_of(self.tensor))
 
 
+def gradient_of(parameter: Tensor) -> Tensor | None:
+    """The master gradient where the parameter keeps one, else the plain one."""
+    master = getattr(parameter, "main_grad", None)
+    return parameter.grad if master is None else master
+
+
 def shared_parameters(model: nn.Layer) -> list[Parameter]:
-    """Each parameter once, frozen ones too, but no expert that belongs to one rank alone."""
+    """Without the experts that belong to one data-parallel rank alone."""
+    return [one for one in parameters_of(model) if not getattr(one.tensor, "no_sync", False)]
+
+
+def parameters_of(model: nn.Layer) -> list[Parameter]:
+    """Each parameter once, frozen ones too."""
     embeddings = [one.weight for one in model.sublayers(include_self=True) if _is_embedding(one)]
     vocabulary = max((weight.shape[0] for weight in embeddings), default=0)
 
@@ -77,7 +86,7 @@ def shared_parameters(model: nn.Layer) -> list[Parameter]:
             token_axis(name, tensor),
         )
         for name, tensor in model.named_parameters()
-        if not getattr(tensor, "no_sync", False) and tensors.count_of(tensor)
+        if tensors.count_of(tensor)
     ]
 
 

@@ -51,5 +51,5 @@ def _announce_padding(parameter: Parameter, route: Route) -> None:
             f"qcomm pads each token of {parameter.name} from {width} to {TILE} values, so "
             f"{route.codec.name} saves little or nothing on it. A rule can give it another codec, "
             "such as bf16.",
-            stacklevel=4,
+            stacklevel=5,
         )

@@ -2,32 +2,45 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from paddle import nn
+from paddle import Tensor, nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
+from paddle.distributed.fleet.utils import hybrid_parallel_util
+
+from ..collectives.patching import swapped
+from ..collectives.transport import ranks_of
+from ..versions import require
 
 
-def _hybrid_groups() -> Any:
+def hybrid_groups() -> Any:
     return getattr(fleet.fleet, "_hcg", None)
 
 
 def model_is_split() -> bool:
     """Whether ranks hold different parts of the model, under tensor or pipeline parallel."""
-    groups = _hybrid_groups()
+    groups = hybrid_groups()
     return groups is not None and (
         groups.get_model_parallel_world_size() > 1 or groups.get_pipe_parallel_world_size() > 1
     )
 
 
+def is_sharded() -> bool:
+    groups = hybrid_groups()
+    return groups is not None and groups.get_sharding_parallel_world_size() > 1
+
+
 def refuse_unsupported(model: nn.Layer, group: Any) -> None:
     """Where averaging whole gradients over `group` would give a wrong result."""
-    groups = _hybrid_groups()
+    groups = hybrid_groups()
     wrappers = [type(layer).__name__ for layer in model.sublayers(include_self=True)]
-    is_sharded = any(name.startswith("GroupSharded") for name in wrappers)
-    if is_sharded or (groups is not None and groups.get_sharding_parallel_world_size() > 1):
-        raise NotImplementedError("GradSync cannot be used with sharding, which has its own sync")
+    if is_sharded() or any(name.startswith("GroupSharded") for name in wrappers):
+        raise NotImplementedError(
+            "GradSync cannot be used with sharding, which qcomm compresses in a Trainer only"
+        )
     if groups is not None and groups.get_sep_parallel_world_size() > 1:
         raise NotImplementedError("GradSync cannot be used with sep parallel, which sums gradients")
     if group is None and model_is_split():
@@ -39,7 +52,7 @@ def refuse_unsupported(model: nn.Layer, group: Any) -> None:
 
 def data_group() -> Any:
     """The ranks that hold the same part of the model as this one. None stands for all ranks."""
-    return _hybrid_groups().get_data_parallel_group() if model_is_split() else None
+    return hybrid_groups().get_data_parallel_group() if model_is_split() else None
 
 
 def copies_in_other_data_groups(model: nn.Layer) -> set[int]:
@@ -54,6 +67,30 @@ def copies_in_other_data_groups(model: nn.Layer) -> set[int]:
     ]
     tied = [layer for pipeline in pipelines for layer in pipeline.shared_layers.values()]
     copies = [weight for layer in tied for weight in layer.parameters()]
-    if _hybrid_groups().get_model_parallel_world_size() > 1:
+    if hybrid_groups().get_model_parallel_world_size() > 1:
         copies += [weight for weight in model.parameters() if not weight.is_distributed]
     return set(map(id, copies))
+
+
+@contextmanager
+def redirect_data_all_reduce(
+    group: Any, ours: Iterable[Tensor], instead: Callable[[], None]
+) -> Iterator[None]:
+    """Keep our parameters out of Paddle's manual all-reduce over `group`.
+
+    Trainers call it with recompute, master gradients, experts or hybrid parallel. Their helper is
+    a closure, but every path ends in this function.
+    """
+    name, our_ids = "fused_allreduce_gradients_with_group", set(map(id, ours))
+    require(hybrid_parallel_util, name)
+    stock, our_ranks = getattr(hybrid_parallel_util, name), ranks_of(group)
+
+    def all_but_ours(parameter_list: Iterable[Any], group: Any, *args: Any, **kwargs: Any) -> None:
+        if ranks_of(group) == our_ranks:
+            instead()
+            if getattr(hybrid_parallel_util, name) is not stock:  # `instead` may have ended this.
+                parameter_list = [one for one in parameter_list if id(one) not in our_ids]
+        stock(parameter_list, group, *args, **kwargs)
+
+    with swapped(hybrid_parallel_util, name, all_but_ours):
+        yield

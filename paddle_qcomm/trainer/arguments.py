@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import os
 import sys
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Optional
+from typing import Any, Optional
 
 import paddle.distributed as dist
 
@@ -49,6 +50,26 @@ class QCommArguments:
                 stacklevel=2,
             )
         return super().train_batch_size  # type: ignore[misc]
+
+
+class PickledAsStock:
+    """Checkpoints hold the pickled arguments, and must open where this package is missing."""
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        bases = type(self).__bases__
+        if PickledAsStock in bases:  # A user's own subclass keeps its type.
+            return object.__new__, (bases[-1],), vars(self)
+        return super().__reduce_ex__(protocol)
+
+    def __copy__(self) -> Any:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(vars(self))
+        return twin
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        twin = object.__new__(type(self))
+        twin.__dict__.update(copy.deepcopy(vars(self), memo))
+        return twin
 
 
 def as_text(setting: object) -> str | None:

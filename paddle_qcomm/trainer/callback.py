@@ -9,9 +9,11 @@ from typing import Any
 from ..collectives.patching import bools_sent_as_int32
 from ..config import ConfigLike
 from ..sync.agreement import agree_on_job
+from ..versions import require, warn_if_untested
 from .arguments import as_text, check_early
 from .frames import calling_trainer
-from .session import Session, refuse_other_modes
+from .modes import refuse_other_modes
+from .session import Session
 
 _FROM_ARGUMENTS: Any = object()
 
@@ -24,6 +26,8 @@ class Callback:
     """
 
     _is_qcomm = True
+    _package: str
+    """The trainer package that a binding's subclass is for."""
 
     def __init__(self, config: ConfigLike | None = _FROM_ARGUMENTS) -> None:
         self._given = config is not _FROM_ARGUMENTS
@@ -39,6 +43,8 @@ class Callback:
             self._source = as_text(getattr(trainer.args, "qcomm", True))
         if self._source is None:
             return
+        warn_if_untested(self._package)
+        require(trainer, "model_wrapped", "training_step", "_save_checkpoint")
         refuse_other_modes(trainer.args)
         handler = trainer.callback_handler
         others = [callback for callback in handler.callbacks if callback is not self]
@@ -95,6 +101,10 @@ class Callback:
             broadcast = self._broadcast
             self._close()
             self._session = Session(trainer, self._source, loop, broadcast)
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._session is not None:
+            self._session.begin_step(state.global_step + 1)
 
     def on_optimizer_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._session is not None:

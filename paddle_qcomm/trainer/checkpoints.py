@@ -10,21 +10,21 @@ from typing import Any
 from ..collectives.flags import by_rank, gather_json
 from ..collectives.transport import Transport
 from ..exchange.state import pack, unpack
-from ..sync.grad_sync import GradSync
+from ..sync.compressor import Compressor
 
 
-def save_state(sync: GradSync, trainer: Any) -> None:
+def save_state(compressor: Compressor, trainer: Any) -> None:
     path = _folder_for_step(trainer) / _file_name(trainer.args)
     path.parent.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_suffix(".unfinished")
     with unfinished.open("wb") as file:
-        file.write(pack(sync.state_dict(), codec="none"))
+        file.write(pack(compressor.state_dict(), codec="none"))
         file.flush()
         os.fsync(file.fileno())
     unfinished.replace(path)
 
 
-def load_state(sync: GradSync, trainer: Any, checkpoint: str, transport: Transport) -> None:
+def load_state(compressor: Compressor, trainer: Any, checkpoint: str, transport: Transport) -> None:
     """Raises on every rank if any rank's file is damaged."""
     path = Path(checkpoint)
     # A host that was given no checkpoint may still hold the file that it wrote itself.
@@ -33,7 +33,7 @@ def load_state(sync: GradSync, trainer: Any, checkpoint: str, transport: Transpo
     )
     problem = ""
     try:
-        sync.set_state_dict(unpack(path.read_bytes(), "numpy"))
+        compressor.set_state_dict(unpack(path.read_bytes(), "numpy"))
     except FileNotFoundError:
         warnings.warn(
             f"qcomm's error feedback starts from zero, as there is no {path}", stacklevel=2

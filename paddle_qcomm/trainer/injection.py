@@ -12,25 +12,29 @@ from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import Any
 
+from ..versions import TESTED
+
 _UNSET: Any = object()
 
 
 class Injection:
-    def __init__(self, source: str | None, callback_class: Callable[[], Any]) -> None:
+    def __init__(self, source: str | None, callback_class: Callable[[str], Any]) -> None:
         self._callback_class = callback_class
         self._from_command_line = source
         self._from_script = _UNSET
         self.has_seen_trainer = False
 
     def install(self) -> None:
-        sys.meta_path.insert(0, _AfterImport("paddlenlp.trainer", self._patch))
+        for package in TESTED:
+            patch = functools.partial(self._patch, package)
+            sys.meta_path.insert(0, _AfterImport(f"{package}.trainer", patch))
 
-    def _patch(self, module: Any) -> None:
+    def _patch(self, package: str, module: Any) -> None:
         parser, trainer = module.PdArgumentParser, module.Trainer
         wrappers: list[tuple[type, str, Callable[..., Any]]] = [
             (parser, "parse_known_args", self._parse_known_args),
             (parser, "parse_dict", self._parse_dict),
-            (trainer, "__init__", self._build_trainer),
+            (trainer, "__init__", functools.partial(self._build_trainer, package)),
         ]
         for owner, name, wrapper in wrappers:
             setattr(owner, name, _around(getattr(owner, name), wrapper))
@@ -50,7 +54,9 @@ class Injection:
         self._from_script = args.get("qcomm", self._from_script)
         return stock(parser, args)
 
-    def _build_trainer(self, stock: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+    def _build_trainer(
+        self, package: str, stock: Any, trainer: Any, *args: Any, **kwargs: Any
+    ) -> None:
         from .arguments import as_text
         from .mixin import add_callback
 
@@ -66,7 +72,7 @@ class Injection:
             source = as_text(getattr(trainer.args, "qcomm", None) or True)
         if hasattr(trainer.args, "qcomm"):
             trainer.args.qcomm = source
-        add_callback(trainer, source, self._callback_class())
+        add_callback(trainer, source, self._callback_class(package))
 
 
 def _around(stock: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
@@ -89,7 +95,7 @@ class _AfterImport:
 
             def run_and_call_back(module: Any) -> None:
                 run(module)
-                self._callback(module)
+                self._callback(sys.modules[name])  # A lazy module puts another in its place.
 
             spec.loader.exec_module = run_and_call_back
         return spec

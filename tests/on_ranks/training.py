@@ -67,7 +67,7 @@ class Watch(TrainerCallback):
 
     def on_optimizer_begin(self, args, state, control, model, **kwargs):
         found = [getattr(weight, "main_grad", weight.grad) for weight in model.parameters()]
-        self.gradients.append(digest(*(one for one in found if one is not None)))
+        self.gradients.append(digest(*(one for one in found if one is not None and one._is_initialized())))
 
     def on_step_end(self, args, state, control, **kwargs):
         if WORLD > 1:

@@ -1,0 +1,213 @@
+"""What data-parallel and sharded sync share: routes, error feedback, statistics and their state."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.distributed import ReduceOp
+
+from ..codecs import backends, tensors
+from ..codecs.base import FlatCodec
+from ..codecs.catalog import get_codec
+from ..codecs.packers import Packer, packer_for
+from ..codecs.pieces import Matrix
+from ..collectives.calls import choose_codec
+from ..collectives.delivery import deliver
+from ..collectives.pipeline import InFlight
+from ..collectives.preparation import agree_on_kernels, rehearse
+from ..collectives.quantized import quantized_sum, ring_bytes
+from ..collectives.transport import Transport
+from ..config import Config
+from .error_feedback import ErrorFeedback
+from .exact_buckets import reduce_in_buckets
+from .gradients import Parameter
+from .maxima import RunningMax
+from .parts import Part
+from .routes import routes_for
+from .stats import ErrorMeter, Stats
+
+STATE_VERSION = 1
+
+
+class Compressor:
+    """`layout` names how gradients are cut among ranks, and is empty if they stay whole."""
+
+    def __init__(
+        self, config: Config, parameters: Sequence[Parameter], exact: set[int], layout: str = ""
+    ) -> None:
+        self.config, self.parameters, self._layout = config, parameters, layout
+        self.routes = routes_for(config, parameters, exact)
+        self.maxima = {
+            one.name: RunningMax(one) for one in parameters if one.name not in self.routes
+        }
+        self.feedback = ErrorFeedback()
+        self.has_feedback = any(route.feedback for route in self.routes.values())
+        self.stats = Stats()
+        self.step = 0
+        """The optimizer steps before this one."""
+        self._meter: ErrorMeter | None = None
+        self._wants_measure = self._has_measured = self._is_timed = False
+        self._beside = paddle.zeros([1])
+
+    def prepare(self, transport: Transport, to_owners: bool = False) -> None:
+        """Do now what would count as the first step's time."""
+        if self.parameters and self.parameters[0].tensor._is_initialized():
+            self._beside = self.parameters[0].tensor
+        agree_on_kernels(self._beside, transport)
+        for codec, feedback in {(one.codec, one.feedback) for one in self.routes.values()}:
+            rehearse(codec, feedback, self._beside, transport.size, to_owners)
+        if to_owners:
+            transport.exchange_way()
+        elif transport.size > 2:
+            transport.all_to_all_way()
+
+    def part(self, parameter: Parameter, values: Tensor) -> Part:
+        """How a parameter's whole gradient travels in this step."""
+        route, flat = self.routes.get(parameter.name), Matrix(1, tensors.count_of(values))
+        key = f"{parameter.name}|{self._layout}" if self._layout else parameter.name
+        if route is None or self._is_warming_up:
+            return Part(key, values, choose_codec(get_codec("none"), values, flat), flat)
+        codec = choose_codec(route.codec, values, route.matrix)
+        if codec is route.codec:
+            return Part(key, values, codec, route.matrix, route.feedback)
+        return Part(key, values, codec, flat)
+
+    def all_reduce(self, parts: Sequence[Part], transport: Transport, op: Any) -> None:
+        weight, bucket_mb = 1 / transport.size if op == ReduceOp.AVG else 1.0, self.config.bucket_mb
+        for members in _alike(parts):
+            values, matrices = zip(*((part.values, part.matrix) for part in members))
+            stock_bytes = ring_bytes(sum(map(tensors.nbytes_of, values)), transport.size)
+            self.stats.stock_bytes += stock_bytes
+            if members[0].codec is None:
+                reduce_in_buckets(values, op, transport, bucket_mb)
+                self.stats.bytes_sent += stock_bytes
+            else:
+                self.stats.bytes_sent += quantized_sum(
+                    self._packer(members), matrices, transport, weight, bucket_mb, self._meter
+                )
+
+    def deliver(
+        self, parts: Sequence[Part], transport: Transport, op: Any, in_flight: InFlight | None
+    ) -> None:
+        """Reduce each part to its owner."""
+        weight = 1 / transport.size if op == ReduceOp.AVG else 1.0
+        parts = [part if part.codec else replace(part, codec=get_codec("none")) for part in parts]
+        for members in _alike(sorted(parts, key=lambda part: part.owner)):
+            matrices, owners = zip(*((part.matrix, part.owner) for part in members))
+            self.stats.bytes_sent += deliver(
+                self._packer(members, kept_by=transport.rank),
+                *(matrices, owners, transport, weight, self.config.bucket_mb, self._meter),
+                in_flight=None if transport.blocks or self._meter else in_flight,
+            )
+
+    def measure_next(self) -> None:
+        """Take the next step's error, and on a device its time, which means waiting for it."""
+        self._wants_measure = True
+
+    @contextmanager
+    def timed(self, transport: Transport) -> Iterator[None]:
+        """Goes around each piece of a step's sync."""
+        if self._wants_measure or not (self._is_warming_up or self._has_measured):
+            self._meter = self._meter or ErrorMeter()
+        waits = self._meter is not None and not transport.blocks
+        self._is_timed = waits or transport.blocks
+        if waits:
+            paddle.device.synchronize()
+        start = time.perf_counter()
+        yield
+        if waits:
+            paddle.device.synchronize()
+        self.stats.seconds += (time.perf_counter() - start) * self._is_timed
+
+    def end_step(self) -> None:
+        self.stats.steps += 1
+        self.stats.timed_steps += self._is_timed
+        if self._meter:
+            self.stats.error = self._meter.relative_error()
+            self._wants_measure, self._has_measured = False, not self._is_warming_up
+        self._meter, self._is_timed = None, False
+        self.step += 1
+
+    def state_dict(self) -> dict[str, Any]:
+        feedback = self.feedback.state_dict()
+        return {"version": STATE_VERSION, "step": self.step, "error_feedback": feedback}
+
+    def set_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state.get("version") != STATE_VERSION:
+            raise ValueError(
+                f"this release reads version {STATE_VERSION} of GradSync's state, "
+                f"not version {state.get('version')!r}"
+            )
+        step = state.get("step")
+        if not isinstance(step, int) or step < 0:
+            raise ValueError(f"GradSync's state is damaged: its step is {step!r}")
+        feedback = state.get("error_feedback")
+        if not isinstance(feedback, Mapping):
+            raise ValueError("GradSync's state is damaged: it lacks `error_feedback`")
+        self.feedback.set_state_dict(feedback, self._still_fits, self._beside)
+        self.step = step
+
+    def describe(self, route_name: str, transport: Transport) -> str:
+        config, rules, warmup = self.config, len(self.config.rules), self.config.warmup_steps
+        ways = {route.codec.backend_for(self._beside) for route in self.routes.values()}
+        problem = backends.cuda_problem(self._beside)
+        is_exact = all(route.codec.name == "none" for route in self.routes.values())
+        facts = [
+            f"codec {config.codec}"
+            + f" at {config.bits:g} bits" * (config.codec == "adaptive")
+            + f" and {rules} rule{'s' * (rules > 1)}" * (rules > 0)
+            + " with error feedback" * self.has_feedback
+            + f" after {warmup} exact steps" * (warmup > 0),
+            f"route {'exact sum' if is_exact else route_name}"
+            + f" under {self._layout}" * bool(self._layout),
+            f"back end {transport.backend} with {' and '.join(sorted(ways)) or 'no kernels'}"
+            + f" (no CUDA kernels: {problem})" * bool(problem),
+            f"{transport.size} ranks",
+        ]
+        if not is_exact and (share := self._exact_share()) >= 0.01:
+            facts.append(f"{share:.0%} of the values exact")
+        return ", ".join(facts)
+
+    @property
+    def _is_warming_up(self) -> bool:
+        return self.step < self.config.warmup_steps
+
+    def _packer(self, parts: Sequence[Part], kept_by: int | None = None) -> Packer:
+        """Parts of the rank `kept_by` never travel, and so need no residual."""
+        assert parts[0].codec is not None
+        residuals = [
+            part.values if part.owner == kept_by else self.feedback.residual(part)
+            for part in parts
+            if part.feedback
+        ]
+        return packer_for(parts[0].codec, [part.values for part in parts], residuals)
+
+    def _still_fits(self, key: str, matrix: Matrix) -> bool:
+        name, _, layout = key.rpartition("|") if self._layout else (key, "", "")
+        route = self.routes.get(name)
+        if route is None or not route.feedback:
+            return False
+        return f"{layout} ".startswith(f"{self._layout} ") if layout else route.matrix == matrix
+
+    def _exact_share(self) -> float:
+        exact = total = 0
+        for parameter in self.parameters:
+            route = self.routes.get(parameter.name)
+            count = 0 if parameter.tensor.stop_gradient else tensors.count_of(parameter.tensor)
+            exact += count * (route is None or route.codec.name == "none")
+            total += count
+        return exact / max(total, 1)
+
+
+def _alike(parts: Sequence[Part]) -> list[list[Part]]:
+    """The parts that can share a collective."""
+    groups: dict[tuple[FlatCodec | None, bool], list[Part]] = {}
+    for part in parts:
+        groups.setdefault((part.codec, part.feedback), []).append(part)
+    return list(groups.values())

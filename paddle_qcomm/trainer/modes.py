@@ -1,0 +1,130 @@
+"""How our sync fits into a Trainer's step, for each way to run in parallel."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any, Protocol
+
+import paddle
+from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
+
+from ..collectives.patching import swapped
+from ..config import ConfigLike
+from ..sync.agreement import agree_on_job
+from ..sync.call_sites import take_over
+from ..sync.compressor import Compressor
+from ..sync.grad_sync import GradSync
+from ..sync.topology import data_group, model_is_split, redirect_data_all_reduce
+from ..versions import degree, has_pipeline_option
+
+_OTHER_MODES = {
+    "sep_parallel_degree": "sep parallel",
+    "context_parallel_degree": "context parallel",
+    "expert_parallel_degree": "expert parallel groups",
+}
+
+
+def refuse_other_modes(args: Any) -> None:
+    modes = [mode for name, mode in _OTHER_MODES.items() if degree(args, name) > 1]
+    if getattr(args, "enable_auto_parallel", False):
+        modes.append("auto parallel")
+    if degree(args, "pipeline_parallel_degree") > 1 and degree(args, "data_parallel_degree") > 1:
+        # Either one makes the pipeline all-reduce its own buffers during the backward pass.
+        overlaps = ("dp_comm_overlap", "sharding_comm_overlap")
+        modes += [f"enable_{one}" for one in overlaps if has_pipeline_option(args, one)]
+    if modes and args.world_size > 1:
+        raise NotImplementedError(
+            "qcomm compresses data parallel and sharding, alone or beside tensor and pipeline "
+            f"parallel, and this job uses {' and '.join(modes)}. Turn that off, or train without "
+            "qcomm."
+        )
+
+
+class Mode(Protocol):
+    """Made at the start of a run, with a stack that undoes its changes at the end."""
+
+    compressor: Compressor
+    has_peers: bool
+    steps_between_measurements: int
+
+    def before_update(self) -> None: ...
+
+    def after_update(self) -> None: ...
+
+
+class Replicated:
+    """Data parallel, in which we sync once, just before the update.
+
+    The stock Trainer still wraps the model in `DataParallel`, so subclasses find what they expect
+    and a resumed run gets rank 0's weights. Only its reducer and the manual all-reduce rest.
+    """
+
+    steps_between_measurements = 1
+
+    def __init__(
+        self,
+        trainer: Any,
+        config: ConfigLike,
+        undo: ExitStack,
+        broadcast: bool,
+        on_manual_all_reduce: Callable[[], None],
+    ) -> None:
+        model, group = trainer.model_wrapped, data_group()
+        # Tensor and pipeline parallel have no reducer, and sync by the manual all-reduce alone.
+        wrapper = MetaParallelBase if model_is_split() else paddle.DataParallel
+        if trainer.args.world_size > 1 and not isinstance(model, wrapper):
+            raise NotImplementedError(
+                f"qcomm expects the Trainer to wrap the model in {wrapper.__name__}, but "
+                f"{type(trainer).__name__} trains a {type(model).__name__}, whose own sync "
+                "it cannot turn off."
+            )
+        inner = trainer.model if model_is_split() else model
+        self._sync = GradSync(inner, config, group=group, broadcast=broadcast)
+        undo.callback(self._sync.close)
+        self.compressor, self.has_peers = self._sync._compressor, self._sync._transport is not None
+        if trainer.args.world_size > 1:
+            ours = [parameter.tensor for parameter in self.compressor.parameters]
+            undo.enter_context(redirect_data_all_reduce(group, ours, on_manual_all_reduce))
+
+    def __str__(self) -> str:
+        return str(self._sync)
+
+    def before_update(self) -> None:
+        self._sync.wait()
+
+    def after_update(self) -> None:
+        pass
+
+
+class Sharded:
+    """Sharding, in which we sync whenever Paddle would."""
+
+    has_peers = True
+    # A measured step waits for the device around each of its many sums, and overlaps none.
+    steps_between_measurements = 20
+
+    def __init__(self, trainer: Any, config: ConfigLike, undo: ExitStack) -> None:
+        settings = agree_on_job(trainer.model, config)
+        self._sync = take_over(trainer.model, trainer.model_wrapped, trainer.optimizer, settings)
+        undo.callback(self._sync.undo.close)
+        self.compressor, stock = self._sync.compressor, trainer.training_step
+
+        # Trainers scale and unscale stage 2's gradients before Paddle waits for an overlapped sum.
+        @functools.wraps(stock)
+        def training_step(*args: Any, **kwargs: Any) -> Any:
+            loss = stock(*args, **kwargs)
+            self._sync.wait()
+            return loss
+
+        undo.enter_context(swapped(trainer, "training_step", training_step))
+
+    def __str__(self) -> str:
+        return str(self._sync)
+
+    def before_update(self) -> None:
+        self._sync.agree_on_maxima()
+
+    def after_update(self) -> None:
+        self._sync.end_step()

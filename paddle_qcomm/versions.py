@@ -1,0 +1,81 @@
+"""The tested versions of Paddle and its trainers, and all that differs between them."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import sys
+import warnings
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+TESTED = {
+    "paddlenlp": [("3.3.1", "3.0.0b4"), ("2.6.2", "2.8.1")],
+    "paddleformers": [("3.3.1", "1.2.0")],
+}
+"""For each trainer package: (Paddle's version, its own)."""
+
+_PADDLEFORMERS_NAMES = {
+    "pipeline_parallel_degree": "pipeline_model_parallel_size",
+    "data_parallel_degree": "data_parallel_size",
+    "sep_parallel_degree": "sep_parallel_size",
+    "context_parallel_degree": "context_parallel_size",
+    "expert_parallel_degree": "expert_model_parallel_size",
+}
+
+
+def degree(args: Any, name: str) -> int:
+    """A parallel degree, by PaddleNLP's name for it. 1 where a trainer has no such mode."""
+    return max(getattr(args, key, None) or 1 for key in (name, _PADDLEFORMERS_NAMES[name]))
+
+
+def has_pipeline_option(args: Any, option: str) -> bool:
+    """PaddleNLP lists options in one string, and PaddleFormers has a flag for each."""
+    listed = getattr(args, "pipeline_parallel_config", None) or ""
+    return f"enable_{option}" in listed or bool(getattr(args, option, False))
+
+
+def paddle_module(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise _missing(name) from error
+
+
+def require(owner: Any, *names: str) -> None:
+    """Name an internal that is missing now, and not in the middle of a step."""
+    for name in names:
+        if not hasattr(owner, name):
+            raise _missing(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}")
+
+
+@functools.cache
+def warn_if_untested(trainer_package: str | None = None) -> None:
+    found = _installed("paddle")
+    if trainer_package is None:
+        tested = sorted({f"Paddle {one}" for pairs in TESTED.values() for one, _ in pairs})
+        mine = f"Paddle {found}"
+    else:
+        pairs = [(found, _installed(trainer_package)), *TESTED[trainer_package]]
+        mine, *tested = (f"Paddle {one} with {trainer_package} {other}" for one, other in pairs)
+    if mine not in tested:
+        warnings.warn(
+            f"qcomm is untested on {mine}, and relies on internals. It is tested on "
+            f"{', and on '.join(tested)}. Compare a short run's loss with stock.",
+            stacklevel=2,
+        )
+
+
+def _installed(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:  # Paddle's builds have many names, and a clone has none.
+        return str(getattr(sys.modules.get(package), "__version__", "of an unknown version"))
+
+
+def _missing(name: str) -> RuntimeError:
+    found = [f"{one} {_installed(one)}" for one in ("paddle", *TESTED) if one in sys.modules]
+    return RuntimeError(
+        f"qcomm needs {name}, which is missing here ({', '.join(found)}). "
+        "docs/support.md lists the versions that work."
+    )
