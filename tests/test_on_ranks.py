@@ -6,7 +6,7 @@ import pytest
 from launch import ROOT, fleetrun
 
 FOLDER = ROOT / "tests" / "on_ranks"
-HELPERS = {"conftest", "main", "support", "training", "hybrid"}
+HELPERS = {"conftest", "main", "support", "training", "hybrid", "fleets", "sharded_checks"}
 EVERYWHERE = "collectives one_way grad_sync every_codec feedback_and_rules"
 # Ranks; files; and None for Gloo, or what the test device's CCL lacks.
 JOBS = [
@@ -16,6 +16,8 @@ JOBS = [
     (2, "trainer_under_fleet", None),
     (2, "device_route device_trainer", "bool"),
     (3, f"{EVERYWHERE} device_ops", "bool"),
+    (2, "sharding", "bool"),
+    (4, "sharding_on_four", "bool"),
     (4, "pipeline_and_data", "bool"),
     (4, "tensor_and_data", "bool"),
     (4, "device_route device_trainer", "bool all_to_all"),

@@ -3,6 +3,7 @@ import pytest
 from support import ON_DEVICE
 
 from paddle_qcomm.codecs import backends
+from paddle_qcomm.kernels.cpu import run_on_cpu
 
 
 @pytest.fixture(params=["cuda", "portable"] if ON_DEVICE else ["numba"])
@@ -13,4 +14,6 @@ def backend(request, monkeypatch):
         monkeypatch.setattr(backends, "cuda_stream", lambda device: 0)
         monkeypatch.setattr(backends, "cuda_tensor", lambda array, device: paddle.to_tensor(array))
         assert backends.name_for(paddle.ones([1])) == "CUDA kernels"
+    if request.param == "numba" and ON_DEVICE:  # Its memory is the host's, and this is quickest.
+        monkeypatch.setattr(backends, "kernels_for", lambda tensor: run_on_cpu)
     return request.param

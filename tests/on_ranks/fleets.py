@@ -16,7 +16,7 @@ from support import RANK, draws
 from training import llama_config, settings
 
 tensor_fusion_helper.alignment["testdev"] = 256
-# So that a small model has gradients both in and outside stage 2's buffers, and stage 3 slices some.
+# So that a small model has gradients outside stage 2's buffers too, and stage 3 slices some.
 sharding.group_sharded_parallel = functools.partial(
     sharding.group_sharded_parallel, buffer_max_size=60_000, segment_size=20_000
 )

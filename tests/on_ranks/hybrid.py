@@ -7,13 +7,7 @@ import paddle
 import pytest
 from paddle.distributed import fleet
 from support import digest, gather
-from training import build
-
-
-def finish(trainer, resume=None):
-    with paddle.utils.unique_name.guard():
-        trainer.train(resume_from_checkpoint=resume)
-    return trainer
+from training import build, finish
 
 
 def local_weights(trainer):

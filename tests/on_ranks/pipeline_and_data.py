@@ -2,21 +2,15 @@ import functools
 
 import paddle
 import pytest
+from fleets import stages
 from hybrid import Checks
 from paddlenlp.trainer import TrainingArguments
-from paddlenlp.transformers import LlamaForCausalLMPipe
-from support import RANK
-from training import build, llama_config, settings
+from training import build, settings
 
 import paddle_qcomm as qcomm
 
 PARALLEL = {"pipeline_parallel_degree": 2, "gradient_accumulation_steps": 2, "max_steps": 4}
 TrainingArguments(**settings(**PARALLEL))  # Calls fleet.init, which the model needs.
-
-
-def stages(**changes):
-    paddle.seed(RANK)
-    return LlamaForCausalLMPipe(llama_config(pipeline_parallel_degree=2, **changes))
 
 
 class TestPipeline(Checks):

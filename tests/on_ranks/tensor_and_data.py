@@ -1,63 +1,12 @@
-import paddle
-import paddle.distributed as dist
-import pytest
+from fleets import halves
 from hybrid import Checks
 from paddle.distributed import fleet
-from paddle.distributed.fleet.layers.mpu import mp_ops
 from paddle.distributed.fleet.utils import hybrid_parallel_util
-from paddlenlp.trainer import TrainerCallback, TrainingArguments, set_seed
-from paddlenlp.transformers import LlamaForCausalLM
-from support import draws
-from training import build, llama_config, settings
+from paddlenlp.trainer import TrainerCallback, TrainingArguments
+from training import build, settings
 
 PARALLEL = {"tensor_parallel_degree": 2, "max_steps": 4}
-ARGS = TrainingArguments(**settings(**PARALLEL))  # Calls fleet.init, which the model needs.
-
-
-class Ops:
-    """Paddle's ops, with stand-ins for the tensor-parallel kernels that its CPU build lacks."""
-
-    def __getattr__(self, name):
-        return getattr(paddle._C_ops, name)
-
-    def c_identity(self, tensor, *args):
-        return tensor.clone()
-
-    def c_concat(self, tensor, rank, ranks, group_id, *args):
-        return Concat.apply(tensor, rank, dist.get_group(group_id))
-
-
-class Concat(paddle.autograd.PyLayer):
-    @staticmethod
-    def forward(context, tensor, rank, group):
-        context.rank, context.ranks, parts = rank, group.nranks, []
-        dist.all_gather(parts, tensor, group)
-        return paddle.concat(parts, axis=-1)
-
-    @staticmethod
-    def backward(context, gradient):
-        return gradient.split(context.ranks, axis=-1)[context.rank].contiguous()
-
-
-@pytest.fixture(autouse=True)
-def stand_ins(monkeypatch):
-    monkeypatch.setattr(mp_ops, "_C_ops", Ops())
-
-
-def halves():
-    set_seed(0)
-    model = LlamaForCausalLM(
-        llama_config(
-            tensor_parallel_degree=2,
-            tensor_parallel_rank=ARGS.tensor_parallel_rank,
-            tensor_parallel_output=False,
-        )
-    )
-    # set_seed does not rewind the generator that split weights are drawn from.
-    for number, weight in enumerate(model.parameters()):
-        if weight.is_distributed:
-            weight.set_value(0.02 * draws(ARGS.tensor_parallel_rank, weight.shape, number))
-    return model
+TrainingArguments(**settings(**PARALLEL))  # Calls fleet.init, which the model needs.
 
 
 def test_a_sum_over_another_group_still_happens():

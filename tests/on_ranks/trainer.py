@@ -9,26 +9,12 @@ from paddle import nn
 from paddle.distributed.fleet.utils import hybrid_parallel_util
 from paddlenlp.trainer import Trainer, TrainerCallback
 from support import RANK, digest, gather
-from training import SAMPLES, build, llama, settings, train, weights
+from training import SAMPLES, HalfModel, build, llama, settings, train, weights
 
 from paddle_qcomm.paddlenlp import QCommCallback, QCommTrainer, QCommTrainingArguments
 
 dist.init_parallel_env()
 DOORS = ["callback", "mixin"]
-
-
-class HalfModel(nn.Layer):
-    """Has bf16 weights and gradients, but computes in fp32, as the CPU build must."""
-
-    def __init__(self):
-        super().__init__()
-        paddle.seed(RANK)
-        self.table = self.create_parameter([256, 512], dtype="bfloat16")
-        self.head = self.create_parameter([512, 256], dtype="bfloat16")
-
-    def forward(self, input_ids, labels):
-        hidden = nn.functional.embedding(input_ids, self.table.astype("float32"))
-        return nn.functional.cross_entropy(hidden @ self.head.astype("float32"), labels)
 
 
 def create_sgd(trainer, lr_scheduler=None):

@@ -1,4 +1,4 @@
-"""What needs `fleet.init`: unified checkpoints, DPO and the parallel modes that are refused."""
+"""What needs `fleet.init`: unified checkpoints, DPO, sharding on Gloo and the modes that are refused."""
 
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import paddle
 import pytest
+from fleets import init_fleet
 from paddle.distributed import fleet
 from paddlenlp.data import default_data_collator
 from paddlenlp.trainer import Trainer
@@ -111,10 +112,15 @@ def test_a_hybrid_optimizer_does_not_sync_again(monkeypatch):
 
 
 @pytest.mark.parametrize("door", ["callback", "mixin"])
-@pytest.mark.parametrize(
-    ("mode", "named"),
-    [({"sharding": "stage1"}, "sharding"), ({"sep_parallel_degree": 2}, "sep parallel")],
-)
-def test_other_parallel_modes_are_refused(door, mode, named):
-    with pytest.raises(NotImplementedError, match=f"this job uses {named}"):
-        build(door, **mode)
+def test_other_parallel_modes_are_refused(door):
+    with pytest.raises(NotImplementedError, match="this job uses sep parallel"):
+        build(door, sep_parallel_degree=2)
+
+
+def test_sharding_stage_1_on_gloo():
+    init_fleet(sharding="stage1")
+    stock, ours = (train(door, sharding="stage1") for door in ("stock", "callback"))
+    print("RES", ours.watch.bytes_per_step / stock.watch.bytes_per_step)
+    assert 0.6 < ours.watch.bytes_per_step / stock.watch.bytes_per_step <= 0.7
+    assert ours.watch.loss == pytest.approx(stock.watch.loss, rel=0.01)
+    assert weights(ours) != weights(stock)

@@ -6,6 +6,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import paddle
+from paddle import nn
 from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
@@ -44,6 +45,20 @@ def llama(lora=False):
     return model
 
 
+class HalfModel(nn.Layer):
+    """Has bf16 weights and gradients, but computes in fp32, as the CPU build must."""
+
+    def __init__(self):
+        super().__init__()
+        paddle.seed(RANK)
+        self.table = self.create_parameter([256, 512], dtype="bfloat16")
+        self.head = self.create_parameter([512, 256], dtype="bfloat16")
+
+    def forward(self, input_ids, labels):
+        hidden = nn.functional.embedding(input_ids, self.table.astype("float32"))
+        return nn.functional.cross_entropy(hidden @ self.head.astype("float32"), labels)
+
+
 def settings(**changes):
     return {
         "output_dir": f"output{next(_numbers)}",
@@ -67,7 +82,9 @@ class Watch(TrainerCallback):
 
     def on_optimizer_begin(self, args, state, control, model, **kwargs):
         found = [getattr(weight, "main_grad", weight.grad) for weight in model.parameters()]
-        self.gradients.append(digest(*(one for one in found if one is not None and one._is_initialized())))
+        self.gradients.append(
+            digest(*(one for one in found if one is not None and one._is_initialized()))
+        )
 
     def on_step_end(self, args, state, control, **kwargs):
         if WORLD > 1:
@@ -106,7 +123,10 @@ def build(door, config="int8", make_model=llama, **changes):
 
 
 def train(*args, resume=None, **kwargs):
-    trainer = build(*args, **kwargs)
+    return finish(build(*args, **kwargs), resume)
+
+
+def finish(trainer, resume=None):
     with paddle.utils.unique_name.guard():
         trainer.train(resume_from_checkpoint=resume)
     return trainer

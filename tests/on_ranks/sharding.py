@@ -1,0 +1,168 @@
+import functools
+import math
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from paddle import nn
+from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage2
+from paddle.distributed.fleet.utils.tensor_fusion_helper import FusedCommBuffer
+from paddlenlp.trainer import Trainer
+from sharded_checks import check_against_stock, check_resume, gradient_bytes, mode, run
+from support import RANK, draws, gather, relative_error
+from training import HalfModel
+
+from paddle_qcomm.collectives.pipeline import InFlight
+
+pytestmark = pytest.mark.parametrize("backend", ["numba"], indirect=True)
+STAGES = {
+    "stage 1": mode(1),
+    "split_param": mode(1, "split_param"),
+    "stage 2": mode(2),
+    "stage 3": mode(3),
+}
+OVERLAPS = {
+    "stage 1": mode(1, "enable_stage1_overlap"),
+    "split_param": mode(1, "split_param", "enable_stage1_overlap", "enable_release_grads"),
+    "stage 2": mode(2, "enable_stage2_overlap"),
+}
+OTHERS = {
+    "tensor fusion": mode(1, "enable_stage1_tensor_fusion"),
+    "stage 2 with recompute": mode(
+        2, recompute=True, amp_master_grad=True, bf16=True, fp16_opt_level="O2"
+    ),
+    "stage 3 with offload": mode(3, sharding="stage3 offload"),
+}
+
+
+@pytest.mark.parametrize("name", [*STAGES, *OTHERS])
+def test_a_quarter_of_the_gradient_bytes_for_the_same_training(name, backend):
+    check_against_stock({**STAGES, **OTHERS}[name])
+
+
+@pytest.mark.parametrize("name", OVERLAPS)
+def test_overlapped_sums_stay_on_the_wire_during_the_backward_pass(name, backend, monkeypatch):
+    def start(self, jobs):
+        stock(self, jobs)
+        pending.append(not self.is_completed())
+
+    stock, pending = InFlight.start, []
+    monkeypatch.setattr(InFlight, "start", start)
+    check_against_stock(OVERLAPS[name])
+    assert pending and all(pending)
+
+
+@pytest.mark.parametrize("name", STAGES)
+def test_resume_is_bit_identical(name, backend):
+    check_resume(STAGES[name], "adaptive" if name == "split_param" else "int4")
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_half_of_the_bytes_of_bf16_gradients(stage, backend):
+    options = mode(stage, make_model=HalfModel)
+    stock, ours = (run(door, "int8", options, sgd=1.0) for door in ("stock", "mixin"))
+    assert 0.25 < gradient_bytes(ours) / gradient_bytes(stock) <= 0.55
+    assert ours.watch.loss == pytest.approx(stock.watch.loss, rel=0.01)
+
+
+class Given(nn.Layer):
+    """Its weights start at zero, and each call's gradients are `gradient(call, shape)`."""
+
+    def __init__(self, gradient):
+        super().__init__()
+        zeros, self.gradient, self.calls = nn.initializer.Constant(0), gradient, 0
+        for name, shape in [
+            ("amax", [16]),
+            ("kept", [40, 50]),
+            ("a", [70, 900]),
+            ("b", [300, 200]),
+        ]:
+            setattr(self, name, self.create_parameter(shape, default_initializer=zeros))
+
+    def forward(self, input_ids, labels):
+        self.calls += 1
+        return sum(
+            (weight * paddle.to_tensor(self.gradient(self.calls, weight.shape))).sum()
+            for weight in self.parameters()
+        )
+
+
+def noise(call, shape, rank=RANK):
+    return draws(rank, shape, call) + draws(9, shape)
+
+
+def summed_gradients(options, config, gradient=noise, **changes):
+    options = {**options, "make_model": functools.partial(Given, gradient), **changes}
+    return -run("callback", config, options, sgd=1.0).weights
+
+
+def test_the_error_of_stage_2_does_not_grow_with_accumulation(backend):
+    def error(steps):
+        changes = {"max_steps": 1, "gradient_accumulation_steps": steps}
+        return relative_error(
+            *(summed_gradients(mode(2), one, **changes) for one in ("int8", "none"))
+        )
+
+    print("RES", error(16), error(1))
+    assert 0 < error(16) <= error(1) < 0.006
+
+
+@pytest.mark.parametrize("name", STAGES)
+def test_rules_and_error_feedback(name, backend):
+    def error(**config):
+        got = summed_gradients(STAGES[name], {"rules": rules, **config}, max_steps=8)
+        # Each micro-batch's loss is halved.
+        steps = [
+            [noise(2 * step + at, [16], rank) / 2 for at in (1, 2) for rank in (0, 1)]
+            for step in range(8)
+        ]
+        np.testing.assert_allclose(got[:16], np.max(steps, axis=1).sum(axis=0), atol=1e-5)
+        np.testing.assert_allclose(got[16:2016], exact[16:2016], atol=1e-5)
+        return relative_error(got[2016:], exact[2016:])
+
+    rules = [{"match": "amax", "codec": "fp32_max_grad"}, {"match": "kept", "codec": "none"}]
+    exact = summed_gradients(STAGES[name], "off", max_steps=8)
+    assert error(codec="int4") < 0.5 * error(codec="int4", error_feedback=False)
+
+
+@pytest.mark.parametrize("name", STAGES)
+def test_an_inf_reaches_its_owner_and_leaves_no_trace(name, backend, monkeypatch):
+    def gradient(call, shape):
+        return noise(call, shape) + (math.inf if (call, RANK) == (3, 0) else 0)
+
+    def skip_if_not_finite(optimizer, loss, startup_program, params_grads, **kwargs):
+        finite.append(all(np.isfinite(one.numpy()).all() for _, one in params_grads))
+
+    finite = []
+    monkeypatch.setattr(paddle.optimizer.SGD, "_apply_optimize", skip_if_not_finite)
+    monkeypatch.setattr(Trainer, "_check_loss_valid", lambda *args: None)
+    summed_gradients(STAGES[name], "int4", gradient)
+    assert gather(finite) == [[True, False, True]] * 2
+
+
+def test_nothing_stays_patched_after_an_error(backend):
+    def failing(call, shape):
+        if call == 3:
+            raise KeyboardInterrupt
+        return noise(call, shape)
+
+    before = FusedCommBuffer._comm_grads, dist.reduce, dist.all_reduce, dist.reduce_scatter
+    for options in STAGES.values():
+        with pytest.raises(KeyboardInterrupt):
+            summed_gradients(options, "int8", failing)
+    assert before == (
+        FusedCommBuffer._comm_grads,
+        dist.reduce,
+        dist.all_reduce,
+        dist.reduce_scatter,
+    )
+    assert group_sharded_stage2.dist is dist
+
+
+def test_what_cannot_work_is_refused_at_the_start(backend, monkeypatch):
+    with pytest.raises(NotImplementedError, match="fp32_max_grad for a cannot go with stage 3"):
+        summed_gradients(mode(3), {"rules": [{"match": "a", "codec": "fp32_max_grad"}]})
+    monkeypatch.delattr(FusedCommBuffer, "_comm_grads")
+    with pytest.raises(RuntimeError, match=r"needs FusedCommBuffer._comm_grads.*paddle 3"):
+        summed_gradients(mode(1), "int8")
