@@ -2,26 +2,43 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 READY = $(VENV)/.ready
+OTHER_SETS = paddle26 paddleformers
+# Which of the other sets' tests to run.
+SELECTION = short
 
-.PHONY: demo test bench
+.PHONY: demo test test-all test-main bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
-test: $(READY)
+test: test-main $(OTHER_SETS:%=test-on-%)
+
+test-all: SELECTION = test
+test-all: test
+
+test-main: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --durations=5
+	$(BIN)/pytest --durations=25
+
+test-on-%: $(VENV)-%/.ready
+	$(VENV)-$*/bin/pytest -k $(SELECTION) tests/version_sets/test_$*.py
 
 bench: $(READY)
 	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python benchmarks/all_reduce.py
 	$(BIN)/python benchmarks/trainer_step.py
 
-$(READY): setup.py requirements-dev.txt
+$(READY): PACKAGES = -r requirements-dev.txt -e ".[cpu,cuda,paddlenlp,plot]"
+$(READY): requirements-dev.txt
+$(VENV)-paddle26/.ready: PACKAGES = hypothesis pytest -r tests/version_sets/paddle26.txt -e .
+$(VENV)-paddle26/.ready: tests/version_sets/paddle26.txt
+$(VENV)-paddleformers/.ready: PACKAGES = hypothesis pytest paddlepaddle==3.3.1 -e ".[paddleformers]"
+
+$(READY) $(OTHER_SETS:%=$(VENV)-%/.ready): setup.py
 	@$(PYTHON) -c 'import sys; sys.exit(None if (3, 9) <= sys.version_info < (3, 13) else "PaddleNLP needs Python 3.9 to 3.12. Name one: make PYTHON=python3.12")'
-	$(PYTHON) -m venv $(VENV)
-	@echo "Installing Paddle and PaddleNLP into $(VENV). This takes a few minutes, once."
-	$(BIN)/pip install --quiet -r requirements-dev.txt -e ".[cpu,cuda,paddlenlp,plot]"
+	$(PYTHON) -m venv $(@D)
+	@echo "Installing Paddle and a trainer into $(@D). This takes a minute or two, once."
+	$(@D)/bin/pip install --quiet --no-compile $(PACKAGES)
 	touch $@

@@ -41,5 +41,6 @@ setup(
             "pyarrow<21",
             "setuptools",
         ],
+        "paddleformers": ["paddleformers==1.2.0", "numpy<2", "pyarrow<23"],
     },
 )

@@ -30,8 +30,9 @@ class Linear8(qcomm.Codec):
     def decode(
         self, payload: paddle.Tensor, shape: Sequence[int], dtype: Any = "float32"
     ) -> paddle.Tensor:
-        # View first and slice then: Paddle views the wrong bytes of a slice with an offset.
-        scale, codes = payload[:4].view("float32"), payload.view("int8")[4:]
+        # Tensor.view() misreads a slice with an offset, and cannot widen in Paddle 2.6.
+        scale, codes = paddle.empty([1], "float32"), payload.view("int8")[4:]
+        scale.view("uint8").copy_(payload[:4], False)
         return (codes.astype("float32") * scale).reshape(shape).astype(dtype)
 
 

@@ -35,6 +35,12 @@ def has_pipeline_option(args: Any, option: str) -> bool:
     return f"enable_{option}" in listed or bool(getattr(args, option, False))
 
 
+def padding_in(gradient_storage: Any) -> dict[str, int]:
+    """The values after each parameter's gradient. Paddle 2.6 misspells the name."""
+    fields = vars(gradient_storage)
+    return fields["_parm2align" if "_parm2align" in fields else "_param2align"]
+
+
 def paddle_module(name: str) -> Any:
     try:
         return importlib.import_module(name)

@@ -33,10 +33,14 @@ def device_folder():
     )
     options = [
         "-DPADDLE_WITH_CUSTOM_DEVICE",
+        "-DPADDLE_WITH_CUSTOM_KERNEL",
         *(str(file) for file in files if file.suffix == ".cc"),
     ]
     options += ["-isystem", f"{paddle}/include", "-isystem", f"{paddle}/include/third_party"]
-    options += [f"-L{paddle}/libs", f"-Wl,-rpath,{paddle}/libs", "-lphi_core", "-lcommon"]
+    core = "-lphi_core" if Path(paddle, "libs/libphi_core.so").exists() else "-lpaddle"
+    for folder in ("libs", "base"):
+        options += [f"-L{paddle}/{folder}", f"-Wl,-rpath,{paddle}/{folder}"]
+    options += [core, "-lcommon"]
     return _built("testdev.so", "", options, [version("paddlepaddle"), *map(Path.read_text, files)])
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 from builds import cuda_driver_folder, device_folder
 
 ROOT = Path(__file__).parents[1]
+ON_RANKS = ROOT / "tests" / "on_ranks"
 ENVIRONMENT = {
     "PADDLE_DISTRI_BACKEND": "gloo",
     "POD_IP": "127.0.0.1",
@@ -54,3 +56,14 @@ def fleetrun(ranks, command, folder, timeout=400, device_lacks=None, **environme
     logs = [log.read_text(errors="replace") for log in sorted(folder.glob("log/workerlog.*"))]
     assert len(logs) == ranks, done.stderr.decode()
     return done.returncode, logs
+
+
+def run_on_ranks(ranks, names, folder, device_lacks=None, selection="", **environment):
+    """Runs files of on_ranks/ in pytest on every rank, and expects them to pass."""
+    files = [ON_RANKS / f"{name}.py" for name in names.split()]
+    command = [ON_RANKS / "main.py", *files, *(["-k", selection] if selection else [])]
+    code, logs = fleetrun(ranks, command, folder, device_lacks=device_lacks, **environment)
+    for rank, log in enumerate(logs):
+        print(f"----- rank {rank}\n{log[-7000:]}")
+    assert code == 0
+    assert all(re.search(r"^\d+ passed", log, re.MULTILINE) for log in logs)

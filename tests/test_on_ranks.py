@@ -1,11 +1,8 @@
 """Runs each file of on_ranks/ in pytest on every rank of a real job."""
 
-import re
-
 import pytest
-from launch import ROOT, fleetrun
+from launch import ON_RANKS, run_on_ranks
 
-FOLDER = ROOT / "tests" / "on_ranks"
 HELPERS = {"conftest", "main", "support", "training", "hybrid", "fleets", "sharded_checks"}
 EVERYWHERE = "collectives one_way grad_sync every_codec feedback_and_rules"
 # Ranks; files; and None for Gloo, or what the test device's CCL lacks.
@@ -27,14 +24,9 @@ JOBS = [
 
 def test_every_file_is_run():
     named = {name for _, names, _ in JOBS for name in names.split()}
-    assert named == {file.stem for file in FOLDER.glob("*.py")} - HELPERS
+    assert named == {file.stem for file in ON_RANKS.glob("*.py")} - HELPERS - {"formers"}
 
 
 @pytest.mark.parametrize(("ranks", "names", "device_lacks"), JOBS)
 def test_on_ranks(ranks, names, device_lacks, tmp_path):
-    files = [FOLDER / f"{name}.py" for name in names.split()]
-    code, logs = fleetrun(ranks, [FOLDER / "main.py", *files], tmp_path, device_lacks=device_lacks)
-    for rank, log in enumerate(logs):
-        print(f"----- rank {rank}\n{log[-7000:]}")
-    assert code == 0
-    assert all(re.search(r"^\d+ passed", log, re.MULTILINE) for log in logs)
+    run_on_ranks(ranks, names, tmp_path, device_lacks)

@@ -67,6 +67,8 @@ class Adaptive(FlatCodec):
         bits = tensors.to_host(payload._slice(0, start))
         if bits.max() > MOST_BITS or start + (layout := layout_of(bits))[-1] > payload.shape[0]:
             raise ValueError("this is no adaptive payload: its bit map does not fit its size")
+        if not layout[-1]:  # Paddle 2.6 has no empty slices.
+            return Mapped(layout), tensors.empty(0, paddle.uint8, payload)
         return Mapped(layout), payload._slice(start, start + int(layout[-1]))
 
 

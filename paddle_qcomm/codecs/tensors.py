@@ -138,7 +138,13 @@ def dense_in_place(tensor: Tensor) -> Iterator[Tensor]:
 def reinterpret(tensor: Tensor, dtype: Any) -> Tensor:
     """A copy of the same bytes as another dtype."""
     # view() miscomputes the offset of a slice, so it gets a tensor that has none.
-    return copy_of(tensor).view(dtype)
+    if tensor.dtype != paddle.uint8 or dtype == paddle.int8:
+        return copy_of(tensor).view(dtype)
+    # A view as a wider dtype crashes Paddle 2.6, so the bytes go into a view of the result.
+    size = np.dtype(_IN_NUMPY[dtype]).itemsize
+    result = empty(count_of(tensor) // size, dtype, tensor)
+    copy_into(result.view(paddle.uint8), dense(tensor).reshape([-1]))
+    return result.reshape([*tensor.shape[:-1], tensor.shape[-1] // size])
 
 
 def copy_of(tensor: Tensor) -> Tensor:

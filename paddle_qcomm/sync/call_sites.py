@@ -19,7 +19,7 @@ from ..codecs import tensors
 from ..collectives.patching import swapped
 from ..collectives.tasks import Finished
 from ..config import Config
-from ..versions import paddle_module, require
+from ..versions import padding_in, paddle_module, require
 from .gradients import gradient_of
 from .sharded import Gradient, ShardedSync
 from .topology import redirect_data_all_reduce
@@ -46,6 +46,20 @@ def take_over(model: nn.Layer, wrapped: nn.Layer, optimizer: Any, config: Config
     )
 
 
+def _noting_failure(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Paddle turns an exception in a backward hook into an error that hides the cause."""
+
+    @functools.wraps(method)
+    def noting(self: _Collectives, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(self, *args, **kwargs)
+        except Exception as error:
+            self._sync.failure = self._sync.failure or error
+            raise
+
+    return noting
+
+
 class _Collectives:
     """Stands in for `paddle.distributed`. `locate` tells which gradients a tensor holds."""
 
@@ -55,6 +69,7 @@ class _Collectives:
     def __getattr__(self, name: str) -> Any:
         return getattr(dist, name)
 
+    @_noting_failure
     def reduce(
         self,
         tensor: Tensor,
@@ -66,11 +81,13 @@ class _Collectives:
         owned = [(gradient, group.ranks.index(dst)) for gradient in self._locate(tensor)]
         return self._sync.reduce(owned, group, op, sync_op or not self._may_overlap)
 
+    @_noting_failure
     def reduce_scatter(
         self, shard: Tensor, whole: Tensor, op: Any = ReduceOp.SUM, *, group: Any, sync_op: bool
     ) -> Any:
         return self._sync.reduce_scatter(self._locate(whole), group, op, sync_op)
 
+    @_noting_failure
     def all_reduce(
         self, tensor: Tensor, op: Any = ReduceOp.SUM, group: Any = None, sync_op: bool = True
     ) -> Any:
@@ -93,6 +110,7 @@ class _Batching(_Collectives):
         super().__init__(sync, locate)
         self._held: dict[tuple[Any, Any], list[tuple[Gradient, int]]] = {}
 
+    @_noting_failure
     def reduce(
         self,
         tensor: Tensor,
@@ -115,6 +133,7 @@ class _Stage3(_Collectives):
         self._model = model
         self._by_name = {one.tensor.name: one.tensor for one in sync.compressor.parameters}
 
+    @_noting_failure
     def all_reduce(
         self, tensor: Tensor, op: Any = ReduceOp.SUM, group: Any = None, sync_op: bool = True
     ) -> Any:
@@ -287,6 +306,7 @@ def _in_fused_buffer(buffer: Any, tensor: Tensor) -> list[Gradient]:
 
 def _in_storage(storages: Any, tensor: Tensor) -> list[Gradient]:
     (storage,) = (one for one in storages if one.buffer is tensor)
-    sizes = [tensors.count_of(one) + int(storage._param2align[one.name]) for one in storage._params]
+    padding = padding_in(storage)
+    sizes = [tensors.count_of(one) + int(padding[one.name]) for one in storage._params]
     offsets = accumulate(sizes, initial=0)
     return [Gradient(one, tensor, offset) for one, offset in zip(storage._params, offsets)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -30,7 +29,7 @@ from .gradients import Parameter
 from .maxima import RunningMax
 from .parts import Part
 from .routes import routes_for
-from .stats import ErrorMeter, Stats
+from .stats import ErrorMeter, Stats, now
 
 STATE_VERSION = 1
 
@@ -114,21 +113,18 @@ class Compressor:
     def timed(self, transport: Transport) -> Iterator[None]:
         """Goes around each piece of a step's sync."""
         if self._wants_measure or not (self._is_warming_up or self._has_measured):
-            self._meter = self._meter or ErrorMeter()
+            self._meter = self._meter or ErrorMeter(not transport.blocks)
         waits = self._meter is not None and not transport.blocks
         self._is_timed = waits or transport.blocks
-        if waits:
-            paddle.device.synchronize()
-        start = time.perf_counter()
+        start = now(waits)
         yield
-        if waits:
-            paddle.device.synchronize()
-        self.stats.seconds += (time.perf_counter() - start) * self._is_timed
+        self.stats.seconds += (now(waits) - start) * self._is_timed
 
     def end_step(self) -> None:
         self.stats.steps += 1
         self.stats.timed_steps += self._is_timed
         if self._meter:
+            self.stats.seconds -= self._meter.seconds
             self.stats.error = self._meter.relative_error()
             self._wants_measure, self._has_measured = False, not self._is_warming_up
         self._meter, self._is_timed = None, False

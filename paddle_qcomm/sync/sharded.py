@@ -62,6 +62,7 @@ class ShardedSync:
         self._received: dict[str, Part] = {}
         self.remembers_received = False
         """Whether `average_received` will follow."""
+        self.failure: Exception | None = None
         self.undo = ExitStack()
         for maximum in self.compressor.maxima.values():
             self.undo.callback(maximum.register().remove)

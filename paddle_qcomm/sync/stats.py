@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -40,17 +41,28 @@ class Stats:
         return Stats(**{**differences, "error": self.error})
 
 
+def now(after_device: bool) -> float:
+    if after_device:
+        paddle.device.synchronize()
+    return time.perf_counter()
+
+
 class ErrorMeter:
     """Measures what the codec loses on the pieces that it is shown."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_device: bool) -> None:
+        self._on_device = on_device
         self._squares: list[Tensor] = []
+        self.seconds = 0.0
+        """What this has added to a device's time. On a CPU it runs beside the wire."""
 
     def __call__(self, packer: Packer, pieces: Sequence[Piece]) -> None:
+        start = now(self._on_device)
         for piece in pieces:
             values, arrived = packer.round_trip(piece)
             lost = arrived - values
             self._squares += [(lost * lost).sum(), (values * values).sum()]
+        self.seconds += (now(self._on_device) - start) * self._on_device
 
     def relative_error(self) -> float:
         if not self._squares:

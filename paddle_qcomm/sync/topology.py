@@ -90,7 +90,8 @@ def redirect_data_all_reduce(
             instead()
             if getattr(hybrid_parallel_util, name) is not stock:  # `instead` may have ended this.
                 parameter_list = [one for one in parameter_list if id(one) not in our_ids]
-        stock(parameter_list, group, *args, **kwargs)
+        if parameter_list:  # Paddle 2.6 fails on an empty list.
+            stock(parameter_list, group, *args, **kwargs)
 
     with swapped(hybrid_parallel_util, name, all_but_ours):
         yield

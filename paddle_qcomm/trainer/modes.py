@@ -114,7 +114,11 @@ class Sharded:
         # Trainers scale and unscale stage 2's gradients before Paddle waits for an overlapped sum.
         @functools.wraps(stock)
         def training_step(*args: Any, **kwargs: Any) -> Any:
-            loss = stock(*args, **kwargs)
+            try:
+                loss = stock(*args, **kwargs)
+            finally:
+                if self._sync.failure:
+                    raise self._sync.failure
             self._sync.wait()
             return loss
 

@@ -86,6 +86,7 @@ class Session:
             self._say(
                 f"sent {decimal(stats.bytes_sent)} per rank instead of "
                 f"{decimal(stats.stock_bytes)} ({stats.ratio:.2f}x fewer bytes), "
+                f"{'about ' * (stats.timed_steps < stats.steps)}"
                 f"{stats.seconds_per_step * stats.steps:.1f} s in sync over {stats.steps} steps"
             )
 

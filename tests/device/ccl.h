@@ -1,6 +1,8 @@
 // The test device's collective library, over Unix sockets between the ranks.
 #pragma once
 
+#include <cstdint>
+
 #include "paddle/phi/backends/device_ext.h"
 
 void AddCollectives(C_DeviceInterface* interface);

@@ -12,9 +12,24 @@ from paddle.distributed.fleet.utils import tensor_fusion_helper
 from paddle.distributed.parallel import parallel_helper
 from paddlenlp.trainer import TrainingArguments, set_seed
 from paddlenlp.transformers import LlamaForCausalLM, LlamaForCausalLMPipe
-from support import RANK, draws
+from support import OLD_PADDLE, RANK, draws
 from training import llama_config, settings
 
+
+def shard_on_any_device(model, optimizer, level, scaler, buffer_max_size, segment_size, **options):
+    """Paddle 2.6's classes take a custom device, but its function that builds them does not."""
+    stages = sharding.group_sharded
+    shared = {"group": options["group"], "dp_group": options["dp_group"], "device": "testdev"}
+    if level == "p_g_os":
+        model = stages.GroupShardedStage3(model, optimizer, segment_size=segment_size, **shared)
+        return model, optimizer, scaler
+    optimizer = stages.GroupShardedOptimizerStage2(optimizer._parameter_list, optimizer, **shared)
+    model = stages.GroupShardedStage2(model, optimizer, buffer_max_size=buffer_max_size, **shared)
+    return model, optimizer, scaler
+
+
+if OLD_PADDLE:
+    sharding.group_sharded_parallel = shard_on_any_device
 tensor_fusion_helper.alignment["testdev"] = 256
 # So that a small model has gradients outside stage 2's buffers too, and stage 3 slices some.
 sharding.group_sharded_parallel = functools.partial(

@@ -1,6 +1,7 @@
 """The script of each rank. It stops at the first failure, since the ranks are then out of step."""
 
 import sys
+import zlib  # noqa: F401  Paddle 2.6 breaks it unless it comes first.
 
 import pytest
 

@@ -14,6 +14,7 @@ from support import RANK, draws, gather, relative_error
 from training import HalfModel
 
 from paddle_qcomm.collectives.pipeline import InFlight
+from paddle_qcomm.collectives.transport import Transport
 
 pytestmark = pytest.mark.parametrize("backend", ["numba"], indirect=True)
 STAGES = {
@@ -136,7 +137,7 @@ def test_an_inf_reaches_its_owner_and_leaves_no_trace(name, backend, monkeypatch
 
     finite = []
     monkeypatch.setattr(paddle.optimizer.SGD, "_apply_optimize", skip_if_not_finite)
-    monkeypatch.setattr(Trainer, "_check_loss_valid", lambda *args: None)
+    monkeypatch.setattr(Trainer, "_check_loss_valid", lambda *args: None, raising=False)
     summed_gradients(STAGES[name], "int4", gradient)
     assert gather(finite) == [[True, False, True]] * 2
 
@@ -160,9 +161,18 @@ def test_nothing_stays_patched_after_an_error(backend):
     assert group_sharded_stage2.dist is dist
 
 
+def test_an_error_in_a_backward_hook_keeps_its_cause(backend, monkeypatch):
+    def full(*args, **kwargs):
+        raise MemoryError("no room for a payload")
+
+    monkeypatch.setattr(Transport, "exchange", full)
+    with pytest.raises(MemoryError, match="no room for a payload"):
+        summed_gradients(mode(2), "int8")
+
+
 def test_what_cannot_work_is_refused_at_the_start(backend, monkeypatch):
     with pytest.raises(NotImplementedError, match="fp32_max_grad for a cannot go with stage 3"):
         summed_gradients(mode(3), {"rules": [{"match": "a", "codec": "fp32_max_grad"}]})
     monkeypatch.delattr(FusedCommBuffer, "_comm_grads")
-    with pytest.raises(RuntimeError, match=r"needs FusedCommBuffer._comm_grads.*paddle 3"):
+    with pytest.raises(RuntimeError, match=r"needs FusedCommBuffer._comm_grads.*paddle \d"):
         summed_gradients(mode(1), "int8")

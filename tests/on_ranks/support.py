@@ -3,6 +3,7 @@ import itertools
 import os
 from contextlib import contextmanager
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import numpy as np
 import paddle
@@ -13,7 +14,15 @@ from paddle.distributed.communication.group import Group
 RANK, WORLD = dist.get_rank(), dist.get_world_size()
 needs_peers = pytest.mark.skipif(WORLD == 1, reason="needs more than one rank")
 ON_DEVICE = "TESTDEV_TRACE" in os.environ
+OLD_PADDLE = paddle.__version__.startswith("2.")
 cpu_only = pytest.mark.skipif(ON_DEVICE, reason="is about Gloo or the CPU kernels")
+
+TOKENS = 32
+_WINDOWS = np.frombuffer("".join(topics.values()).encode()[: 512 * (TOKENS + 1)], np.uint8)
+SAMPLES = [
+    {"input_ids": window[:-1], "labels": window[1:]}
+    for window in _WINDOWS.astype(np.int64).reshape(-1, TOKENS + 1)
+]
 
 
 def draws(rank, shape, seed=0):

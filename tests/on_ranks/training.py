@@ -2,7 +2,6 @@
 
 import itertools
 from dataclasses import dataclass, field
-from pydoc_data.topics import topics
 
 import numpy as np
 import paddle
@@ -10,16 +9,10 @@ from paddle import nn
 from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
-from support import ON_DEVICE, RANK, WORLD, digest, gather, wire_bytes
+from support import ON_DEVICE, RANK, SAMPLES, TOKENS, WORLD, digest, gather, wire_bytes
 
 from paddle_qcomm.paddlenlp import QCommCallback, QCommTrainer, QCommTrainingArguments
 
-TOKENS = 32
-_WINDOWS = np.frombuffer("".join(topics.values()).encode()[: 512 * (TOKENS + 1)], np.uint8)
-SAMPLES = [
-    {"input_ids": window[:-1], "labels": window[1:]}
-    for window in _WINDOWS.astype(np.int64).reshape(-1, TOKENS + 1)
-]
 _numbers = itertools.count()
 
 

@@ -1,0 +1,53 @@
+"""Run in an environment with paddle26.txt. The short tests are CI's."""
+
+import subprocess
+import sys
+
+import pytest
+from launch import ROOT, run_on_ranks
+
+# Paddle 2.6 has no strided kernels for a custom device.
+NO_VIEWS = {"FLAGS_use_stride_kernel": "0"}
+BEYOND_THE_CPU_BUILD = [
+    "recompute",
+    "share_a_format",  # Its casts to 16 bits truncate, and our kernels round.
+    "sums_16_bit",
+    "float8",
+    "extra_memory",  # It cannot reset its peak.
+    "skipped_steps",  # PaddleNLP 2.8.1 skips none.
+]
+BEYOND_THE_TEST_DEVICE = ["bf16", "fusion", "(overlapped and not 2-numba)"]
+
+
+def without(names):
+    return " and ".join(f"not {name}" for name in names)
+
+
+def test_short_data_parallel(tmp_path):
+    wanted = "(quarter and (plain or master)) or (with_error_feedback and mixin-adaptive)"
+    run_on_ranks(2, "trainer trainer_codecs", tmp_path, selection=wanted)
+
+
+def test_short_sharding(tmp_path):
+    run_on_ranks(2, "sharding", tmp_path, "bool", "rules_and_error_feedback", **NO_VIEWS)
+
+
+def test_codecs_and_formats():
+    files = [f"tests/test_{name}.py" for name in ("arguments", "codecs", "exchange", "plan")]
+    command = [sys.executable, "-m", "pytest", "-q", "-k", without(BEYOND_THE_CPU_BUILD), *files]
+    subprocess.run(command, cwd=ROOT, check=True, timeout=600)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "names"),
+    [
+        (3, "collectives one_way grad_sync every_codec feedback_and_rules"),
+        (2, "trainer trainer_codecs"),
+    ],
+)
+def test_on_gloo(ranks, names, tmp_path):
+    run_on_ranks(ranks, names, tmp_path, selection=without(BEYOND_THE_CPU_BUILD))
+
+
+def test_sharding(tmp_path):
+    run_on_ranks(2, "sharding", tmp_path, "bool", without(BEYOND_THE_TEST_DEVICE), **NO_VIEWS)
