@@ -49,7 +49,7 @@ def test_the_script_sees_what_python_shows_it(code, tmp_path):
     stock = run(sys.executable, "-u", *words, folder=tmp_path)
     ours = run(QCOMM, "run", "--qcomm", "int4", *words, folder=tmp_path)
     assert (ours.returncode, ours.stdout) == (code, stock.stdout)
-    assert ("built no PaddleNLP Trainer" in ours.stderr) == (code == 0)
+    assert ("built no Trainer" in ours.stderr) == (code == 0)
 
 
 def test_signals_reach_the_script(tmp_path):

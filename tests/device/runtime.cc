@@ -1,64 +1,18 @@
 // "testdev": a Paddle CustomDevice whose memory is the host's, and whose work is done when a call
 // returns. Paddle drives it as it drives a third-party accelerator. It cannot show stream races.
 
-#include <algorithm>
 #include <cstdlib>
 #include <cstring>
 #include <numeric>
 
 #include "ccl.h"
-#include "paddle/phi/common/place.h"
-#include "paddle/phi/core/dense_tensor.h"
-#include "paddle/phi/core/device_context.h"
-#include "paddle/phi/core/kernel_factory.h"
+#include "kernels.h"
 
 namespace {
 
 constexpr char kName[] = "testdev";
 constexpr size_t kDevices = 8, kAlignment = 256;
 int current_device = 0;
-
-// The CPU build cannot add bf16, which accumulating such gradients needs. Equal shapes only.
-void AddBfloat16(const phi::DeviceContext& context, const phi::DenseTensor& left,
-                 const phi::DenseTensor& right, phi::DenseTensor* sum) {
-  using Value = phi::dtype::bfloat16;
-  if (left.dims() != right.dims()) abort();
-  const Value *first = left.data<Value>(), *second = right.data<Value>();
-  std::transform(first, first + left.numel(), second, context.Alloc<Value>(sum), std::plus<>());
-}
-
-void RegisterBfloat16Add() {
-  auto& variants = phi::KernelFactory::Instance().kernels()["add"];
-  auto key = [](phi::DataType dtype) {
-    return phi::KernelKey(phi::Backend::CPU, phi::DataLayout::ALL_LAYOUT, dtype);
-  };
-  phi::Kernel kernel(nullptr, reinterpret_cast<void*>(AddBfloat16));
-  *kernel.mutable_args_def() = variants.at(key(phi::DataType::FLOAT32)).args_def();
-  for (auto& input : kernel.mutable_args_def()->input_defs()) input.dtype = phi::DataType::BFLOAT16;
-  kernel.mutable_args_def()->output_defs()[0].dtype = phi::DataType::BFLOAT16;
-  variants.emplace(key(phi::DataType::BFLOAT16), kernel);
-}
-
-// Registers each CPU kernel for this device too. Without that, Paddle would run each op on a copy
-// in host memory, and an in-place op on a view would be lost. The kernels get a CustomContext
-// where they expect a CPUContext, which works only in the Paddle version that the tests pin.
-void BorrowCpuKernels() {
-  size_t type = phi::CustomRegisteredDeviceMap::Instance().GetOrRegisterGlobalDeviceTypeId(kName);
-  auto backend = phi::Backend(size_t(phi::Backend::NUM_BACKENDS) + type);
-  auto move_here = [&](auto& arguments) {
-    for (auto& argument : arguments) {
-      if (argument.backend == phi::Backend::CPU) argument.backend = backend;
-    }
-  };
-  for (auto& [name, variants] : phi::KernelFactory::Instance().kernels()) {
-    for (auto [key, kernel] : phi::KernelKeyMap(variants)) {
-      if (key.backend() != phi::Backend::CPU) continue;
-      move_here(kernel.mutable_args_def()->input_defs());
-      move_here(kernel.mutable_args_def()->output_defs());
-      variants.emplace(phi::KernelKey(backend, key.layout(), key.dtype()), kernel);
-    }
-  }
-}
 
 const auto kDoNothing = [](auto...) { return C_SUCCESS; };
 
@@ -125,8 +79,7 @@ void InitPlugin(CustomRuntimeParams* params) {
   params->sub_device_type = const_cast<char*>("v1");
   *params->interface = C_DeviceInterface{};
   params->interface->size = sizeof(C_DeviceInterface);
-  RegisterBfloat16Add();
-  BorrowCpuKernels();
+  RegisterKernels(kName);
   AddDevices(params->interface);
   AddStreams(params->interface);
   AddMemory(params->interface);

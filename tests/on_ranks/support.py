@@ -53,11 +53,18 @@ def assert_same_on_all_ranks(*tensors):
     assert len(set(gather(digest(*tensors)))) == 1
 
 
+_calls, _bytes_read = [], 0
+
+
 def trace():
     """(call, dtype, bytes) of all that this rank has asked of the test device."""
-    file = Path(os.environ["TESTDEV_TRACE"], f"trace.{RANK}")
-    text = file.read_text() if file.exists() else ""
-    return [(call, dtype, int(size)) for call, dtype, size in map(str.split, text.splitlines())]
+    global _bytes_read
+    with Path(os.environ["TESTDEV_TRACE"], f"trace.{RANK}").open("a+") as file:
+        file.seek(_bytes_read)
+        rows = map(str.split, file.read().splitlines())
+        _calls.extend((call, dtype, int(size)) for call, dtype, size in rows)
+        _bytes_read = file.tell()
+    return _calls
 
 
 @contextmanager

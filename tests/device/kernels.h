@@ -1,0 +1,3 @@
+#pragma once
+
+void RegisterKernels(const char* device);
