@@ -18,7 +18,7 @@ import numpy as np
 import paddle
 import psutil
 from huggingface_hub import snapshot_download
-from paddlenlp.trainer import PdArgumentParser, TrainerCallback, set_seed
+from paddlenlp.trainer import PdArgumentParser, TrainerCallback, get_last_checkpoint, set_seed
 from paddlenlp.transformers import (
     AutoModelForCausalLM,
     AutoTokenizer,
@@ -140,7 +140,10 @@ def main() -> None:
         eval_dataset=held_out,
         callbacks=[Report(options.report)] if options.report else None,
     )
-    trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
+    # A job that is started again goes on by itself, as in PaddleNLP's own scripts.
+    may_go_on = Path(args.output_dir).is_dir() and not args.overwrite_output_dir
+    newest = get_last_checkpoint(args.output_dir) if may_go_on else None
+    trainer.train(resume_from_checkpoint=args.resume_from_checkpoint or newest)
     trainer.log_metrics("eval", trainer.evaluate())
     trainer.save_model()
 

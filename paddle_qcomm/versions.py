@@ -35,6 +35,19 @@ def has_pipeline_option(args: Any, option: str) -> bool:
     return f"enable_{option}" in listed or bool(getattr(args, option, False))
 
 
+def loads_unified_checkpoints(args: Any) -> bool:
+    """Those are sent between hosts as needed."""
+    named = getattr(args, "load_checkpoint_format", None) == "unified_checkpoint"
+    return named or bool(getattr(args, "unified_checkpoint", False))
+
+
+def saves_in_background(args: Any) -> bool:
+    flags = [
+        getattr(args, name, False) for name in ("use_async_save", "enable_zero_cost_checkpoint")
+    ]
+    return any(flags) or "async_save" in (getattr(args, "unified_checkpoint_config", None) or "")
+
+
 def padding_in(gradient_storage: Any) -> dict[str, int]:
     """The values after each parameter's gradient. Paddle 2.6 misspells the name."""
     fields = vars(gradient_storage)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 import paddle
@@ -50,6 +50,8 @@ class Compressor:
         self.stats = Stats()
         self.step = 0
         """The optimizer steps before this one."""
+        self.loss_scale: Callable[[], float] = lambda: 1.0
+        """What the gradients are multiplied by at present."""
         self._meter: ErrorMeter | None = None
         self._wants_measure = self._has_measured = self._is_timed = False
         self._beside = paddle.zeros([1])
@@ -131,8 +133,12 @@ class Compressor:
         self.step += 1
 
     def state_dict(self) -> dict[str, Any]:
-        feedback = self.feedback.state_dict()
-        return {"version": STATE_VERSION, "step": self.step, "error_feedback": feedback}
+        return {
+            "version": STATE_VERSION,
+            "step": self.step,
+            "error_feedback": self.feedback.state_dict(),
+            "stats": asdict(self.stats),
+        }
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
         if state.get("version") != STATE_VERSION:
@@ -146,7 +152,14 @@ class Compressor:
         feedback = state.get("error_feedback")
         if not isinstance(feedback, Mapping):
             raise ValueError("GradSync's state is damaged: it lacks `error_feedback`")
+        stats = state.get("stats", {})
+        if not isinstance(stats, Mapping) or not all(
+            name in vars(self.stats) and isinstance(value, (int, float))
+            for name, value in stats.items()
+        ):
+            raise ValueError(f"GradSync's state is damaged: its statistics are {stats!r}")
         self.feedback.set_state_dict(feedback, self._still_fits, self._beside)
+        vars(self.stats).update(asdict(Stats(**stats)))
         self.step = step
 
     def describe(self, route_name: str, transport: Transport) -> str:
@@ -177,8 +190,9 @@ class Compressor:
     def _packer(self, parts: Sequence[Part], kept_by: int | None = None) -> Packer:
         """Parts of the rank `kept_by` never travel, and so need no residual."""
         assert parts[0].codec is not None
+        loss_scale = self.loss_scale() if parts[0].feedback else 1.0
         residuals = [
-            part.values if part.owner == kept_by else self.feedback.residual(part)
+            part.values if part.owner == kept_by else self.feedback.residual(part, loss_scale)
             for part in parts
             if part.feedback
         ]

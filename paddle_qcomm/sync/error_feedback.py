@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
@@ -13,22 +14,39 @@ from paddle import Tensor
 from ..codecs import tensors
 from ..codecs.packers import RESIDUAL
 from ..codecs.pieces import Matrix
+from ..kernels.formats import TILE
 from .parts import Part
+
+
+class Residual(NamedTuple):
+    matrix: Matrix
+    payload: Tensor
+    loss_scale: float
+    """What the gradients that it was lost from were multiplied by."""
 
 
 class ErrorFeedback:
     """This rank's residuals, by the key of their part. A residual that is missing is zero."""
 
     def __init__(self) -> None:
-        self._residuals: dict[str, tuple[Matrix, Tensor]] = {}
+        self._residuals: dict[str, Residual] = {}
         self.unread: Tensor | None = None
         """Whether a sum was not finite. It stays on the device until other flags are read."""
 
-    def residual(self, part: Part) -> Tensor:
-        if self._residuals.get(part.key, [None])[0] != part.matrix:
-            zeros = tensors.zeros(_nbytes(part.matrix), paddle.uint8, part.values)
-            self._residuals[part.key] = part.matrix, zeros
-        return self._residuals[part.key][1]
+    def __bool__(self) -> bool:
+        return bool(self._residuals)
+
+    def residual(self, part: Part, loss_scale: float) -> Tensor:
+        kept = self._residuals.get(part.key)
+        if kept is None or kept.matrix != part.matrix:
+            payload = tensors.zeros(_nbytes(part.matrix), paddle.uint8, part.values)
+        elif kept.loss_scale != loss_scale:
+            lost = RESIDUAL.decode(kept.payload, [part.matrix.tiles * TILE])
+            payload = RESIDUAL.encode(lost * (loss_scale / kept.loss_scale))
+        else:
+            return kept.payload
+        self._residuals[part.key] = Residual(part.matrix, payload, loss_scale)
+        return payload
 
     def check(self, sums: Sequence[Tensor]) -> None:
         """Note whether these are finite. If not, `settle` must forget the residuals."""
@@ -48,8 +66,12 @@ class ErrorFeedback:
     def state_dict(self) -> dict[str, Any]:
         self.settle(self.unread is not None and bool(self.unread))
         return {
-            name: {"matrix": list(astuple(matrix)), "residual": tensors.copy_of(residual)}
-            for name, (matrix, residual) in self._residuals.items()
+            name: {
+                "matrix": list(astuple(matrix)),
+                "residual": tensors.copy_of(residual),
+                "loss_scale": loss_scale,
+            }
+            for name, (matrix, residual, loss_scale) in self._residuals.items()
         }
 
     def set_state_dict(
@@ -60,12 +82,16 @@ class ErrorFeedback:
             try:
                 matrix, residual = Matrix(*entry["matrix"]), paddle.to_tensor(entry["residual"])
                 is_whole = (residual.dtype, residual.shape) == (paddle.uint8, [_nbytes(matrix)])
+                loss_scale = float(entry.get("loss_scale", 1))
+                is_whole = is_whole and 0 < loss_scale < math.inf
             except (KeyError, TypeError, ValueError):
                 is_whole = False
             if not is_whole:
                 raise ValueError(f"GradSync's state is damaged: the error feedback of {name}")
             if fits(name, matrix):
-                loaded[name] = matrix, paddle.to_tensor(residual, place=beside.place)
+                loaded[name] = Residual(
+                    matrix, paddle.to_tensor(residual, place=beside.place), loss_scale
+                )
         if dropped := [name for name in state if name not in loaded]:
             warnings.warn(
                 f"qcomm drops the saved error feedback of {len(dropped)} parameters, such as "

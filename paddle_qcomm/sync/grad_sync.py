@@ -23,9 +23,12 @@ from ..versions import require, warn_if_untested
 from .agreement import agree_on_setup
 from .compressor import Compressor
 from .gradients import Parameter, shared_parameters, shared_state
+from .loss_scale import following
+from .reducer import refuse_sparse_reducer
+from .sparse import average_sparse, make_dense
 from .topology import copies_in_other_data_groups, refuse_unsupported
 
-_UNUSED, _DENSE, _NEW_MAXIMUM, _SPARSE = range(4)
+_UNUSED, _SPARSE, _DENSE, _NEW_MAXIMUM = range(4)
 
 
 class GradSync:
@@ -33,7 +36,8 @@ class GradSync:
 
     Every rank must create it at the same point: it checks that ranks have the same config and
     parameters, and copies the first rank's weights to the others unless `broadcast` is false.
-    A `paddle.DataParallel` model stops syncing by itself until `close()`.
+    A `paddle.DataParallel` model stops syncing by itself until `close()`. With fp16, pass the
+    `GradScaler`, and call `wait()` before it unscales.
     """
 
     def __init__(
@@ -43,6 +47,7 @@ class GradSync:
         *,
         group: Any = None,
         broadcast: bool = True,
+        scaler: Any = None,
     ) -> None:
         if not isinstance(model, nn.Layer):
             raise TypeError(f"GradSync takes a paddle.nn.Layer, not {type(model).__name__}")
@@ -50,6 +55,7 @@ class GradSync:
         wrapper = model if isinstance(model, paddle.DataParallel) else None
         if wrapper is not None:
             require(wrapper, "_layers", "group", "grad_need_sync")
+            refuse_sparse_reducer(wrapper)
             model, group = wrapper._layers, group or wrapper.group
         refuse_unsupported(model, group)
         self._transport = Transport.of(group)
@@ -65,6 +71,8 @@ class GradSync:
         self._undo = ExitStack()
         for maximum in self._maxima.values():
             self._undo.callback(maximum.register().remove)
+        if scaler is not None:
+            self._undo.enter_context(following(scaler, self._compressor, sums_come_first=True))
         if self._transport is None:
             return
         self._compressor.prepare(self._transport)
@@ -97,7 +105,11 @@ class GradSync:
                         maximum.store_in(maximum.parameter.dense_gradient(), False)
                 return
             uses, is_new = self._agree_on_use(self._transport)
-            used = [parameter for parameter in self._parameters if uses[parameter.name]]
+            used = [one for one in self._parameters if uses[one.name] >= _DENSE]
+            sparse = [one.tensor for one in self._parameters if uses[one.name] == _SPARSE]
+            for parameter in used:
+                if self._use_of(parameter) == _SPARSE:
+                    make_dense(parameter.tensor)
             gradients = [parameter.dense_gradient() for parameter in used]
             if not is_new and _same_on_all_ranks(gradients, self._transport):
                 return
@@ -105,7 +117,7 @@ class GradSync:
                 if parameter.name in self._maxima:
                     is_fresh = uses[parameter.name] == _NEW_MAXIMUM
                     self._maxima[parameter.name].store_in(gradient, is_fresh)
-            self._combine(used, gradients, self._transport)
+            self._combine(used, gradients, sparse, self._transport)
         if self._ran_backward:
             self._ran_backward = False
 
@@ -146,15 +158,14 @@ class GradSync:
         flags = largest([*mine, may_be_new], transport, feedback.unread)
         uses, (is_new, *was_not_finite) = flags[: len(mine)], flags[len(mine) :]
         feedback.settle(any(was_not_finite))
-        if _SPARSE in uses:
-            raise NotImplementedError(
-                f"qcomm cannot sync the sparse gradient of "
-                f"{self._parameters[uses.index(_SPARSE)].name}. Build it with sparse=False."
-            )
         return {one.name: use for one, use in zip(self._parameters, uses)}, bool(is_new)
 
     def _combine(
-        self, used: list[Parameter], gradients: list[Tensor], transport: Transport
+        self,
+        used: list[Parameter],
+        gradients: list[Tensor],
+        sparse: list[Tensor],
+        transport: Transport,
     ) -> None:
         compressor = self._compressor
         parts = list(zip(used, map(compressor.part, used, gradients)))
@@ -163,6 +174,9 @@ class GradSync:
         with compressor.timed(transport):
             compressor.all_reduce(averaged, transport, ReduceOp.AVG)
             compressor.all_reduce(maxima, transport, ReduceOp.MAX)
+            sent = sum(average_sparse(weight, transport) for weight in sparse)
+        self.stats.bytes_sent += sent
+        self.stats.stock_bytes += sent
         if compressor.has_feedback:
             compressor.feedback.check(gradients)
         compressor.end_step()

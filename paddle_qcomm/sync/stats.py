@@ -16,7 +16,9 @@ from ..codecs.pieces import Piece
 
 @dataclass
 class Stats:
-    """Totals for this rank. Bytes are payloads, without the network's own headers."""
+    """Totals for this rank, also from before a resume.
+
+    Bytes are payloads, without the network's own headers."""
 
     steps: int = 0
     bytes_sent: int = 0

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import warnings
 from typing import Any
 
 from ..collectives.patching import bools_sent_as_int32
 from ..config import ConfigLike
 from ..sync.agreement import agree_on_job
+from ..sync.reducer import reducers_built_on_demand
 from ..versions import require, warn_if_untested
 from .arguments import as_text, check_early
 from .frames import calling_trainer
 from .modes import refuse_other_modes
+from .resume import agree_on_checkpoint
 from .session import Session
 
 _FROM_ARGUMENTS: Any = object()
@@ -44,7 +47,7 @@ class Callback:
         if self._source is None:
             return
         warn_if_untested(self._package)
-        require(trainer, "model_wrapped", "training_step", "_save_checkpoint")
+        require(trainer, "model_wrapped", "training_step", "do_grad_scaling")
         refuse_other_modes(trainer.args)
         handler = trainer.callback_handler
         others = [callback for callback in handler.callbacks if callback is not self]
@@ -69,8 +72,9 @@ class Callback:
             # Only a new wrapper broadcasts, and only rank 0 loads a resumed run's weights.
             self._broadcast = trainer.model_wrapped is not trainer.model
             self._has_begun = False
+            args, kwargs = _with_agreed_checkpoint(trainer, train, args, kwargs)
             try:
-                with bools_sent_as_int32():
+                with bools_sent_as_int32(), reducers_built_on_demand():
                     result = train(*args, **kwargs)
                 if not self._has_begun:
                     warnings.warn(
@@ -122,3 +126,14 @@ class Callback:
         if self._session is not None:
             self._session.report()
         self._close()
+
+
+def _with_agreed_checkpoint(
+    trainer: Any, train: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    name = "resume_from_checkpoint"
+    first = next(iter(inspect.signature(train).parameters.values()), None)
+    if args and first and (first.name == name or first.kind is first.VAR_POSITIONAL):
+        return (agree_on_checkpoint(trainer.args, args[0]), *args[1:]), kwargs
+    agreed = agree_on_checkpoint(trainer.args, kwargs.get(name))
+    return args, kwargs if agreed is kwargs.get(name) else {**kwargs, name: agreed}

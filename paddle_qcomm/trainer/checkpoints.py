@@ -1,55 +1,146 @@
-"""Each rank's error feedback, as a file in the Trainer's checkpoint."""
+"""Each rank's state, as a file in the Trainer's checkpoint.
+
+The file also marks the checkpoint as whole: it is written first, under another name, and renamed
+when all ranks have saved everything. Only then are older checkpoints deleted.
+"""
 
 from __future__ import annotations
 
+import functools
 import os
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from ..collectives.flags import by_rank, gather_json
+from ..collectives.patching import swapped
 from ..collectives.transport import Transport
 from ..exchange.state import pack, unpack
 from ..sync.compressor import Compressor
+from ..versions import require, saves_in_background
+from .folders import checkpoints_in, folder_for, our_files, state_file, unfinished_file
 
 
-def save_state(compressor: Compressor, trainer: Any) -> None:
-    path = _folder_for_step(trainer) / _file_name(trainer.args)
+class Checkpoints:
+    def __init__(self, trainer: Any, compressor: Compressor, world: Transport) -> None:
+        self._trainer, self._compressor, self._world = trainer, compressor, world
+        self._previous_step = trainer.state.global_step
+
+    def load(self, checkpoint: str) -> str:
+        """Raises on every rank if any rank's file is damaged. Returns what has changed, if any."""
+        folder, changes = Path(checkpoint), ""
+        if folder.name == "local_tempdir":  # The Trainer's stand-in on a host that was given none.
+            folder = folder_for(self._trainer.args.output_dir, self._previous_step)
+        file = self._file_in(folder)
+        remedy = " Without that file, its rank starts with no error feedback and no statistics."
+        with self._on_all_ranks("resume", file, remedy):
+            if file.exists():
+                state = unpack(file.read_bytes(), "numpy")
+                self._compressor.set_state_dict(state)
+                changes = self._changes_since(state.get("config", {}))
+            else:
+                self._announce_reset(folder, file)
+        return changes
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Take part in each save. `on_save` comes too late: older checkpoints are gone by then."""
+        require(self._trainer, "_save_checkpoint", "_rotate_checkpoints")
+        if saves_in_background(self._trainer.args):
+            warnings.warn(
+                "qcomm cannot tell when an asynchronous save is whole. If the job is killed during "
+                "one, delete that checkpoint before you resume.",
+                stacklevel=2,
+            )
+        save = functools.partial(self._save, self._trainer._save_checkpoint)
+        with swapped(self._trainer, "_save_checkpoint", save):
+            yield
+
+    def _save(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        trainer, rotations = self._trainer, []
+        step, rotate = trainer.state.global_step, trainer._rotate_checkpoints
+        file = self._file_in(folder_for(trainer.args.output_dir, step))
+        unfinished = unfinished_file(file, self._previous_step)
+        with self._on_all_ranks("save", unfinished):
+            config = self._compressor.config.model_dump(mode="json")
+            _write(
+                unfinished, pack({**self._compressor.state_dict(), "config": config}, codec="none")
+            )
+
+        def later(*args: Any, **kwargs: Any) -> None:
+            rotations.append(functools.partial(rotate, *args, **kwargs))
+
+        with swapped(trainer, "_rotate_checkpoints", later):
+            result = stock(*args, **kwargs)
+        gather_json(None, self._world)  # Waits for the slowest rank.
+        with self._on_all_ranks("save", file):
+            self._remove_leftovers(file.parent, unfinished)
+            unfinished.replace(file)
+        self._previous_step = step
+        with self._on_all_ranks("delete older checkpoints", file.parents[1]):
+            for rotation in rotations:
+                rotation()
+        self._rotate_own_files(has_rotated=bool(rotations))
+        return result
+
+    def _remove_leftovers(self, folder: Path, unfinished: Path) -> None:
+        """Of an earlier run that saved this step, perhaps on other ranks, or was cut short."""
+        if self._trainer.args.local_process_index == 0:
+            for file, (ranks, before) in our_files(folder).items():
+                if ranks != self._world.size or before not in (None, self._previous_step):
+                    file.unlink(missing_ok=True)
+
+    def _rotate_own_files(self, has_rotated: bool) -> None:
+        """On a host where the Trainer saves nothing, it deletes nothing either."""
+        args = self._trainer.args
+        if not args.save_total_limit or args.save_total_limit <= 0:
+            return
+        folders = checkpoints_in(Path(args.output_dir))
+        kept = gather_json(list(folders) * has_rotated, self._world)
+        for step, folder in folders.items():
+            if any(kept) and not any(step in steps for steps in kept):
+                self._file_in(folder).unlink(missing_ok=True)
+                with suppress(OSError):  # Other ranks' files may still be there.
+                    folder.rmdir()
+
+    def _file_in(self, folder: Path) -> Path:
+        return state_file(folder, self._world.rank, self._world.size)
+
+    def _announce_reset(self, folder: Path, file: Path) -> None:
+        sizes = {ranks for ranks, _ in our_files(folder).values()} - {self._world.size}
+        cause = f"the checkpoint is from {min(sizes)} ranks" if sizes else f"there is no {file}"
+        lost = "error feedback and statistics" if self._compressor.has_feedback else "statistics"
+        warnings.warn(f"qcomm's {lost} start from zero, as {cause}", stacklevel=2)
+
+    def _changes_since(self, saved: dict[str, Any]) -> str:
+        now = self._compressor.config.model_dump(mode="json")
+        changed = [key for key in now if saved.get(key, now[key]) != now[key]]
+        if not changed:
+            return ""
+        text = ", ".join(f"{key} was {saved[key]} and is {now[key]}" for key in changed)
+        kept = "is kept" if self._compressor.feedback else "starts from zero"
+        return (
+            f"{text}; the statistics are kept"
+            + f", and error feedback {kept}" * self._compressor.has_feedback
+        )
+
+    @contextmanager
+    def _on_all_ranks(self, action: str, path: Path, remedy: str = "") -> Iterator[None]:
+        """Wait for all ranks, and if the block failed on any, raise on all."""
+        problem = ""
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            problem = f"{path}: {error}"
+        if problems := by_rank(gather_json(problem, self._world), self._world.group.ranks):
+            raise ValueError(f"qcomm cannot {action}. {problems}.{remedy}")
+
+
+def _write(path: Path, data: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
-    unfinished = path.with_suffix(".unfinished")
-    with unfinished.open("wb") as file:
-        file.write(pack(compressor.state_dict(), codec="none"))
+    with path.open("wb") as file:
+        file.write(data)
         file.flush()
         os.fsync(file.fileno())
-    unfinished.replace(path)
-
-
-def load_state(compressor: Compressor, trainer: Any, checkpoint: str, transport: Transport) -> None:
-    """Raises on every rank if any rank's file is damaged."""
-    path = Path(checkpoint)
-    # A host that was given no checkpoint may still hold the file that it wrote itself.
-    path = (_folder_for_step(trainer) if path.name == "local_tempdir" else path) / _file_name(
-        trainer.args
-    )
-    problem = ""
-    try:
-        compressor.set_state_dict(unpack(path.read_bytes(), "numpy"))
-    except FileNotFoundError:
-        warnings.warn(
-            f"qcomm's error feedback starts from zero, as there is no {path}", stacklevel=2
-        )
-    except (OSError, ValueError) as error:
-        problem = f"{path}: {error}"
-    if any(problems := gather_json(problem, transport)):
-        raise ValueError(
-            f"qcomm cannot resume. {by_rank(problems, transport.group.ranks)}. "
-            "Without that file, its rank's error feedback starts from zero."
-        )
-
-
-def _folder_for_step(trainer: Any) -> Path:
-    return Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
-
-
-def _file_name(args: Any) -> str:
-    return f"qcomm_rank{args.process_index}_of_{args.world_size}.safetensors"

@@ -46,7 +46,6 @@ class Mode(Protocol):
     """Made at the start of a run, with a stack that undoes its changes at the end."""
 
     compressor: Compressor
-    has_peers: bool
     steps_between_measurements: int
 
     def before_update(self) -> None: ...
@@ -83,7 +82,7 @@ class Replicated:
         inner = trainer.model if model_is_split() else model
         self._sync = GradSync(inner, config, group=group, broadcast=broadcast)
         undo.callback(self._sync.close)
-        self.compressor, self.has_peers = self._sync._compressor, self._sync._transport is not None
+        self.compressor = self._sync._compressor
         if trainer.args.world_size > 1:
             ours = [parameter.tensor for parameter in self.compressor.parameters]
             undo.enter_context(redirect_data_all_reduce(group, ours, on_manual_all_reduce))
@@ -101,7 +100,6 @@ class Replicated:
 class Sharded:
     """Sharding, in which we sync whenever Paddle would."""
 
-    has_peers = True
     # A measured step waits for the device around each of its many sums, and overlaps none.
     steps_between_measurements = 20
 

@@ -10,12 +10,12 @@ from typing import Any
 import paddle
 from rich.filesize import decimal
 
-from ..collectives.flags import any_rank
 from ..collectives.patching import swapped
 from ..collectives.transport import Transport
 from ..config import ConfigLike
+from ..sync.loss_scale import following
 from ..sync.topology import is_sharded
-from .checkpoints import load_state, save_state
+from .checkpoints import Checkpoints
 from .frames import is_running
 from .modes import Mode, Replicated, Sharded
 
@@ -32,16 +32,25 @@ class Session:
                 else Replicated(trainer, config, undo, broadcast, self._close_if_abandoned)
             )
             self._compressor = self._mode.compressor
+            if self._args.bf16 and not self._args.fp16:  # It has the range of fp32.
+                undo.enter_context(swapped(trainer, "do_grad_scaling", False))
+            if trainer.do_grad_scaling:
+                undo.enter_context(following(trainer.scaler, self._compressor, not is_sharded()))
+            changes = ""
             if world := Transport.of():
                 hook = trainer.model_wrapped.register_forward_pre_hook(self._close_if_abandoned)
                 undo.callback(hook.remove)
-                # All ranks or none, though rules may leave one pipeline stage without feedback.
-                if any_rank(self._mode.has_peers and self._compressor.has_feedback):
-                    undo.enter_context(self._keep_state_in_checkpoints(trainer, world))
+                checkpoints = Checkpoints(trainer, self._compressor, world)
+                folder = loop.f_locals.get("resume_from_checkpoint")
+                if folder and trainer.state.global_step:
+                    changes = checkpoints.load(str(folder))
+                undo.enter_context(checkpoints.saving())
             self._undo = undo.pop_all()
         self._stats = self._compressor.stats
         self._logged = copy.copy(self._stats)
         self._say(str(self._mode))
+        if changes:
+            self._say(f"resumed with another config: {changes}")
 
     def begin_step(self, step: int) -> None:
         """Optimizer steps count from 1."""
@@ -92,19 +101,6 @@ class Session:
 
     def close(self) -> None:
         self._undo.close()
-
-    def _keep_state_in_checkpoints(self, trainer: Any, transport: Transport) -> Any:
-        checkpoint = self._loop.f_locals.get("resume_from_checkpoint")
-        if checkpoint and trainer.state.global_step:
-            load_state(self._compressor, trainer, str(checkpoint), transport)
-        stock = trainer._save_checkpoint
-
-        # `on_save` comes too late: by then, older checkpoints are deleted.
-        def ours_first(*args: Any, **kwargs: Any) -> Any:
-            save_state(self._compressor, trainer)
-            return stock(*args, **kwargs)
-
-        return swapped(trainer, "_save_checkpoint", ours_first)
 
     def _close_if_abandoned(self, *hook_arguments: Any) -> None:
         """A callback that was added late cannot see its first run raise, so it finds out here."""

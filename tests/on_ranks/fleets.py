@@ -50,8 +50,13 @@ def init_fleet(**options):
         lambda: answers.pop() if answers else stock(),
     ):
         args = TrainingArguments(**settings(**options))
-    fleet.fleet._hcg = _groups.setdefault(key, fleet.fleet._hcg)
+    fleet.fleet._hcg = _groups.setdefault(key, topology._HYBRID_PARALLEL_GROUP)
     return args
+
+
+def leave_fleet():
+    topology._HYBRID_PARALLEL_GROUP = None
+    vars(fleet.fleet).pop("_hcg", None)
 
 
 def stages(**changes):

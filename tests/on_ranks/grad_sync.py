@@ -260,13 +260,33 @@ def test_a_sharded_model_is_refused():
 
 
 @needs_peers
-def test_a_sparse_gradient_is_refused_on_every_rank():
-    model = nn.Embedding(50, 128, sparse=True)
-    sync = qcomm.GradSync(model)
-    if RANK == 1:
-        model(paddle.to_tensor([1])).sum().backward()
-    with pytest.raises(NotImplementedError, match="sparse gradient of weight"):
+@cpu_only
+@pytest.mark.parametrize("others", ["sparse", "unused", "dense"])
+def test_a_sparse_gradient_is_averaged_exactly(others):
+    def gradient_on(rank, model):
+        ids = paddle.to_tensor([rank, 7, 7, 40][: 2 + rank])
+        if rank == 0 or others != "unused":
+            rows = nn.functional.embedding(
+                ids, model.weight, sparse=rank == 0 or others == "sparse"
+            )
+            (rows * paddle.to_tensor(draws(rank, rows.shape))).sum().backward()
+
+    model, reference = nn.Embedding(50, 128, sparse=True), nn.Embedding(50, 128)
+    sync, optimizer = qcomm.GradSync(model, "none"), paddle.optimizer.SGD(1.0, model.parameters())
+    for _ in range(2):
+        before = as_numpy(model.weight)
+        gradient_on(RANK, model)
         sync.wait()
+        assert model.weight.grad.is_selected_rows() == (others != "dense")
+        optimizer.step()
+        optimizer.clear_grad()
+    start = as_numpy(reference.weight)
+    for rank in range(WORLD):
+        gradient_on(rank, reference)
+    paddle.optimizer.SGD(1 / WORLD, reference.parameters()).step()
+    expected = start - as_numpy(reference.weight)
+    np.testing.assert_allclose(before - as_numpy(model.weight), expected, atol=1e-5)
+    assert_same_on_all_ranks(model.weight)
 
 
 @needs_peers

@@ -4,8 +4,9 @@ import numpy as np
 import paddle
 import pytest
 from fleets import init_fleet
+from paddle import nn
 from paddlenlp.trainer import TrainerCallback
-from support import as_numpy, gather, relative_error, trace
+from support import RANK, as_numpy, draws, gather, relative_error, trace
 from training import build, finish
 
 MASTER_GRADIENTS = {"bf16": True, "fp16_opt_level": "O2", "amp_master_grad": True}
@@ -22,6 +23,32 @@ def mode(stage, *options, **changes):
     return {**found, **(MASTER_GRADIENTS if "split_param" in options else {}), **changes}
 
 
+class Given(nn.Layer):
+    """Its weights start at zero, and each call's gradients are `gradient(call, shape)`."""
+
+    def __init__(self, gradient):
+        super().__init__()
+        zeros, self.gradient, self.calls = nn.initializer.Constant(0), gradient, 0
+        for name, shape in [
+            ("amax", [16]),
+            ("kept", [40, 50]),
+            ("a", [70, 900]),
+            ("b", [300, 200]),
+        ]:
+            setattr(self, name, self.create_parameter(shape, default_initializer=zeros))
+
+    def forward(self, input_ids, labels):
+        self.calls += 1
+        return sum(
+            (weight * paddle.to_tensor(self.gradient(self.calls, weight.shape))).sum()
+            for weight in self.parameters()
+        )
+
+
+def noise(call, shape, rank=RANK):
+    return draws(rank, shape, call) + draws(9, shape)
+
+
 class Start(TrainerCallback):
     """Notes the trace's length after the first step, which has set-up traffic."""
 
@@ -29,13 +56,15 @@ class Start(TrainerCallback):
         self.marks = [*getattr(self, "marks", []), len(trace())]
 
 
-def run(door, config, options, resume=None, sgd=None):
+def run(door, config, options, resume=None, sgd=None, callbacks=()):
     """Plain SGD shows a wrong scale, which Adam and clipping would hide."""
-    init_fleet(**{key: value for key, value in options.items() if key != "make_model"})
+    if "sharding" in options:
+        init_fleet(**{key: value for key, value in options.items() if key != "make_model"})
     trainer = build(door, config, **options)
     if sgd:
         trainer.optimizer = paddle.optimizer.SGD(sgd, parameters=trainer.model.parameters())
-    trainer.add_callback(start := Start())
+    for callback in [start := Start(), *callbacks]:
+        trainer.add_callback(callback)
     finish(trainer, resume)
     trainer.calls = trace()[start.marks[0] : start.marks[-1]]
     if hasattr(trainer.model_wrapped, "get_all_parameters"):

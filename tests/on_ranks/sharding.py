@@ -5,12 +5,19 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
-from paddle import nn
 from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage2
 from paddle.distributed.fleet.utils.tensor_fusion_helper import FusedCommBuffer
 from paddlenlp.trainer import Trainer
-from sharded_checks import check_against_stock, check_resume, gradient_bytes, mode, run
-from support import RANK, draws, gather, relative_error
+from sharded_checks import (
+    Given,
+    check_against_stock,
+    check_resume,
+    gradient_bytes,
+    mode,
+    noise,
+    run,
+)
+from support import RANK, gather, relative_error
 from training import HalfModel
 
 from paddle_qcomm.collectives.pipeline import InFlight
@@ -29,6 +36,8 @@ OVERLAPS = {
     "stage 2": mode(2, "enable_stage2_overlap"),
 }
 OTHERS = {
+    "stage 1 with parameter overlap": mode(1, "enable_stage1_broadcast_overlap"),
+    "split_param with parameter overlap": mode(1, "split_param", "enable_stage1_allgather_overlap"),
     "tensor fusion": mode(1, "enable_stage1_tensor_fusion"),
     "stage 2 with recompute": mode(
         2, recompute=True, amp_master_grad=True, bf16=True, fp16_opt_level="O2"
@@ -65,32 +74,6 @@ def test_half_of_the_bytes_of_bf16_gradients(stage, backend):
     stock, ours = (run(door, "int8", options, sgd=1.0) for door in ("stock", "mixin"))
     assert 0.25 < gradient_bytes(ours) / gradient_bytes(stock) <= 0.55
     assert ours.watch.loss == pytest.approx(stock.watch.loss, rel=0.01)
-
-
-class Given(nn.Layer):
-    """Its weights start at zero, and each call's gradients are `gradient(call, shape)`."""
-
-    def __init__(self, gradient):
-        super().__init__()
-        zeros, self.gradient, self.calls = nn.initializer.Constant(0), gradient, 0
-        for name, shape in [
-            ("amax", [16]),
-            ("kept", [40, 50]),
-            ("a", [70, 900]),
-            ("b", [300, 200]),
-        ]:
-            setattr(self, name, self.create_parameter(shape, default_initializer=zeros))
-
-    def forward(self, input_ids, labels):
-        self.calls += 1
-        return sum(
-            (weight * paddle.to_tensor(self.gradient(self.calls, weight.shape))).sum()
-            for weight in self.parameters()
-        )
-
-
-def noise(call, shape, rank=RANK):
-    return draws(rank, shape, call) + draws(9, shape)
 
 
 def summed_gradients(options, config, gradient=noise, **changes):

@@ -46,7 +46,7 @@ def test_resume_with_error_feedback(door, codec):
     with pytest.raises(ValueError, match=r"rank 1: .*qcomm_rank1_of_2\.safetensors: .* truncated"):
         train(door, codec, resume=checkpoint)
     Path(checkpoint, f"qcomm_rank{RANK}_of_2.safetensors").unlink()
-    with pytest.warns(UserWarning, match="error feedback starts from zero"):
+    with pytest.warns(UserWarning, match="error feedback and statistics start from zero"):
         assert weights(train(door, codec, resume=checkpoint)) != weights(unbroken)
 
 

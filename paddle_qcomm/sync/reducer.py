@@ -1,0 +1,46 @@
+"""Keeps `DataParallel`'s C++ reducer out of the way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+
+from ..collectives.patching import swapped
+from ..versions import require
+
+
+class _Unbuilt:
+    def __init__(self, wrapper: Any, build: Callable[[Any], None]) -> None:
+        self._wrapper, self._build = wrapper, build
+
+    def prepare_for_backward(self, outputs: Any) -> None:
+        self._build(self._wrapper)
+        self._wrapper._reducer.prepare_for_backward(outputs)
+
+
+@contextmanager
+def reducers_built_on_demand() -> Iterator[None]:
+    """A reducer's hooks cannot be removed, and while it is off, sparse gradients crash them."""
+    require(paddle.DataParallel, "init_reducer")
+    build = paddle.DataParallel.init_reducer
+
+    def put_off(wrapper: Any) -> None:
+        wrapper._reducer = _Unbuilt(wrapper, build)
+
+    with swapped(paddle.DataParallel, "init_reducer", put_off):
+        yield
+
+
+def refuse_sparse_reducer(wrapper: Any) -> None:
+    if isinstance(getattr(wrapper, "_reducer", None), (_Unbuilt, type(None))):
+        return
+    for name, layer in wrapper._layers.named_sublayers(include_self=True):
+        if getattr(layer, "_sparse", False) and not layer.weight.stop_gradient:
+            raise NotImplementedError(
+                f"DataParallel's reducer would crash on the sparse gradient of {name or 'the model'} "
+                "while qcomm syncs. Give GradSync a model that was never wrapped, or pass the "
+                "callback when you build the Trainer."
+            )

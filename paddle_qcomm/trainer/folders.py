@@ -1,0 +1,48 @@
+"""The names of checkpoint folders, and of our files in them."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+TRAINER_STATE = "trainer_state.json"
+_FOLDER = re.compile(r"checkpoint-(\d+)")
+_OURS = re.compile(r"qcomm_rank\d+_of_(\d+)\.(?:safetensors|after(\d+)\.unfinished)")
+
+
+def folder_for(output_dir: str, step: int) -> Path:
+    return Path(output_dir, f"checkpoint-{step}")
+
+
+def step_of(folder: Path) -> int | None:
+    found = _FOLDER.fullmatch(folder.name)
+    return int(found[1]) if found else None
+
+
+def checkpoints_in(parent: Path) -> dict[int, Path]:
+    found = {step_of(one): one for one in parent.glob("checkpoint-*") if one.is_dir()}
+    return {step: folder for step, folder in found.items() if step is not None}
+
+
+def state_file(folder: Path, rank: int, ranks: int) -> Path:
+    return folder / f"qcomm_rank{rank}_of_{ranks}.safetensors"
+
+
+def unfinished_file(state: Path, previous_step: int) -> Path:
+    """The name of a state file until every rank has saved everything."""
+    return state.with_suffix(f".after{previous_step}.unfinished")
+
+
+def our_files(folder: Path) -> dict[Path, tuple[int, int | None]]:
+    """For each: the world size, and for an unfinished one the step of the checkpoint before it."""
+    matches = {file: _OURS.fullmatch(file.name) for file in folder.glob("qcomm_rank*")}
+    return {
+        file: (int(found[1]), None if found[2] is None else int(found[2]))
+        for file, found in matches.items()
+        if found
+    }
+
+
+def unfinished_after(folder: Path) -> int | None:
+    """None if no save into this folder was cut short."""
+    return max((one for _, one in our_files(folder).values() if one is not None), default=None)

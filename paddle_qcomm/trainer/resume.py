@@ -1,0 +1,129 @@
+"""Chooses the one checkpoint that all ranks resume from, before the Trainer reads any."""
+
+from __future__ import annotations
+
+import json
+import warnings
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ..collectives.flags import by_rank, gather_json
+from ..collectives.transport import Transport
+from ..versions import loads_unified_checkpoints
+from .folders import TRAINER_STATE, checkpoints_in, folder_for, step_of, unfinished_after
+
+_UNKNOWN = -1
+"""The step of a folder that tells it neither by its name nor by its files."""
+
+
+@dataclass
+class View:
+    """What one rank was asked to resume from, and the steps that its disk holds."""
+
+    is_asked: bool
+    is_needed: bool
+    """Whether the Trainer reads files that only this rank's host would have."""
+    named: int | None = None
+    whole: list[int] = field(default_factory=list)
+    described: list[int] = field(default_factory=list)
+    """Those with the Trainer's state, which only some hosts save."""
+    unfinished: list[int] = field(default_factory=list)
+    begun_after: list[int] = field(default_factory=list)
+    """For each save that was cut short, the step of the checkpoint before it, or 0."""
+    problem: str = ""
+
+    def can_resume(self, step: int) -> bool:
+        if {step, _UNKNOWN} & set(self.unfinished):
+            return False
+        # A host with nothing at all gets the state from the others, as in the stock Trainer.
+        can_do_without = not self.is_needed and not (self.is_asked and self.whole)
+        return bool({step, _UNKNOWN} & set(self.whole)) or can_do_without
+
+    def __str__(self) -> str:
+        def name(step: int) -> str:
+            return "an unknown step" if step == _UNKNOWN else f"step {step}"
+
+        unfinished = [f"{name(step)} unfinished" for step in self.unfinished]
+        return ", ".join([*map(name, self.whole[-3:]), *unfinished]) or "no checkpoint"
+
+
+def agree_on_checkpoint(args: Any, wish: Any) -> Any:
+    """From the `resume_from_checkpoint` that each rank was given, the one that this rank takes."""
+    view, folders = _look(args, wish)
+    world = Transport.of()
+    views = [View(**one) for one in gather_json(asdict(view), world)] if world else [view]
+    asked, ranks = [one for one in views if one.is_asked], range(len(views))
+    # With `pdc_download_ckpt`, the Trainer has yet to fetch the folder.
+    if not asked or getattr(args, "pdc_download_ckpt", False):
+        return wish
+    if problems := by_rank([one.problem for one in views], ranks):
+        raise ValueError(f"qcomm cannot resume. {problems}")
+    if _names_only_weights(views):
+        return wish
+    found = by_rank(list(map(str, views)), ranks)
+    described = {step for one in asked for step in one.described}
+    if steps := [step for step in described if all(one.can_resume(step) for one in views)]:
+        step = max(steps)
+        if any(other > step for one in asked for other in [*one.whole, *one.unfinished]):
+            warnings.warn(
+                f"qcomm resumes from step {step}, the newest that is whole everywhere. {found}",
+                stacklevel=3,
+            )
+        folder = folders.get(step) or folders.get(_UNKNOWN) or folder_for(args.output_dir, step)
+        folder.mkdir(parents=True, exist_ok=True)
+        return str(folder)
+    unfinished = {step for one in views for step in one.unfinished}
+    has_others = any(set(one.whole) - unfinished for one in asked)
+    if has_others or {step for one in views for step in one.begun_after} != {0}:
+        raise ValueError(f"qcomm finds no checkpoint that all ranks can resume from. {found}")
+    warnings.warn(
+        f"qcomm starts from the beginning, as the run's first save was cut short. {found}",
+        stacklevel=3,
+    )
+    return None
+
+
+def _names_only_weights(views: Sequence[View]) -> bool:
+    """Such a folder is no checkpoint of ours to judge, and the Trainer may well take it."""
+    named = {view.named for view in views if view.named in view.whole}
+    return (
+        bool(named)
+        and not any(named & {*one.described, *one.unfinished} for one in views)
+        and (_UNKNOWN not in named or not any(one.described for one in views if one.is_asked))
+    )
+
+
+def _look(args: Any, wish: Any) -> tuple[View, dict[int, Path]]:
+    view = View(bool(wish), args.data_parallel_rank <= 0 and not loads_unified_checkpoints(args))
+    folders: dict[int, Path] = {}
+    output = Path(args.output_dir).resolve()
+    try:
+        view.named, folders = _candidates(output, wish)
+        for step, folder in sorted(folders.items()):
+            if (before := unfinished_after(folder)) is not None:
+                view.unfinished.append(step)
+                view.begun_after.append(before)
+            elif any(folder.iterdir()):
+                view.whole.append(step)
+                view.described += [step] * (folder / TRAINER_STATE).exists()
+            elif folder.parent.resolve() == output:  # The save had only just begun.
+                view.begun_after.append(0)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        view.problem = f"{wish}: {error!r}"
+    return view, folders
+
+
+def _candidates(output: Path, wish: Any) -> tuple[int | None, dict[int, Path]]:
+    """The step that was named, if any, and by step the folders that this rank may resume from."""
+    if not wish or wish is True:
+        return None, checkpoints_in(output)
+    folder = Path(wish)
+    if not folder.is_dir():  # Another host may have it. If none does, the name is wrong.
+        return None, {}
+    if (named := step_of(folder)) is not None:
+        return named, {at: one for at, one in checkpoints_in(folder.parent).items() if at <= named}
+    state = folder / TRAINER_STATE
+    named = json.loads(state.read_bytes())["global_step"] if state.exists() else _UNKNOWN
+    return named, {named: folder}
