@@ -40,7 +40,7 @@ def refuse_sparse_reducer(wrapper: Any) -> None:
     for name, layer in wrapper._layers.named_sublayers(include_self=True):
         if getattr(layer, "_sparse", False) and not layer.weight.stop_gradient:
             raise NotImplementedError(
-                f"DataParallel's reducer would crash on the sparse gradient of {name or 'the model'} "
+                f"DataParallel's reducer would crash on the sparse gradient of {name or 'weight'} "
                 "while qcomm syncs. Give GradSync a model that was never wrapped, or pass the "
                 "callback when you build the Trainer."
             )
