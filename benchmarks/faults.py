@@ -28,7 +28,7 @@ SETUPS: dict[str, dict[str, Any]] = {
     "unified": {"save_total_limit": 1, "unified_checkpoint": True},
     "unlimited": {},
 }
-"""With `hosts`, each rank has a disk of its own."""
+"""With `hosts`, each rank has a disk of its own. With `sharded`, two hosts share one."""
 
 
 class Moment(NamedTuple):
@@ -86,7 +86,7 @@ class Job:
         environment = {
             "PADDLE_TRAINER_ID": str(rank),
             "PADDLE_TRAINERS_NUM": str(RANKS),
-            "PADDLE_RANK_IN_NODE": str(rank * (self.setup != "hosts")),
+            "PADDLE_RANK_IN_NODE": str(rank * (self.setup not in ("hosts", "sharded"))),
             "PADDLE_MASTER": endpoints[0],
             "PADDLE_CURRENT_ENDPOINT": endpoints[rank],
             "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),

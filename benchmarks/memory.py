@@ -54,7 +54,10 @@ def stays_flat(codec: str, steps: int, folder: str, **settings: Any) -> bool:
     config = LlamaConfig(vocab_size=256, num_hidden_layers=2, num_attention_heads=4, **sizes)
     tokens = np.random.default_rng(0).integers(0, 256, (2 * steps, 17))
     samples, gauge = [{"input_ids": row[:-1], "labels": row[1:]} for row in tokens], Gauge()
-    callbacks = [QCommCallback({"codec": codec, "bucket_mb": 0.25}), gauge]
+    callbacks = [
+        QCommCallback(None if codec == "off" else {"codec": codec, "bucket_mb": 0.25}),
+        gauge,
+    ]
     Trainer(LlamaForCausalLM(config), args=args, train_dataset=samples, callbacks=callbacks).train()
     memory, threads = zip(*gauge.readings[1:20])
     report(
@@ -101,7 +104,7 @@ def report(line: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--codecs", nargs="+", default=["int8", "adaptive"])
+    parser.add_argument("--codecs", nargs="+", default=["off", "int8", "adaptive"])
     parser.add_argument("--sharding", default="", help="such as stage1")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:

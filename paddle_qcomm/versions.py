@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib
+import os
 import sys
 import warnings
 from importlib.metadata import PackageNotFoundError, version
@@ -39,6 +40,12 @@ def loads_unified_checkpoints(args: Any) -> bool:
     """Those are sent between hosts as needed."""
     named = getattr(args, "load_checkpoint_format", None) == "unified_checkpoint"
     return named or bool(getattr(args, "unified_checkpoint", False))
+
+
+def resumes_through_pdc(args: Any) -> bool:
+    """On that platform the Trainer fetches checkpoints, and has its own marks for whole ones."""
+    is_flagged = os.environ.get("FLAG_LLM_PDC", "").lower() in ("1", "t", "true", "y", "yes", "on")
+    return is_flagged or bool(getattr(args, "pdc_download_ckpt", False))
 
 
 def saves_in_background(args: Any) -> bool:

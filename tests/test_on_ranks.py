@@ -14,9 +14,7 @@ JOBS = [
     (2, "device_route device_trainer", "bool"),
     (3, f"{EVERYWHERE} device_ops", "bool"),
     (2, "precision sharding", "bool"),
-    (4, "sharding_on_four", "bool"),
-    (4, "pipeline_and_data", "bool"),
-    (4, "tensor_and_data", "bool"),
+    (4, "sharding_on_four pipeline_and_data tensor_and_data", "bool"),
     (4, "device_route device_trainer", "bool all_to_all"),
     (3, "device_route", "bool all_to_all send reduce_scatter"),
 ]

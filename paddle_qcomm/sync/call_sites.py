@@ -6,9 +6,9 @@ Paddle's own code keeps running around them, so parameters, norms and flags trav
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any
 
 import paddle.distributed as dist
@@ -155,10 +155,16 @@ def _stage_1(sync: ShardedSync, wrapped: Any, optimizer: Any) -> None:
     members = _fused_members(sharding)
 
     def reduce_gradients(parameter_list: Sequence[Tensor], *args: Any, **kwargs: Any) -> None:
-        remaining = iter(parameter_list)
+        done = 0
 
         def locate(tensor: Tensor) -> list[Gradient]:
-            parameter = _whose(tensor, remaining)  # Paddle goes through them in order.
+            nonlocal done
+            # Paddle goes through them in order. For one without a gradient, 2.6 sends nothing, and
+            # later versions send zeros that are not its gradient.
+            done += _index_of(tensor, islice(parameter_list, done, None)) or 0
+            parameter, done = parameter_list[done], done + 1
+            if not parameter.stop_gradient:
+                tensor = gradient_of(parameter)
             found = members.get(id(parameter), [(parameter, 0)])
             return [Gradient(one, tensor.contiguous(), offset) for one, offset in found]
 
@@ -213,8 +219,12 @@ def _stage_2(sync: ShardedSync, wrapped: Any, optimizer: Any) -> None:
         storages = [one for by_rank in wrapped._grad_storages.values() for one in by_rank.values()]
         if any(storage.buffer is tensor for storage in storages):
             return _in_storage(storages, tensor)
-        parameter = _whose(tensor, iter(by_shape.get(tuple(tensor.shape), [])))
-        return [Gradient(parameter, tensor.contiguous(), 0)]
+        candidates = by_shape.get(tuple(tensor.shape), [])
+        if (index := _index_of(tensor, candidates)) is None:
+            raise RuntimeError(
+                f"qcomm cannot tell whose gradient of shape {tensor.shape} Paddle is sending"
+            )
+        return [Gradient(candidates[index], tensor.contiguous(), 0)]
 
     # With offload, the owner moves its sum to the host as soon as the call returns.
     _stand_in(sync, "stage2", _Collectives(sync, locate, may_overlap=not wrapped._offload))
@@ -270,15 +280,13 @@ def _nested(optimizer: Any) -> Iterator[Any]:
         optimizer = None if inner is optimizer else inner
 
 
-def _whose(tensor: Tensor, parameters: Iterator[Tensor]) -> Tensor:
+def _index_of(tensor: Tensor, parameters: Iterable[Tensor]) -> int | None:
+    """Of the parameter whose gradient the tensor is."""
     address = tensor.data_ptr()
-    for parameter in parameters:
-        gradient = gradient_of(parameter)
+    for index, gradient in enumerate(map(gradient_of, parameters)):
         if gradient is not None and gradient._is_initialized() and gradient.data_ptr() == address:
-            return parameter
-    raise RuntimeError(
-        f"qcomm cannot tell whose gradient of shape {tensor.shape} Paddle is sending"
-    )
+            return index
+    return None
 
 
 def _fused_members(sharding: Any) -> dict[int, list[tuple[Tensor, int]]]:

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import functools
 import os
+import shutil
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ..collectives.flags import by_rank, gather_json
+from ..collectives.flags import all_ranks, by_rank, gather_json
 from ..collectives.patching import swapped
 from ..collectives.transport import Transport
 from ..exchange.state import pack, unpack
@@ -62,6 +63,8 @@ class Checkpoints:
         trainer, rotations = self._trainer, []
         step, rotate = trainer.state.global_step, trainer._rotate_checkpoints
         file = self._file_in(folder_for(trainer.args.output_dir, step))
+        if step == self._previous_step and self._is_needless(file, kwargs.get("metrics")):
+            return None
         unfinished = unfinished_file(file, self._previous_step)
         with self._on_all_ranks("save", unfinished):
             config = self._compressor.config.model_dump(mode="json")
@@ -79,11 +82,20 @@ class Checkpoints:
             self._remove_leftovers(file.parent, unfinished)
             unfinished.replace(file)
         self._previous_step = step
-        with self._on_all_ranks("delete older checkpoints", file.parents[1]):
-            for rotation in rotations:
-                rotation()
+        # In turns. Deleting refreshes a folder's time, by which another host on the same disk
+        # would take the new checkpoint for the oldest.
+        for rank, rotates in enumerate(gather_json(bool(rotations), self._world)):
+            if rotates:
+                with self._on_all_ranks("delete older checkpoints", file.parents[1]):
+                    for rotation in rotations * (rank == self._world.rank):
+                        rotation()
         self._rotate_own_files(has_rotated=bool(rotations))
         return result
+
+    def _is_needless(self, file: Path, metrics: Any) -> bool:
+        """Saving a step again would overwrite what may be the only checkpoint."""
+        may_be_best = metrics is not None and self._trainer.args.metric_for_best_model is not None
+        return all_ranks(file.exists() and not may_be_best)
 
     def _remove_leftovers(self, folder: Path, unfinished: Path) -> None:
         """Of an earlier run that saved this step, perhaps on other ranks, or was cut short."""
@@ -138,8 +150,37 @@ class Checkpoints:
             raise ValueError(f"qcomm cannot {action}. {problems}.{remedy}")
 
 
+@contextmanager
+def on_one_rank(trainer: Any, checkpoint: str | None) -> Iterator[None]:
+    """One rank has no state, but may meet the files of a run on more."""
+    if checkpoint and (sizes := [ranks for ranks, _ in our_files(Path(checkpoint)).values()]):
+        warnings.warn(
+            f"qcomm's state is dropped, as the checkpoint is from {sizes[0]} ranks", stacklevel=2
+        )
+    stock = trainer._save_checkpoint
+
+    def save(*args: Any, **kwargs: Any) -> Any:
+        result = stock(*args, **kwargs)
+        for file in our_files(folder_for(trainer.args.output_dir, trainer.state.global_step)):
+            file.unlink()
+        return result
+
+    with swapped(trainer, "_save_checkpoint", save):
+        yield
+
+
 def _write(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.parent.exists():
+        # The folder appears with the file in it, or a kill could leave an unmarked, empty one.
+        staging = path.parent.with_name(f".{path.name.partition('.')[0]}")
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir(parents=True)
+        (staging / path.name).touch()
+        try:
+            staging.rename(path.parent)
+        except OSError:  # Another rank was first, or this file system renames no folders.
+            shutil.rmtree(staging)
+            path.parent.mkdir(exist_ok=True)
     with path.open("wb") as file:
         file.write(data)
         file.flush()

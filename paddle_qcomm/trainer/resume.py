@@ -11,7 +11,7 @@ from typing import Any
 
 from ..collectives.flags import by_rank, gather_json
 from ..collectives.transport import Transport
-from ..versions import loads_unified_checkpoints
+from ..versions import loads_unified_checkpoints, resumes_through_pdc
 from .folders import TRAINER_STATE, checkpoints_in, folder_for, step_of, unfinished_after
 
 _UNKNOWN = -1
@@ -23,8 +23,9 @@ class View:
     """What one rank was asked to resume from, and the steps that its disk holds."""
 
     is_asked: bool
-    is_needed: bool
-    """Whether the Trainer reads files that only this rank's host would have."""
+    is_first_replica: bool
+    """Only such ranks save weights and optimizer state. The others get theirs from them."""
+    is_unified: bool
     named: int | None = None
     whole: list[int] = field(default_factory=list)
     described: list[int] = field(default_factory=list)
@@ -37,9 +38,10 @@ class View:
     def can_resume(self, step: int) -> bool:
         if {step, _UNKNOWN} & set(self.unfinished):
             return False
-        # A host with nothing at all gets the state from the others, as in the stock Trainer.
-        can_do_without = not self.is_needed and not (self.is_asked and self.whole)
-        return bool({step, _UNKNOWN} & set(self.whole)) or can_do_without
+        if {step, _UNKNOWN} & set(self.whole) or not self.is_first_replica:
+            return True
+        # The Trainer sends a unified checkpoint to a new host, if the others hold all of it.
+        return self.is_unified and not (self.is_asked and self.whole)
 
     def __str__(self) -> str:
         def name(step: int) -> str:
@@ -55,8 +57,7 @@ def agree_on_checkpoint(args: Any, wish: Any) -> Any:
     world = Transport.of()
     views = [View(**one) for one in gather_json(asdict(view), world)] if world else [view]
     asked, ranks = [one for one in views if one.is_asked], range(len(views))
-    # With `pdc_download_ckpt`, the Trainer has yet to fetch the folder.
-    if not asked or getattr(args, "pdc_download_ckpt", False):
+    if not asked or resumes_through_pdc(args):
         return wish
     if problems := by_rank([one.problem for one in views], ranks):
         raise ValueError(f"qcomm cannot resume. {problems}")
@@ -66,9 +67,10 @@ def agree_on_checkpoint(args: Any, wish: Any) -> Any:
     described = {step for one in asked for step in one.described}
     if steps := [step for step in described if all(one.can_resume(step) for one in views)]:
         step = max(steps)
-        if any(other > step for one in asked for other in [*one.whole, *one.unfinished]):
+        newest = {max([*one.whole, *one.unfinished], default=step) for one in asked}
+        if newest - {step, _UNKNOWN}:
             warnings.warn(
-                f"qcomm resumes from step {step}, the newest that is whole everywhere. {found}",
+                f"qcomm resumes from step {step}, the newest that all ranks can take. {found}",
                 stacklevel=3,
             )
         folder = folders.get(step) or folders.get(_UNKNOWN) or folder_for(args.output_dir, step)
@@ -96,11 +98,10 @@ def _names_only_weights(views: Sequence[View]) -> bool:
 
 
 def _look(args: Any, wish: Any) -> tuple[View, dict[int, Path]]:
-    view = View(bool(wish), args.data_parallel_rank <= 0 and not loads_unified_checkpoints(args))
+    view = View(bool(wish), args.data_parallel_rank <= 0, loads_unified_checkpoints(args))
     folders: dict[int, Path] = {}
-    output = Path(args.output_dir).resolve()
     try:
-        view.named, folders = _candidates(output, wish)
+        view.named, folders = _candidates(Path(args.output_dir), wish)
         for step, folder in sorted(folders.items()):
             if (before := unfinished_after(folder)) is not None:
                 view.unfinished.append(step)
@@ -108,8 +109,6 @@ def _look(args: Any, wish: Any) -> tuple[View, dict[int, Path]]:
             elif any(folder.iterdir()):
                 view.whole.append(step)
                 view.described += [step] * (folder / TRAINER_STATE).exists()
-            elif folder.parent.resolve() == output:  # The save had only just begun.
-                view.begun_after.append(0)
     except (OSError, ValueError, KeyError, TypeError) as error:
         view.problem = f"{wish}: {error!r}"
     return view, folders
@@ -120,7 +119,8 @@ def _candidates(output: Path, wish: Any) -> tuple[int | None, dict[int, Path]]:
     if not wish or wish is True:
         return None, checkpoints_in(output)
     folder = Path(wish)
-    if not folder.is_dir():  # Another host may have it. If none does, the name is wrong.
+    if not folder.is_dir() or not any(folder.iterdir()):
+        # Another host may have it. If none does, the name is wrong.
         return None, {}
     if (named := step_of(folder)) is not None:
         return named, {at: one for at, one in checkpoints_in(folder.parent).items() if at <= named}

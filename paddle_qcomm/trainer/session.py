@@ -15,7 +15,7 @@ from ..collectives.transport import Transport
 from ..config import ConfigLike
 from ..sync.loss_scale import following
 from ..sync.topology import is_sharded
-from .checkpoints import Checkpoints
+from .checkpoints import Checkpoints, on_one_rank
 from .frames import is_running
 from .modes import Mode, Replicated, Sharded
 
@@ -36,15 +36,16 @@ class Session:
                 undo.enter_context(swapped(trainer, "do_grad_scaling", False))
             if trainer.do_grad_scaling:
                 undo.enter_context(following(trainer.scaler, self._compressor, not is_sharded()))
-            changes = ""
+            changes, folder = "", loop.f_locals.get("resume_from_checkpoint")
             if world := Transport.of():
                 hook = trainer.model_wrapped.register_forward_pre_hook(self._close_if_abandoned)
                 undo.callback(hook.remove)
                 checkpoints = Checkpoints(trainer, self._compressor, world)
-                folder = loop.f_locals.get("resume_from_checkpoint")
                 if folder and trainer.state.global_step:
                     changes = checkpoints.load(str(folder))
                 undo.enter_context(checkpoints.saving())
+            else:
+                undo.enter_context(on_one_rank(trainer, folder))
             self._undo = undo.pop_all()
         self._stats = self._compressor.stats
         self._logged = copy.copy(self._stats)

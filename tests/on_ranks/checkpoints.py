@@ -4,12 +4,13 @@ import functools
 import os
 import pickle
 import shutil
+import time
 import warnings
 from pathlib import Path
 
 import paddle.distributed as dist
 import pytest
-from paddlenlp.trainer import Trainer, TrainingArguments
+from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 from support import RANK, gather
 from training import build, finish, train, weights
 
@@ -74,10 +75,13 @@ def test_the_state_is_whole_and_the_statistics_go_on(capsys):
 
 def test_the_golden_file():
     output = copy_of_run("golden", [4])
+    (output / "checkpoint-4" / OWN_FILE).unlink()
+    with pytest.warns(UserWarning, match="start from zero"):
+        without = weights(resume(output))
     shutil.copy(GOLDEN, output / "checkpoint-4" / OWN_FILE)
-    resumed = resume(output, save_strategy="steps", save_steps=2)
+    assert weights(resume(output, **SAVING)) != without
     state = qcomm.unpack((output / "checkpoint-6" / OWN_FILE).read_bytes())
-    assert state["stats"]["steps"] == 1002 and weights(resumed) != weights(unbroken())
+    assert state["stats"]["steps"] == 1002
 
 
 @pytest.mark.parametrize("named", [False, True])
@@ -107,22 +111,66 @@ def test_nothing_to_resume_from(wish):
         resume("empty", wish)
 
 
-def test_hosts_whose_newest_differ_take_the_one_that_they_share(host):
-    copy_of_run(host, [2, 4] if RANK == 0 else [2])
-    with pytest.warns(UserWarning, match="rank 0: step 2, step 4; rank 1: step 2"):
-        resumed = resume(host, host / f"checkpoint-{2 if RANK else 4}")
+def test_hosts_whose_newest_differ_take_the_first_hosts(host):
+    copy_of_run(host, [2, 4] if RANK else [2])
+    with pytest.warns(UserWarning, match="rank 0: step 2; rank 1: step 2, step 4"):
+        resumed = resume(host, host / f"checkpoint-{4 if RANK else 2}")
     assert (resumed.first_step, weights(resumed)) == (2, weights(unbroken()))
 
 
-@pytest.mark.parametrize(
-    ("steps", "told"),
-    [([[4], [2]], "rank 0: step 4; rank 1: step 2"), ([[], [2]], "rank 0: no checkpoint; rank 1")],
-)
-def test_hosts_that_share_none_stop_with_one_message(steps, told, host):
-    copy_of_run(host, steps[RANK])
-    with pytest.raises(ValueError, match=told) as raised:
+def test_an_old_checkpoint_on_a_spare_host_holds_no_one_back(host):
+    copy_of_run(host, [2] if RANK else [4])
+    with pytest.warns(UserWarning) as caught:
+        assert resume(host).first_step == 4
+    assert any("rank 0: step 4; rank 1: step 2" in str(one.message) for one in caught)
+
+
+def test_without_the_first_hosts_files_all_stop_with_one_message(host):
+    copy_of_run(host, [2] if RANK else [])
+    with pytest.raises(ValueError, match="rank 0: no checkpoint; rank 1: step 2") as raised:
         resume(host)
     assert len(set(gather(str(raised.value)))) == 1
+
+
+def test_an_empty_folder_is_no_checkpoint():
+    output = copy_of_run("failed-copy", [2])
+    (output / "checkpoint-500").mkdir(exist_ok=True)
+    with pytest.raises(ValueError, match="no checkpoint"):
+        resume(output, output / "checkpoint-500")
+
+
+def test_a_step_is_saved_once(monkeypatch):
+    class Again(TrainerCallback):
+        def on_epoch_end(self, args, state, control, **kwargs):
+            control.should_save = True
+
+    def save_model(trainer, *args, **kwargs):
+        steps.append(trainer.state.global_step)
+        stock(trainer, *args, **kwargs)
+
+    stock, steps, trainer = Trainer.save_model, [], build("mixin", CONFIG, **SAVING)
+    monkeypatch.setattr(Trainer, "save_model", save_model)
+    trainer.add_callback(Again())
+    finish(trainer)
+    assert steps == [2, 4, 6]
+
+
+def test_hosts_on_one_disk_delete_in_turns(monkeypatch):
+    def save(trainer, *args, **kwargs):
+        stock(trainer, *args, **kwargs)
+        trainer._rotate_checkpoints()  # As each host does under sharding.
+
+    def rotate(trainer, **kwargs):
+        start = time.monotonic()
+        time.sleep(0.05)
+        spans.append((start, time.monotonic()))
+
+    stock, spans = Trainer._save_checkpoint, []
+    monkeypatch.setattr(Trainer, "_save_checkpoint", save)
+    monkeypatch.setattr(Trainer, "_rotate_checkpoints", rotate)
+    resume("one-disk", None, **{**SAVING, "max_steps": 2})
+    first, second = gather(spans)
+    assert first[-1][1] <= second[0][0]
 
 
 def test_a_new_host_gets_all_but_its_error_feedback(host):

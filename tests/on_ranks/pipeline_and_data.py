@@ -2,15 +2,18 @@ import functools
 
 import paddle
 import pytest
-from fleets import stages
+from fleets import init_fleet, stages
 from hybrid import Checks
-from paddlenlp.trainer import TrainingArguments
-from training import build, settings
+from training import build
 
 import paddle_qcomm as qcomm
 
 PARALLEL = {"pipeline_parallel_degree": 2, "gradient_accumulation_steps": 2, "max_steps": 4}
-TrainingArguments(**settings(**PARALLEL))  # Calls fleet.init, which the model needs.
+
+
+@pytest.fixture(autouse=True)
+def topology():
+    init_fleet(**PARALLEL)
 
 
 class TestPipeline(Checks):

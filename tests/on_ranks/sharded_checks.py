@@ -100,6 +100,8 @@ def check_against_stock(options):
         if "tensor_parallel_degree" in options
         else 0
     )
+    sums = (options["max_steps"] - 1) * (2 if options["sharding"] == "stage2" else 1)
+    assert not others or gradient_bytes(stock) - others >= sums * sum(gather(4 * start.size)) / 2
     ratio = (gradient_bytes(ours) - others) / (gradient_bytes(stock) - others)
     total = ours.watch.bytes_per_step / stock.watch.bytes_per_step
     print(f"RES of stock's bytes: gradients {ratio:.3f}, in all {total:.3f}")

@@ -5,6 +5,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
+from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import dygraph_sharding_optimizer
 from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage2
 from paddle.distributed.fleet.utils.tensor_fusion_helper import FusedCommBuffer
 from paddlenlp.trainer import Trainer
@@ -17,11 +18,12 @@ from sharded_checks import (
     noise,
     run,
 )
-from support import RANK, gather, relative_error
-from training import HalfModel
+from support import OLD_PADDLE, RANK, gather, relative_error
+from training import HalfModel, finish
 
 from paddle_qcomm.collectives.pipeline import InFlight
 from paddle_qcomm.collectives.transport import Transport
+from paddle_qcomm.sync.compressor import Compressor
 
 pytestmark = pytest.mark.parametrize("backend", ["numba"], indirect=True)
 STAGES = {
@@ -51,6 +53,22 @@ def test_a_quarter_of_the_gradient_bytes_for_the_same_training(name, backend):
     check_against_stock({**STAGES, **OTHERS}[name])
 
 
+@pytest.mark.parametrize("name", ["stage 1", "split_param"])
+def test_paddle_asks_for_an_average_where_nccl_has_one(name, backend, monkeypatch):
+    def deliver(self, parts, transport, op, in_flight):
+        ops.add(op)
+        stock(self, parts, transport, op, in_flight)
+
+    stock, ops = Compressor.deliver, set()
+    summed = summed_gradients(STAGES[name], "off")
+    monkeypatch.setattr(Compressor, "deliver", deliver)
+    monkeypatch.setattr(
+        dygraph_sharding_optimizer, "is_avg_reduce_op_supported", lambda: True, False
+    )
+    assert 0 < relative_error(summed_gradients(STAGES[name], "int8"), summed) < 0.006
+    assert ops == {dist.ReduceOp.SUM if OLD_PADDLE else dist.ReduceOp.AVG}
+
+
 @pytest.mark.parametrize("name", OVERLAPS)
 def test_overlapped_sums_stay_on_the_wire_during_the_backward_pass(name, backend, monkeypatch):
     def start(self, jobs):
@@ -66,6 +84,10 @@ def test_overlapped_sums_stay_on_the_wire_during_the_backward_pass(name, backend
 @pytest.mark.parametrize("name", STAGES)
 def test_resume_is_bit_identical(name, backend):
     check_resume(STAGES[name], "adaptive" if name == "split_param" else "int4")
+
+
+def test_resume_from_a_unified_checkpoint(backend):
+    check_resume(mode(2, unified_checkpoint=True))
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])
@@ -123,6 +145,26 @@ def test_an_inf_reaches_its_owner_and_leaves_no_trace(name, backend, monkeypatch
     monkeypatch.setattr(Trainer, "_check_loss_valid", lambda *args: None, raising=False)
     summed_gradients(STAGES[name], "int4", gradient)
     assert gather(finite) == [[True, False, True]] * 2
+
+
+def test_stage_1_with_parameters_that_a_rank_does_not_use(backend):
+    class Branching(Given):
+        def forward(self, input_ids, labels):
+            used = [self.a] if RANK else [self.a, self.b, self.kept]
+            return sum((one * paddle.to_tensor(noise(0, one.shape))).sum() for one in used)
+
+    options = mode(1, make_model=functools.partial(Branching, None), max_steps=1)
+    model = run("callback", "none", options, sgd=1.0).model
+    assert not model.amax.numpy().any()
+    for weight in (model.b, model.kept):
+        np.testing.assert_allclose(-weight.numpy(), noise(0, weight.shape, 0) / 2, atol=1e-6)
+
+
+def test_a_second_train_call_and_evaluation(backend):
+    options = mode(3, evaluation_strategy="steps", eval_steps=2, prediction_loss_only=True)
+    stock, ours = (finish(run(door, "int8", options)) for door in ("stock", "mixin"))
+    assert ours.watch.loss == pytest.approx(stock.watch.loss, rel=0.01)
+    assert ours.watch.logs[-1]["qcomm/ratio"] > 3.8
 
 
 def test_nothing_stays_patched_after_an_error(backend):

@@ -1,12 +1,17 @@
-from fleets import halves
+import pytest
+from fleets import halves, init_fleet
 from hybrid import Checks
 from paddle.distributed import fleet
 from paddle.distributed.fleet.utils import hybrid_parallel_util
-from paddlenlp.trainer import TrainerCallback, TrainingArguments
-from training import build, settings
+from paddlenlp.trainer import TrainerCallback
+from training import build
 
 PARALLEL = {"tensor_parallel_degree": 2, "max_steps": 4}
-TrainingArguments(**settings(**PARALLEL))  # Calls fleet.init, which the model needs.
+
+
+@pytest.fixture(autouse=True)
+def topology():
+    init_fleet(**PARALLEL)
 
 
 def test_a_sum_over_another_group_still_happens():

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 from training import train, weights
 
@@ -6,3 +8,15 @@ from training import train, weights
 def test_one_rank_trains_as_stock_does(door, capsys):
     assert weights(train(door, max_steps=3)) == weights(train("stock", max_steps=3))
     assert "[qcomm] codec int8, one rank: nothing to sync" in capsys.readouterr().out
+
+
+def test_one_rank_goes_on_from_a_run_on_two_that_was_cut_short():
+    saving = {"save_strategy": "steps", "save_steps": 2, "output_dir": "two-then-one"}
+    train("stock", max_steps=4, **saving)
+    Path("two-then-one/checkpoint-2/qcomm_rank0_of_2.safetensors").touch()
+    Path("two-then-one/checkpoint-4/qcomm_rank1_of_2.after2.unfinished").touch()
+    with pytest.warns(UserWarning) as caught:
+        train("mixin", resume=True, max_steps=4, **saving)
+    told = " ".join(str(one.message) for one in caught)
+    assert "resumes from step 2" in told and "the checkpoint is from 2 ranks" in told
+    assert not list(Path("two-then-one/checkpoint-4").glob("qcomm*"))
