@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import paddle
 from paddle import Tensor, nn
@@ -18,19 +18,12 @@ from ..collectives.pipeline import InFlight
 from ..collectives.quantized import ring_bytes
 from ..collectives.transport import Transport
 from ..config import Config
+from .buffers import Gradient
 from .compressor import Compressor
 from .exact_buckets import reduce_in_buckets
 from .gradients import Parameter, parameters_of
 from .parts import Part
 from .topology import copies_in_other_data_groups, hybrid_groups
-
-
-class Gradient(NamedTuple):
-    """Where one parameter's gradient lies in a flat tensor that Paddle wants summed."""
-
-    parameter: Tensor
-    buffer: Tensor
-    offset: int
 
 
 class ShardedSync:
