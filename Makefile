@@ -5,6 +5,8 @@ READY = $(VENV)/.ready
 OTHER_SETS = paddle26 paddleformers
 # Which of the other sets' tests to run.
 SELECTION = short
+# Modules are compiled at first use and not at install, so that has to be kept.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all test-main bench
 

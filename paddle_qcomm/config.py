@@ -11,7 +11,7 @@ from typing import Annotated, Any, Optional, Union
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from . import config_text
-from .registry import canonical_name, rule_target, suggest
+from .registry import codec_setting, rule_target, suggest
 
 
 def _number(value: object) -> object:
@@ -61,7 +61,7 @@ class Rule(_Section):
 class Config(_Section):
     """How gradients are compressed. Bad input raises a ValueError that names the cause."""
 
-    codec: Annotated[str, BeforeValidator(canonical_name)] = "int8"
+    codec: Annotated[str, BeforeValidator(codec_setting)] = "int8"
     bits: Annotated[float, Field(ge=2, le=8), _Number] = 4.0
     error_feedback: Optional[bool] = None
     bucket_mb: Annotated[float, Field(gt=0, le=4096), _Number] = 25.0
@@ -95,7 +95,7 @@ def names_file(source: object) -> bool:
     if source.lstrip().startswith("{"):
         return False
     try:
-        canonical_name(source)
+        codec_setting(source)
     except ValueError:
         return any(mark in source for mark in "./\\") or os.path.isfile(source)
     return False
@@ -116,7 +116,7 @@ def to_config(source: ConfigLike) -> Config:
     text = str(source)
     if text.lstrip().startswith("{"):
         return _validated("inline qcomm config", lambda: config_text.parse(text))
-    return Config(codec=canonical_name(text))
+    return Config(codec=codec_setting(text))
 
 
 def _validated(origin: str, read: Callable[[], object]) -> Config:

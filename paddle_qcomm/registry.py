@@ -25,11 +25,14 @@ BUILT_IN = (
 MAX_GRAD = "fp32_max_grad"
 """No codec, but what a rule may name in place of one."""
 
+AUTO, AUTO_CANDIDATES = "auto", ("none", "bf16", "int8")
+
 ALIASES = {"float16": "fp16", "blockwise8": "blockwise8bit"}
 NOT_CODECS = {
     "fm32": f"'fm32' is now called {MAX_GRAD!r}, and is given in a rule.",
     MAX_GRAD: f"{MAX_GRAD} combines gradients by MAX, so it is for single parameters. Give it in "
     f"a rule: `rules: [{{match: '*.amax_history', codec: {MAX_GRAD}}}]`.",
+    AUTO: "auto times training steps, so it is only for the `codec` of a Trainer or GradSync.",
     "fp32": "for fp32 without compression, use `none`.",
     "nf4": "NF4 is called `normfloat4`.",
     "fp4": "FP4 is called `float4`.",
@@ -70,3 +73,7 @@ def canonical_name(name: object, also: tuple[str, ...] = ()) -> str:
 
 def rule_target(name: object) -> str:
     return canonical_name(name, also=(MAX_GRAD,))
+
+
+def codec_setting(name: object) -> str:
+    return canonical_name(name, also=(AUTO,))

@@ -1,6 +1,7 @@
 """Builds the test device and the stand-in for CUDA's driver, when their source has changed."""
 
 import hashlib
+import os
 import subprocess
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -18,7 +19,7 @@ def _built(name, sources, options, depends_on):
     library = TESTS.parent / "build" / "tests" / key / name
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
-        unfinished = library.parent.with_suffix(".unfinished")
+        unfinished = library.parent.with_suffix(f".{os.getpid()}")
         subprocess.run(
             [*COMPILER, *options, "-o", unfinished], input=sources, text=True, check=True
         )

@@ -47,7 +47,7 @@ def test_on_a_device_whose_codec_is_too_slow_for_its_link(tmp_path):
     assert code == 0 and "FAILED" not in logs[0], logs
     for fact in ("testdev:0", "xccl, 3 ranks; all-to-all: native", "int8: Paddle ops", "too slow"):
         assert fact in logs[0]
-    assert logs[0].count("\nok ") == 10
+    assert logs[0].count("\nok ") == 11
 
 
 def test_a_collective_that_goes_wrong_fails_on_every_rank(tmp_path):

@@ -9,7 +9,7 @@ EVERYWHERE = "collectives one_way grad_sync every_codec feedback_and_rules"
 JOBS = [
     (1, f"{EVERYWHERE} trainer_alone", None),
     *((ranks, EVERYWHERE, None) for ranks in (2, 3, 4)),
-    (2, "trainer trainer_codecs checkpoints real_loops", None),
+    (2, "trainer trainer_codecs checkpoints real_loops auto_codec", None),
     (2, "trainer_under_fleet", None),
     (2, "device_route device_trainer", "bool"),
     (3, f"{EVERYWHERE} device_ops", "bool"),

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable
-from statistics import median
-
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -16,12 +12,13 @@ from ..codecs import backends
 from ..codecs.base import FlatCodec
 from ..codecs.catalog import get_codec
 from ..collectives.all_reduce import all_reduce
-from ..collectives.flags import by_rank, gather_json, largest
+from ..collectives.flags import by_rank, gather_json
 from ..collectives.preparation import agree_on_kernels
 from ..collectives.transport import Transport
 from ..config import Config
-from ..registry import MAX_GRAD
+from ..registry import AUTO, AUTO_CANDIDATES, MAX_GRAD
 from ..sync.agreement import agree_on_setup
+from .timing import seconds_for
 from .trials import round_trip_trial, setting_for, trials_on_ranks
 
 _CCL_FOR_DEVICE = {"cpu": "gloo", "gpu": "nccl", "xpu": "bkcl"}
@@ -32,7 +29,8 @@ def run_check(source: str, mib: int) -> int:
         dist.init_parallel_env()
     transport, beside = Transport.of(), paddle.zeros([1])
     config = agree_on_setup(paddle.nn.Layer(), source, transport)
-    names = dict.fromkeys([config.codec, *(rule.codec for rule in config.rules)])
+    main = reversed(AUTO_CANDIDATES) if config.codec == AUTO else [config.codec]
+    names = dict.fromkeys([*main, *(rule.codec for rule in config.rules)])
     codecs = [get_codec(name, bits=config.bits) for name in names if name != MAX_GRAD]
     unused = set() if "adaptive" in names else {"bits"}
     _say("config", config.model_dump_json(exclude_none=True, exclude=unused))
@@ -84,7 +82,7 @@ def _report_speed(
     if saved_bits <= 0:
         _say("speed", f"{dtype}: {codec.name} saves nothing")
         return
-    coding = _seconds(lambda: codec.decode(codec.encode(values), values.shape, dtype), transport)
+    coding = seconds_for(lambda: codec.decode(codec.encode(values), values.shape, dtype), transport)
     _say(
         "speed",
         f"{dtype}: {len(noise):,} values encode and decode in {coding * 1e3:.3g} ms, so "
@@ -93,26 +91,13 @@ def _report_speed(
     if transport is None:
         return
     setting = {**setting_for(codec, config), "bucket_mb": config.bucket_mb}
-    stock = _seconds(lambda: transport.all_reduce(values.clone(), ReduceOp.SUM), transport)
-    ours = _seconds(lambda: all_reduce(values.clone(), codec=setting), transport)
+    stock = seconds_for(lambda: transport.all_reduce(values.clone(), ReduceOp.SUM), transport)
+    ours = seconds_for(lambda: all_reduce(values.clone(), codec=setting), transport)
     _say(
         "speed", f"{dtype}: their all-reduce takes {ours * 1e3:.1f} ms, Paddle's {stock * 1e3:.1f}"
     )
     if ours >= stock:
         _say("warning", f"{dtype}: {codec.name} on this device is too slow to pay on this link")
-
-
-def _seconds(work: Callable[[], object], transport: Transport | None) -> float:
-    """The slowest rank's median time, after one run to warm up."""
-    times = []
-    for _ in range(6):
-        largest([0], transport)  # Ranks start together.
-        start = time.perf_counter()
-        work()
-        if paddle.get_device() != "cpu":
-            paddle.device.synchronize()
-        times.append(time.perf_counter() - start)
-    return largest([min(round(median(times[1:]) * 1e6) + 1, 2**31 - 1)], transport)[0] / 1e6
 
 
 def _say(topic: str, text: str, everywhere: bool = False) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 
 from .._requirements import require_paddle
 from .._version import __version__
+from ..registry import BUILT_IN
 
 
 def main(words: Sequence[str] | None = None) -> int:
@@ -25,16 +26,30 @@ def main(words: Sequence[str] | None = None) -> int:
     )
     check.add_argument("config", nargs="?", default="int8", help="a codec, a file or inline JSON")
     check.add_argument("--mib", type=_size, default=32, help="of fp32 to time (default: 32)")
+    bench = commands.add_parser(
+        "bench",
+        help="measure each codec on this fleet",
+        description="Under fleetrun, time each codec's all-reduce against Paddle's, measure its "
+        "error, and recommend one.",
+    )
+    lossy = [name for name in BUILT_IN if name != "none"]
+    bench.add_argument("--codecs", nargs="+", default=lossy, help="default: all built-in ones")
+    bench.add_argument(
+        "--mib", nargs="+", type=_size, default=[1, 8, 32], help="sizes (default: 1 8 32)"
+    )
+    bench.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    bench.add_argument("--json", metavar="FILE", help="also write the results here")
+    bench.add_argument("--plot", metavar="FILE", help="draw them, as .png, .svg or .pdf")
     run = commands.add_parser(
         "run",
         help="run a training script with compression on",
-        description="Run a script that you cannot edit, and turn compression on in each PaddleNLP "
-        "Trainer that it builds.",
+        description="Run a script that you cannot edit, and turn compression on in each Trainer "
+        "that it builds.",
         allow_abbrev=False,
     )
     run.add_argument("--qcomm", help="a config; else the script's `qcomm` argument, or int8")
     run.add_argument("script", nargs=argparse.PARSER, help="the script, and then its arguments")
-    for command in (check, run):
+    for command in (check, bench, run):
         command.add_argument("--codec-file", help="a Python file that registers your own codec")
     options = parser.parse_args(words)
     try:
@@ -46,6 +61,10 @@ def main(words: Sequence[str] | None = None) -> int:
             replace_process(script, arguments, options.qcomm, options.codec_file)
         if options.codec_file:
             runpy.run_path(options.codec_file)
+        if options.command == "bench":
+            from .bench import run_bench
+
+            return run_bench(options.codecs, options.mib, options.dtype, options.json, options.plot)
         from .check import run_check
 
         return run_check(options.config, options.mib)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ from ..codecs.base import FlatCodec
 from ..collectives.all_reduce import all_reduce
 from ..collectives.exact import exact_broadcast
 from ..collectives.flags import all_ranks, any_rank, gather_json
+from ..collectives.one_way import reduce
 from ..collectives.transport import Transport
 from ..config import Config
 
@@ -43,7 +43,7 @@ def trials_on_ranks(
     codecs: Sequence[FlatCodec], config: Config, transport: Transport
 ) -> Iterator[Trial]:
     rank, ranks = transport.rank, transport.size
-    total = reduce(np.add, (_values(other).astype(float) for other in range(ranks)))
+    total = sum((_values(other) for other in range(ranks)), np.zeros(_COUNT))
     for codec in codecs:
         setting = setting_for(codec, config)
         for dtype, rounding in [("float32", 1e-5), ("bfloat16", 5e-3), ("float16", 1e-3)]:
@@ -53,6 +53,12 @@ def trials_on_ranks(
             trial = _compared(name, tensor, total, 2 * _loss_on_cpu(codec) + rounding)
             digests = gather_json(hashlib.sha256(tensor.numpy().tobytes()).hexdigest(), transport)
             yield trial if len(set(digests)) == 1 else trial._replace(problem="ranks differ")
+        tensor = paddle.to_tensor(_values(rank))
+        reduce(tensor, 0, codec=setting)  # What sharding sends.
+        expected = _values(rank) if rank else total
+        yield _compared(
+            f"reduce with {codec.name}", tensor, expected, 2 * _loss_on_cpu(codec) + 1e-5
+        )
         values = _values(rank)
         values[7] = np.inf if rank == ranks - 1 else 0
         tensor = paddle.to_tensor(values)

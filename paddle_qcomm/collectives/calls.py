@@ -15,6 +15,7 @@ from ..codecs.cast import LOSSLESS_FOR
 from ..codecs.catalog import get_codec
 from ..codecs.pieces import Matrix
 from ..config import Config, ConfigLike, to_config
+from ..registry import canonical_name
 from .transport import Transport, ranks_of
 
 _NEED_GRAD_SYNC = {"warmup_steps": 0, "rules": (), "error_feedback": None}
@@ -54,6 +55,7 @@ def choose_codec(wanted: FlatCodec, tensor: Tensor, matrix: Matrix) -> FlatCodec
 def stateless_config(source: ConfigLike) -> Config:
     """The config without the keys that need steps or names, which get a warning."""
     config = to_config(source)
+    canonical_name(config.codec)  # Refuses `auto`.
     ignored = [key for key in _NEED_GRAD_SYNC if getattr(config, key)]
     for key in ignored:
         warnings.warn(

@@ -12,7 +12,7 @@ from paddle import Tensor
 
 from ..codecs.catalog import get_codec
 from ..config import ConfigLike, to_config
-from ..registry import MAX_GRAD, suggest
+from ..registry import MAX_GRAD, canonical_name, suggest
 from ..rules import targets_for
 from . import container, leaves
 from .leaves import Encoded
@@ -26,6 +26,7 @@ def pack(state: Mapping[Any, Any], codec: ConfigLike = "int8") -> bytes:
     `codec` is any config. Its rules see each tensor's keys, joined with dots.
     """
     config = to_config(codec)
+    canonical_name(config.codec)  # Refuses `auto`.
     if not isinstance(state, Mapping):
         raise TypeError(
             f"pack takes a dict, such as model.state_dict(), not {type(state).__name__}"

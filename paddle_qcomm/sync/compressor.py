@@ -23,12 +23,14 @@ from ..collectives.preparation import agree_on_kernels, rehearse
 from ..collectives.quantized import quantized_sum, ring_bytes
 from ..collectives.transport import Transport
 from ..config import Config
+from ..registry import AUTO, AUTO_CANDIDATES
+from .choice import Choice
 from .error_feedback import ErrorFeedback
 from .exact_buckets import reduce_in_buckets
 from .gradients import Parameter
 from .maxima import RunningMax
 from .parts import Part
-from .routes import routes_for
+from .routes import Route, routes_for
 from .stats import ErrorMeter, Stats, now
 
 STATE_VERSION = 1
@@ -41,12 +43,18 @@ class Compressor:
         self, config: Config, parameters: Sequence[Parameter], exact: set[int], layout: str = ""
     ) -> None:
         self.config, self.parameters, self._layout = config, parameters, layout
-        self.routes = routes_for(config, parameters, exact)
+        self._choice = Choice() if config.codec == AUTO else None
+        self._routes_by_codec = {
+            name: routes_for(config.model_copy(update={"codec": name}), parameters, exact)
+            for name in (AUTO_CANDIDATES if self._choice else [config.codec])
+        }
+        self.voters: Transport | None = None
+        """The ranks that `auto` chooses for, by default the first that `prepare` is given."""
         self.maxima = {
             one.name: RunningMax(one) for one in parameters if one.name not in self.routes
         }
         self.feedback = ErrorFeedback()
-        self.has_feedback = any(route.feedback for route in self.routes.values())
+        self.has_feedback = any(route.feedback for route in self._every_route())
         self.stats = Stats()
         self.step = 0
         """The optimizer steps before this one."""
@@ -54,14 +62,20 @@ class Compressor:
         """What the gradients are multiplied by at present."""
         self._meter: ErrorMeter | None = None
         self._wants_measure = self._has_measured = self._is_timed = False
+        self._seconds = 0.0
         self._beside = paddle.zeros([1])
+
+    @property
+    def routes(self) -> dict[str, Route]:
+        return self._routes_by_codec[self._choice.codec if self._choice else self.config.codec]
 
     def prepare(self, transport: Transport, to_owners: bool = False) -> None:
         """Do now what would count as the first step's time."""
         if self.parameters and self.parameters[0].tensor._is_initialized():
             self._beside = self.parameters[0].tensor
+        self.voters = self.voters or transport
         agree_on_kernels(self._beside, transport)
-        for codec, feedback in {(one.codec, one.feedback) for one in self.routes.values()}:
+        for codec, feedback in {(one.codec, one.feedback) for one in self._every_route()}:
             rehearse(codec, feedback, self._beside, transport.size, to_owners)
         if to_owners:
             transport.exchange_way()
@@ -104,7 +118,7 @@ class Compressor:
             self.stats.bytes_sent += deliver(
                 self._packer(members, kept_by=transport.rank),
                 *(matrices, owners, transport, weight, self.config.bucket_mb, self._meter),
-                in_flight=None if transport.blocks or self._meter else in_flight,
+                in_flight=None if self._is_timed else in_flight,
             )
 
     def measure_next(self) -> None:
@@ -114,22 +128,28 @@ class Compressor:
     @contextmanager
     def timed(self, transport: Transport) -> Iterator[None]:
         """Goes around each piece of a step's sync."""
-        if self._wants_measure or not (self._is_warming_up or self._has_measured):
+        is_due = self._wants_measure or not (self._is_warming_up or self._has_measured)
+        if is_due and not self._is_trying:
             self._meter = self._meter or ErrorMeter(not transport.blocks)
-        waits = self._meter is not None and not transport.blocks
+        waits = (self._meter is not None or self._is_trying) and not transport.blocks
         self._is_timed = waits or transport.blocks
         start = now(waits)
         yield
-        self.stats.seconds += (now(waits) - start) * self._is_timed
+        self._seconds += (now(waits) - start) * self._is_timed
 
     def end_step(self) -> None:
         self.stats.steps += 1
         self.stats.timed_steps += self._is_timed
+        self.stats.seconds += self._seconds
+        if self._choice and self._is_trying:
+            assert self.voters is not None
+            if (reason := self._choice.note(self._seconds, self.voters)) and not self.voters.rank:
+                print(f"[qcomm] {reason}", flush=True)
         if self._meter:
             self.stats.seconds -= self._meter.seconds
             self.stats.error = self._meter.relative_error()
             self._wants_measure, self._has_measured = False, not self._is_warming_up
-        self._meter, self._is_timed = None, False
+        self._meter, self._is_timed, self._seconds = None, False, 0.0
         self.step += 1
 
     def state_dict(self) -> dict[str, Any]:
@@ -138,6 +158,7 @@ class Compressor:
             "step": self.step,
             "error_feedback": self.feedback.state_dict(),
             "stats": asdict(self.stats),
+            "chosen": self._choice.chosen if self._choice else None,
         }
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -158,17 +179,25 @@ class Compressor:
             for name, value in stats.items()
         ):
             raise ValueError(f"GradSync's state is damaged: its statistics are {stats!r}")
+        if (chosen := state.get("chosen")) not in (None, *AUTO_CANDIDATES):
+            raise ValueError(f"GradSync's state is damaged: its chosen codec is {chosen!r}")
+        if self._choice:
+            self._choice = Choice()
+            self._choice.chosen = chosen
         self.feedback.set_state_dict(feedback, self._still_fits, self._beside)
         vars(self.stats).update(asdict(Stats(**stats)))
         self.step = step
 
     def describe(self, route_name: str, transport: Transport) -> str:
         config, rules, warmup = self.config, len(self.config.rules), self.config.warmup_steps
-        ways = {route.codec.backend_for(self._beside) for route in self.routes.values()}
+        ways = {route.codec.backend_for(self._beside) for route in self._every_route()}
         problem = backends.cuda_problem(self._beside)
-        is_exact = all(route.codec.name == "none" for route in self.routes.values())
+        chosen = self._choice and self._choice.chosen
+        is_open = self._choice is not None and not chosen
+        is_exact = not is_open and all(one.codec.name == "none" for one in self.routes.values())
         facts = [
             f"codec {config.codec}"
+            + f" ({chosen})" * bool(chosen)
             + f" at {config.bits:g} bits" * (config.codec == "adaptive")
             + f" and {rules} rule{'s' * (rules > 1)}" * (rules > 0)
             + " with error feedback" * self.has_feedback
@@ -179,13 +208,20 @@ class Compressor:
             + f" (no CUDA kernels: {problem})" * bool(problem),
             f"{transport.size} ranks",
         ]
-        if not is_exact and (share := self._exact_share()) >= 0.01:
+        if not (is_exact or is_open) and (share := self._exact_share()) >= 0.01:
             facts.append(f"{share:.0%} of the values exact")
         return ", ".join(facts)
 
     @property
     def _is_warming_up(self) -> bool:
         return self.step < self.config.warmup_steps
+
+    @property
+    def _is_trying(self) -> bool:
+        return self._choice is not None and not self._choice.chosen and not self._is_warming_up
+
+    def _every_route(self) -> list[Route]:
+        return [route for routes in self._routes_by_codec.values() for route in routes.values()]
 
     def _packer(self, parts: Sequence[Part], kept_by: int | None = None) -> Packer:
         """Parts of the rank `kept_by` never travel, and so need no residual."""

@@ -38,6 +38,7 @@ class Session:
                 undo.enter_context(following(trainer.scaler, self._compressor, not is_sharded()))
             changes, folder = "", loop.f_locals.get("resume_from_checkpoint")
             if world := Transport.of():
+                self._compressor.voters = world
                 hook = trainer.model_wrapped.register_forward_pre_hook(self._close_if_abandoned)
                 undo.callback(hook.remove)
                 checkpoints = Checkpoints(trainer, self._compressor, world)

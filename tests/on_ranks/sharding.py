@@ -160,6 +160,13 @@ def test_stage_1_with_parameters_that_a_rank_does_not_use(backend):
         np.testing.assert_allclose(-weight.numpy(), noise(0, weight.shape, 0) / 2, atol=1e-6)
 
 
+def test_auto_tries_each_codec_and_then_keeps_to_one(backend, capsys):
+    ours = run("mixin", "auto", mode(2, max_steps=11, logging_steps=1))
+    *tried, chosen, again = [round(log["qcomm/ratio"]) for log in ours.watch.logs]
+    assert tried == [1, 2, 4] * 3 and gather(chosen) == [again] * 2
+    assert RANK or "auto chose" in capsys.readouterr().out
+
+
 def test_a_second_train_call_and_evaluation(backend):
     options = mode(3, evaluation_strategy="steps", eval_steps=2, prediction_loss_only=True)
     stock, ours = (finish(run(door, "int8", options)) for door in ("stock", "mixin"))

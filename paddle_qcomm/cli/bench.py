@@ -1,0 +1,127 @@
+"""`qcomm bench`: each codec's time and error on this fleet, against Paddle's own all-reduce."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle import Tensor
+from paddle.distributed import ReduceOp
+
+from ..codecs.catalog import get_codec
+from ..collectives.all_reduce import all_reduce
+from ..collectives.flags import by_rank, gather_json
+from ..collectives.transport import Transport
+from ..registry import canonical_name
+from .bench_report import STOCK, Report, Result
+from .timing import seconds_for
+
+_BAR = 30
+
+
+def run_bench(
+    codecs: Sequence[str], sizes: Sequence[int], dtype: str, json: str | None, plot: str | None
+) -> int:
+    if dist.get_world_size() <= 1:
+        raise ValueError(
+            "it measures the links between ranks, so launch it as you launch training: fleetrun "
+            '--devices 0,1 "$(which qcomm)" bench'
+        )
+    dist.init_parallel_env()
+    transport = Transport.of()
+    assert transport is not None
+    codecs, sizes = _agreed(codecs, sizes, dtype, [json, plot], transport)
+    results, total = [], len(sizes) * (1 + len(codecs))
+    for mib in sizes:
+        for result in _measure(codecs, mib, dtype, transport):
+            results.append(result)
+            if transport.rank == 0:  # Whole lines, since fleetrun shows a log and no terminal.
+                bar = "#" * (_BAR * len(results) // total)
+                print(f"[{bar:{_BAR}}] {result.codec}, {mib} MiB", flush=True)
+    if transport.rank == 0:
+        report = Report(
+            paddle.get_device().split(":")[0], transport.backend, transport.size, dtype, results
+        )
+        report.show()
+        if json:
+            report.write_json(Path(json))
+        if plot:
+            report.write_plot(Path(plot))
+    return 0
+
+
+def _agreed(
+    codecs: Sequence[str],
+    sizes: Sequence[int],
+    dtype: str,
+    outputs: Sequence[str | None],
+    transport: Transport,
+) -> tuple[list[str], list[int]]:
+    """Whatever would fail, on any rank, fails on all of them before the measuring."""
+    names, sizes = [], sorted(set(sizes))
+    try:
+        names = list(dict.fromkeys(map(canonical_name, codecs)))
+        problem = _output_problem(*outputs) if transport.rank == 0 else ""
+    except ValueError as error:
+        problem = str(error)
+    plan = f"{' '.join(names)} on {' '.join(map(str, sizes))} MiB of {dtype}"
+    problems, plans = zip(*gather_json([problem, plan], transport))
+    if any(problems):
+        raise ValueError(by_rank(problems, transport.group.ranks))
+    if len(set(plans)) > 1:
+        raise ValueError(
+            f"all ranks need the same options. {by_rank(plans, transport.group.ranks)}"
+        )
+    return names, sizes
+
+
+def _output_problem(json: str | None, plot: str | None) -> str:
+    for path in map(Path, filter(None, [json, plot])):
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            return f"{path} cannot be written"
+    if plot and find_spec("matplotlib") is None:
+        return '--plot needs matplotlib: run `pip install ".[plot]"` in a clone of paddle_qcomm'
+    if plot and Path(plot).suffix.lower() not in (".png", ".svg", ".pdf"):
+        return f"--plot takes a .png, .svg or .pdf file, not {plot}"
+    return ""
+
+
+def _measure(codecs: Sequence[str], mib: int, dtype: str, transport: Transport) -> Iterator[Result]:
+    values = paddle.to_tensor(_like_gradients(mib, dtype, transport.rank)).astype(dtype)
+    exact, work = values.astype("float32").clone(), values.clone()
+    transport.all_reduce(exact, ReduceOp.SUM)
+
+    def timed(codec: str) -> float:
+        def call() -> None:
+            if codec == STOCK:
+                transport.all_reduce(work, ReduceOp.SUM)
+            else:
+                all_reduce(work, codec=codec)
+
+        return seconds_for(call, transport, prepare=lambda: paddle.assign(values, work))
+
+    stock = timed(STOCK)
+    yield Result(STOCK, mib, 8 * values.element_size(), stock, 1.0, _error(work, exact))
+    for codec in codecs:
+        seconds, bits = timed(codec), min(get_codec(codec).bits, 8 * values.element_size())
+        yield Result(codec, mib, bits, seconds, stock / seconds, _error(work, exact))
+
+
+def _like_gradients(mib: int, dtype: str, rank: int) -> np.ndarray:
+    """Rows and columns differ in size, as in a transformer, and in the same way on all ranks."""
+    shape = (mib << 20) // (4 if dtype == "float32" else 2) // 1024, 1024
+    shared = np.random.default_rng(0)
+    values = np.random.default_rng([1, rank]).standard_normal(shape, np.float32)
+    values *= 1e-3 * shared.lognormal(size=(shape[0], 1)).astype(np.float32)
+    values *= shared.lognormal(size=shape[1]).astype(np.float32)
+    return values
+
+
+def _error(got: Tensor, exact: Tensor) -> float:
+    lost = got.astype("float32") - exact
+    return (float((lost * lost).sum()) / float((exact * exact).sum())) ** 0.5

@@ -1,0 +1,67 @@
+"""`codec: auto`. The links' speed is made up by delaying what is sent."""
+
+import time
+
+import paddle
+import paddle.distributed as dist
+import pytest
+from support import RANK, gather
+from training import train, weights
+
+import paddle_qcomm as qcomm
+from paddle_qcomm.codecs import tensors
+from paddle_qcomm.collectives.transport import Transport
+from paddle_qcomm.sync.choice import cheapest
+
+dist.init_parallel_env()
+OPTIONS = {"max_steps": 12, "logging_steps": 2, "per_device_train_batch_size": 1}
+
+
+def slow_down(monkeypatch, seconds_for):
+    def delayed(stock):
+        def call(transport, tensor, *args, **kwargs):
+            if RANK == 1 and tensors.count_of(tensor) > 1000:
+                time.sleep(seconds_for(tensor))
+            return stock(transport, tensor, *args, **kwargs)
+
+        return call
+
+    for name in ("all_reduce", "all_gather"):
+        monkeypatch.setattr(Transport, name, delayed(getattr(Transport, name)))
+
+
+def test_a_slow_link_gets_int8_and_a_resume_keeps_it(monkeypatch, capsys):
+    config = {"codec": "auto", "warmup_steps": 1}
+    slow_down(monkeypatch, lambda tensor: tensors.nbytes_of(tensor) / 4e6)
+    unbroken = train("mixin", config, save_strategy="steps", save_steps=10, **OPTIONS)
+    assert gather(unbroken.watch.logs[-1]["qcomm/ratio"]) == [pytest.approx(3.88, abs=0.01)] * 2
+    assert RANK or "auto chose int8: a step's sync takes" in capsys.readouterr().out
+    monkeypatch.undo()
+    resumed = train(
+        "callback", config, resume=f"{unbroken.args.output_dir}/checkpoint-10", **OPTIONS
+    )
+    assert weights(resumed) == weights(unbroken)
+    assert RANK or "codec auto (int8)" in capsys.readouterr().out
+
+
+def test_slow_codecs_get_none(monkeypatch):
+    slow_down(monkeypatch, lambda tensor: 0.2 * (tensor.dtype == paddle.uint8))
+    assert gather(train("callback", "auto", **OPTIONS).watch.logs[-1]["qcomm/ratio"]) == [1, 1]
+
+
+def test_a_coarser_codec_must_be_clearly_faster():
+    assert cheapest({"none": 100, "bf16": 95, "int8": 92}) == "none"
+    assert cheapest({"none": 100, "bf16": 60, "int8": 58}) == "bf16"
+    assert cheapest({"none": 100, "bf16": 95, "int8": 80}) == "int8"
+
+
+def test_it_needs_steps():
+    for use in (
+        lambda: qcomm.all_reduce(paddle.ones([4]), codec="auto"),
+        lambda: qcomm.patch("auto").__enter__(),
+        lambda: qcomm.get_codec("auto"),
+        lambda: qcomm.pack({"a": 1}, codec="auto"),
+        lambda: qcomm.Config(rules=[{"match": "*", "codec": "auto"}]),
+    ):
+        with pytest.raises(ValueError, match="times training steps"):
+            use()
