@@ -82,7 +82,8 @@ def _agreed(
 
 def _output_problem(json: str | None, plot: str | None) -> str:
     for path in map(Path, filter(None, [json, plot])):
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        is_writable = os.access(path if path.exists() else path.parent, os.W_OK)
+        if path.is_dir() or not path.parent.is_dir() or not is_writable:
             return f"{path} cannot be written"
     if plot and find_spec("matplotlib") is None:
         return '--plot needs matplotlib: run `pip install ".[plot]"` in a clone of paddle_qcomm'

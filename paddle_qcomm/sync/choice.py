@@ -21,6 +21,11 @@ class Choice:
         """For this step."""
         return self.chosen or AUTO_CANDIDATES[len(self._seconds) % len(AUTO_CANDIDATES)]
 
+    def agree(self, voters: Transport) -> None:
+        """After a resume, at which some ranks may have had no state to load."""
+        options = [None, *AUTO_CANDIDATES]
+        self.chosen = options[largest([options.index(self.chosen)], voters)[0]]
+
     def note(self, seconds: float, voters: Transport) -> str:
         """Takes a trial step's time. After the last one, chooses and returns why."""
         count = len(AUTO_CANDIDATES)

@@ -43,10 +43,10 @@ class Compressor:
         self, config: Config, parameters: Sequence[Parameter], exact: set[int], layout: str = ""
     ) -> None:
         self.config, self.parameters, self._layout = config, parameters, layout
-        self._choice = Choice() if config.codec == AUTO else None
+        self.choice = Choice() if config.codec == AUTO else None
         self._routes_by_codec = {
             name: routes_for(config.model_copy(update={"codec": name}), parameters, exact)
-            for name in (AUTO_CANDIDATES if self._choice else [config.codec])
+            for name in (AUTO_CANDIDATES if self.choice else [config.codec])
         }
         self.voters: Transport | None = None
         """The ranks that `auto` chooses for, by default the first that `prepare` is given."""
@@ -67,7 +67,7 @@ class Compressor:
 
     @property
     def routes(self) -> dict[str, Route]:
-        return self._routes_by_codec[self._choice.codec if self._choice else self.config.codec]
+        return self._routes_by_codec[self.choice.codec if self.choice else self.config.codec]
 
     def prepare(self, transport: Transport, to_owners: bool = False) -> None:
         """Do now what would count as the first step's time."""
@@ -129,9 +129,9 @@ class Compressor:
     def timed(self, transport: Transport) -> Iterator[None]:
         """Goes around each piece of a step's sync."""
         is_due = self._wants_measure or not (self._is_warming_up or self._has_measured)
-        if is_due and not self._is_trying:
+        if is_due and not self.is_trying:
             self._meter = self._meter or ErrorMeter(not transport.blocks)
-        waits = (self._meter is not None or self._is_trying) and not transport.blocks
+        waits = (self._meter is not None or self.is_trying) and not transport.blocks
         self._is_timed = waits or transport.blocks
         start = now(waits)
         yield
@@ -141,10 +141,12 @@ class Compressor:
         self.stats.steps += 1
         self.stats.timed_steps += self._is_timed
         self.stats.seconds += self._seconds
-        if self._choice and self._is_trying:
+        if self.choice and self.is_trying:
             assert self.voters is not None
-            if (reason := self._choice.note(self._seconds, self.voters)) and not self.voters.rank:
+            if (reason := self.choice.note(self._seconds, self.voters)) and not self.voters.rank:
                 print(f"[qcomm] {reason}", flush=True)
+            if self.choice.chosen:  # The other candidates' residuals would never be used again.
+                self.feedback.keep(self._still_fits)
         if self._meter:
             self.stats.seconds -= self._meter.seconds
             self.stats.error = self._meter.relative_error()
@@ -158,7 +160,7 @@ class Compressor:
             "step": self.step,
             "error_feedback": self.feedback.state_dict(),
             "stats": asdict(self.stats),
-            "chosen": self._choice.chosen if self._choice else None,
+            "chosen": self.choice.chosen if self.choice else None,
         }
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -181,9 +183,9 @@ class Compressor:
             raise ValueError(f"GradSync's state is damaged: its statistics are {stats!r}")
         if (chosen := state.get("chosen")) not in (None, *AUTO_CANDIDATES):
             raise ValueError(f"GradSync's state is damaged: its chosen codec is {chosen!r}")
-        if self._choice:
-            self._choice = Choice()
-            self._choice.chosen = chosen
+        if self.choice:
+            self.choice = Choice()
+            self.choice.chosen = chosen
         self.feedback.set_state_dict(feedback, self._still_fits, self._beside)
         vars(self.stats).update(asdict(Stats(**stats)))
         self.step = step
@@ -192,8 +194,8 @@ class Compressor:
         config, rules, warmup = self.config, len(self.config.rules), self.config.warmup_steps
         ways = {route.codec.backend_for(self._beside) for route in self._every_route()}
         problem = backends.cuda_problem(self._beside)
-        chosen = self._choice and self._choice.chosen
-        is_open = self._choice is not None and not chosen
+        chosen = self.choice and self.choice.chosen
+        is_open = self.choice is not None and not chosen
         is_exact = not is_open and all(one.codec.name == "none" for one in self.routes.values())
         facts = [
             f"codec {config.codec}"
@@ -217,8 +219,8 @@ class Compressor:
         return self.step < self.config.warmup_steps
 
     @property
-    def _is_trying(self) -> bool:
-        return self._choice is not None and not self._choice.chosen and not self._is_warming_up
+    def is_trying(self) -> bool:
+        return self.choice is not None and not self.choice.chosen and not self._is_warming_up
 
     def _every_route(self) -> list[Route]:
         return [route for routes in self._routes_by_codec.values() for route in routes.values()]
@@ -236,10 +238,12 @@ class Compressor:
 
     def _still_fits(self, key: str, matrix: Matrix) -> bool:
         name, _, layout = key.rpartition("|") if self._layout else (key, "", "")
-        route = self.routes.get(name)
-        if route is None or not route.feedback:
-            return False
-        return f"{layout} ".startswith(f"{self._layout} ") if layout else route.matrix == matrix
+        is_open = self.choice is not None and not self.choice.chosen
+        tables = self._routes_by_codec.values() if is_open else [self.routes]
+        routes = [table[name] for table in tables if name in table and table[name].feedback]
+        if layout:
+            return bool(routes) and f"{layout} ".startswith(f"{self._layout} ")
+        return any(route.matrix == matrix for route in routes)
 
     def _exact_share(self) -> float:
         exact = total = 0

@@ -58,6 +58,11 @@ class ErrorFeedback:
             finite.append(1 - self.unread.astype("float32"))
         self.unread = (1 - paddle.stack(finite).min()).astype("int32")
 
+    def keep(self, fits: Callable[[str, Matrix], bool]) -> None:
+        self._residuals = {
+            key: one for key, one in self._residuals.items() if fits(key, one.matrix)
+        }
+
     def settle(self, was_not_finite: bool) -> None:
         if was_not_finite:
             self._residuals.clear()

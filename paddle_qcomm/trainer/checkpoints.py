@@ -43,6 +43,8 @@ class Checkpoints:
                 changes = self._changes_since(state.get("config", {}))
             else:
                 self._announce_reset(folder, file)
+        if self._compressor.choice:
+            self._compressor.choice.agree(self._world)
         return changes
 
     @contextmanager

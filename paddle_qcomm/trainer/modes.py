@@ -91,7 +91,15 @@ class Replicated:
         return str(self._sync)
 
     def before_update(self) -> None:
+        steps = self.compressor.stats.steps
         self._sync.wait()
+        # A group with nothing new to sync must still keep pace with the others' vote.
+        if (
+            self.compressor.is_trying
+            and self._sync._transport
+            and self.compressor.stats.steps == steps
+        ):
+            self.compressor.end_step()
 
     def after_update(self) -> None:
         pass

@@ -23,8 +23,8 @@ class View:
     """What one rank was asked to resume from, and the steps that its disk holds."""
 
     is_asked: bool
-    is_first_replica: bool
-    """Only such ranks save weights and optimizer state. The others get theirs from them."""
+    loads_its_own: bool
+    """Weights and optimizer state, as the first replica does, and with experts every replica."""
     is_unified: bool
     named: int | None = None
     whole: list[int] = field(default_factory=list)
@@ -38,7 +38,7 @@ class View:
     def can_resume(self, step: int) -> bool:
         if {step, _UNKNOWN} & set(self.unfinished):
             return False
-        if {step, _UNKNOWN} & set(self.whole) or not self.is_first_replica:
+        if {step, _UNKNOWN} & set(self.whole) or not self.loads_its_own:
             return True
         # The Trainer sends a unified checkpoint to a new host, if the others hold all of it.
         return self.is_unified and not (self.is_asked and self.whole)
@@ -98,7 +98,8 @@ def _names_only_weights(views: Sequence[View]) -> bool:
 
 
 def _look(args: Any, wish: Any) -> tuple[View, dict[int, Path]]:
-    view = View(bool(wish), args.data_parallel_rank <= 0, loads_unified_checkpoints(args))
+    loads_its_own = args.data_parallel_rank <= 0 or getattr(args, "use_expert_parallel", False)
+    view = View(bool(wish), loads_its_own, loads_unified_checkpoints(args))
     folders: dict[int, Path] = {}
     try:
         view.named, folders = _candidates(Path(args.output_dir), wish)

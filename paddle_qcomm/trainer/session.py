@@ -85,11 +85,14 @@ class Session:
         if not recent.steps:
             return {}
         timed = recent if recent.timed_steps else self._stats
-        return {
+        logs = {
             "qcomm/ratio": round(recent.ratio, 3),
             "qcomm/sync_ms": round(timed.seconds_per_step * 1e3, 2),
             "qcomm/error": round(recent.error, 6),
         }
+        if self._compressor.choice and recent.ratio > 1 and not recent.error:
+            del logs["qcomm/error"]  # Measuring it would spoil the times of `auto`'s trial.
+        return logs
 
     def report(self) -> None:
         stats = self._stats

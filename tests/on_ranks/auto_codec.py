@@ -1,6 +1,7 @@
 """`codec: auto`. The links' speed is made up by delaying what is sent."""
 
 import time
+from pathlib import Path
 
 import paddle
 import paddle.distributed as dist
@@ -42,6 +43,25 @@ def test_a_slow_link_gets_int8_and_a_resume_keeps_it(monkeypatch, capsys):
     )
     assert weights(resumed) == weights(unbroken)
     assert RANK or "codec auto (int8)" in capsys.readouterr().out
+    assert ["qcomm/error" in log for log in unbroken.watch.logs] == [True, *[False] * 4, True]
+    checkpoint = Path(unbroken.args.output_dir, "checkpoint-10")
+    if RANK == 1:
+        (checkpoint / "qcomm_rank1_of_2.safetensors").unlink()
+    assert weights(train("mixin", config, resume=str(checkpoint), **OPTIONS)) == weights(unbroken)
+
+
+def test_feedback_survives_a_trial_and_not_the_choice_of_none(monkeypatch, recwarn):
+    slow_down(monkeypatch, lambda tensor: 0.1 * (tensor.dtype == paddle.uint8))
+    model = paddle.nn.Linear(128, 128)
+    sync, kept = qcomm.GradSync(model, {"codec": "auto", "error_feedback": True}), []
+    for step in range(12):
+        model(paddle.randn([2, 128])).sum().backward()
+        sync.wait()
+        if step == 2:  # The trial starts again.
+            sync.set_state_dict(sync.state_dict())
+        kept.append(bool(sync.state_dict()["error_feedback"]))
+    assert kept == [False, *[True] * 10, False]
+    assert not [one for one in recwarn if "drops" in str(one.message)]
 
 
 def test_slow_codecs_get_none(monkeypatch):

@@ -16,6 +16,7 @@ from training import build, finish, train, weights
 
 import paddle_qcomm as qcomm
 from paddle_qcomm.trainer import checkpoints
+from paddle_qcomm.trainer.resume import agree_on_checkpoint
 
 dist.init_parallel_env()
 GOLDEN = Path(__file__).parents[1] / "golden" / "trainer_state_v1.safetensors"
@@ -123,6 +124,13 @@ def test_an_old_checkpoint_on_a_spare_host_holds_no_one_back(host):
     with pytest.warns(UserWarning) as caught:
         assert resume(host).first_step == 4
     assert any("rank 0: step 4; rank 1: step 2" in str(one.message) for one in caught)
+
+
+def test_with_experts_every_host_must_have_the_step(host):
+    copy_of_run(host, [2] if RANK else [2, 4])
+    args = build("stock", output_dir=str(host), use_expert_parallel=True).args
+    with pytest.warns(UserWarning, match="resumes from step 2"):
+        assert agree_on_checkpoint(args, True) == str(host / "checkpoint-2")
 
 
 def test_without_the_first_hosts_files_all_stop_with_one_message(host):

@@ -4,7 +4,8 @@ import paddle
 import pytest
 from fleets import init_fleet, stages
 from hybrid import Checks
-from training import build
+from support import gather
+from training import build, train
 
 import paddle_qcomm as qcomm
 
@@ -41,3 +42,10 @@ def test_paddles_own_overlap_is_refused():
 def test_grad_sync_will_not_average_different_stages():
     with pytest.raises(ValueError, match="pass the data-parallel `group`"):
         qcomm.GradSync(paddle.nn.Linear(4, 4))
+
+
+@pytest.mark.parametrize("backend", ["numba"], indirect=True)
+def test_auto_chooses_one_codec_for_all_stages(backend):
+    options = {**PARALLEL, "max_steps": 10, "logging_steps": 1, "per_device_train_batch_size": 1}
+    trainer = train("mixin", "auto", stages, **options)
+    assert len(set(gather(round(trainer.watch.logs[-1]["qcomm/ratio"])))) == 1
