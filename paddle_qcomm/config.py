@@ -66,6 +66,8 @@ class Config(_Section):
     error_feedback: Optional[bool] = None
     bucket_mb: Annotated[float, Field(gt=0, le=4096), _Number] = 25.0
     warmup_steps: Annotated[int, Field(ge=0, le=10**9), _Number] = 0
+    overlap: bool = True
+    hierarchy: bool = True
     rules: Annotated[tuple[Rule, ...], BeforeValidator(_rules)] = ()
 
     @model_validator(mode="after")

@@ -101,15 +101,15 @@ class Packer:
             total = term if total is None else total + term
         return total
 
-    def _residual(self, piece: Piece) -> Tensor:
+    def residual_of(self, piece: Piece) -> Tensor:
         start = piece.first_tile * RESIDUAL.tile_bytes
         return self.residuals[piece.index]._slice(start, start + RESIDUAL.nbytes(piece.count))
 
     def _kept(self, piece: Piece) -> Tensor:
-        return RESIDUAL.decode(self._residual(piece), [piece.count])
+        return RESIDUAL.decode(self.residual_of(piece), [piece.count])
 
     def _keep(self, piece: Piece, lost: Tensor) -> None:
-        tensors.copy_into(self._residual(piece), RESIDUAL.encode(lost))
+        tensors.copy_into(self.residual_of(piece), RESIDUAL.encode(lost))
 
     def _join(self, pieces: Sequence[Piece], parts: Sequence[Tensor], nbytes: int) -> Tensor:
         """Put each part at its piece's offset, with zeros between them."""

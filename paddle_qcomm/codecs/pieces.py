@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -69,6 +69,11 @@ class Piece:
         """The values that a codec sees, with the zeros that keep rows apart."""
         return self.width if self.rows == 1 else self.tiles * TILE
 
+    @property
+    def span(self) -> tuple[int, int]:
+        """Where its values start and stop, if its payload is fp32."""
+        return self.offset // 4, self.offset // 4 + self.count
+
     def task(self, tensor: Tensor, payload: int, residual: int = 0, out: int = 0) -> Task:
         size = tensor.element_size()
         row_step, column_step = self.matrix.width * size, size
@@ -117,3 +122,27 @@ class Piece:
             slice(self.left, self.left + self.width),
         )
         return (columns, rows) if self.matrix.transposed else (rows, columns)
+
+
+def read_pieces(pieces: Sequence[Piece], values: Sequence[Tensor], count: int) -> Tensor:
+    """One fp32 tensor that holds the pieces, which are laid out in whole tiles."""
+    if kernels := backends.kernels_for(values[0]):
+        flat = tensors.empty(count, paddle.float32, values[0])
+        kernels(Call("encode", "fp32"), _tasks(pieces, values, flat))
+        return flat
+    return paddle.concat(
+        [tensors.padded(one.read(values[one.index]), one.tiles * TILE) for one in pieces]
+    )
+
+
+def write_pieces(pieces: Sequence[Piece], values: Sequence[Tensor], flat: Tensor) -> None:
+    """The reverse of `read_pieces`."""
+    if kernels := backends.kernels_for(flat):
+        kernels(Call("decode", "fp32"), _tasks(pieces, values, flat))
+        return
+    for piece in pieces:
+        piece.write(values[piece.index], flat._slice(*piece.span))
+
+
+def _tasks(pieces: Sequence[Piece], values: Sequence[Tensor], flat: Tensor) -> list[Task]:
+    return [one.task(values[one.index], flat.data_ptr() + one.offset) for one in pieces]

@@ -154,6 +154,10 @@ def copy_of(tensor: Tensor) -> Tensor:
     return copy.reshape(tensor.shape)
 
 
+def has_views() -> bool:
+    return bool(paddle.get_flags(_VIEWS)[_VIEWS])
+
+
 @contextmanager
 def plain_ops() -> Iterator[None]:
     """Turn off autograd, and auto-cast, which would run a codec's arithmetic in 16 bits.
@@ -165,7 +169,7 @@ def plain_ops() -> Iterator[None]:
         stack.enter_context(paddle.no_grad())
         if casting:
             stack.enter_context(paddle.amp.auto_cast(enable=False))
-        if not paddle.get_flags(_VIEWS)[_VIEWS]:
+        if not has_views():
             paddle.set_flags({_VIEWS: True})
             stack.callback(paddle.set_flags, {_VIEWS: False})
         yield

@@ -13,7 +13,7 @@ from ..codecs.pieces import Matrix
 from ..config import ConfigLike
 from .calls import Request
 from .exact import exact_all_reduce
-from .quantized import quantized_sum
+from .hierarchy import sum_to_all
 from .tasks import Finished, task_for
 
 
@@ -42,7 +42,5 @@ def all_reduce(
                     packer_for(request.codec, [work]),
                     Matrix(1, tensors.count_of(work)),
                 )
-                quantized_sum(
-                    packer, [matrix], request.transport, request.weight, request.config.bucket_mb
-                )
+                sum_to_all(packer, [matrix], request.transport, request.weight, request.config)
     return task_for(tensor, sync_op)

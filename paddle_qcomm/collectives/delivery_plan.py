@@ -39,18 +39,17 @@ def plan_shares(
 ) -> list[Shares]:
     """`owners` are in rising order."""
     tiles = Tiles(matrices)
-    cuts = [tiles.starts[bisect_left(owners, rank)] for rank in range(ranks + 1)]
-    runs = list(zip(cuts, cuts[1:]))
+    runs = runs_by_owner(tiles, owners, ranks)
     # Sent directly, every other rank's copy crosses the busiest owner's link. A relay takes two
     # steps, and in each of them no link carries more than one copy.
     if (ranks - 1) * max(stop - first for first, stop in runs) <= 2 * tiles.total:
         rounds = divide_up(tiles.total, max_tiles)
-        by_owner = [_split(first, stop, rounds) for first, stop in runs]
+        by_owner = [split(first, stop, rounds) for first, stop in runs]
         return [Shares([list(tiles.pieces(*run)) for run in row], None) for row in zip(*by_owner)]
     plans = []
     for root, (first, stop) in enumerate(runs):
-        for run in _split(first, stop, divide_up(stop - first, max_tiles)):
-            pieces = [list(tiles.pieces(*share)) for share in _split(*run, ranks - 1)]
+        for run in split(first, stop, divide_up(stop - first, max_tiles)):
+            pieces = [list(tiles.pieces(*share)) for share in split(*run, ranks - 1)]
             plans.append(Shares([*pieces[:root], [], *pieces[root:]], root))
     return plans
 
@@ -90,11 +89,16 @@ def round_of(shares: Shares, codec: FlatCodec, rank: int) -> Round:
     return Round(root, pieces, placed[rank], sizes, relay)
 
 
+def runs_by_owner(tiles: Tiles, owners: Sequence[int], ranks: int) -> list[tuple[int, int]]:
+    cuts = [tiles.starts[bisect_left(owners, rank)] for rank in range(ranks + 1)]
+    return list(zip(cuts, cuts[1:]))
+
+
 def _without(rank: int, sizes: Sequence[int]) -> tuple[int, ...]:
     return (*sizes[:rank], FILLER, *sizes[rank + 1 :])
 
 
-def _split(first: int, stop: int, count: int) -> Iterator[tuple[int, int]]:
+def split(first: int, stop: int, count: int) -> Iterator[tuple[int, int]]:
     for number in range(count):
         yield (
             first + (stop - first) * number // count,

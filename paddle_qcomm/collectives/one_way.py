@@ -18,7 +18,7 @@ from ..codecs.pieces import Matrix
 from ..config import ConfigLike
 from . import exact
 from .calls import Request
-from .delivery import deliver
+from .hierarchy import hosts_of, sum_to_owners
 from .pipeline import Job, run_pipelined
 from .plan import Chunk, plan_chunks
 from .preparation import agree_on_kernels
@@ -51,9 +51,7 @@ def reduce(
                     packer_for(request.codec, [work]),
                     Matrix(1, tensors.count_of(work)),
                 )
-                deliver(
-                    packer, [matrix], [root], transport, request.weight, request.config.bucket_mb
-                )
+                sum_to_owners(packer, [matrix], [root], transport, request.weight, request.config)
     return task_for(tensor, sync_op)
 
 
@@ -77,6 +75,8 @@ def reduce_scatter(
             _fill([tensor], parts[:1])
         elif request.codec is None:
             exact.exact_reduce_scatter(tensor, parts, op, request.transport)
+        elif hosts_of(request.transport, request.config):
+            _scatter_between_hosts(request, parts, tensor)
         else:
             _send_once(request, parts, request.transport.all_to_all, [tensor])
     return task_for(tensor, sync_op)
@@ -111,6 +111,17 @@ def all_gather(
         else:
             _send_once(request, [tensor], request.transport.all_gather, parts)
     return task_for(tensor, sync_op)
+
+
+def _scatter_between_hosts(request: Request, parts: Sequence[Tensor], result: Tensor) -> None:
+    codec, transport = request.codec, request.transport
+    assert codec is not None and transport is not None
+    values = [tensors.dense(part) for part in parts]
+    values[transport.rank] = own = tensors.copy_of(values[transport.rank])
+    matrices, owners = [Matrix(1, tensors.count_of(own))] * transport.size, range(transport.size)
+    packer = packer_for(codec, values)
+    sum_to_owners(packer, matrices, owners, transport, request.weight, request.config)
+    _fill([result], [own])
 
 
 def _send_once(

@@ -50,7 +50,7 @@ class Tiles:
         return [(first, min(first + size, self.total)) for first in range(0, self.total, size)]
 
 
-@lru_cache(maxsize=256)
+@lru_cache(maxsize=4096)
 def plan_chunks(
     matrices: tuple[Matrix, ...], codec: FlatCodec, max_tiles: int, shards: int, own_shard: int
 ) -> list[Chunk]:

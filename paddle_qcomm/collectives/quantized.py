@@ -28,10 +28,6 @@ _OBSERVED_CHUNKS = 4
 _GLOO_BYTES_PER_RANK = 1 << 19
 
 
-def route_name(ranks: int) -> str:
-    return "all-gather" if ranks == 2 else "all-to-all + all-gather"
-
-
 def quantized_sum(
     packer: Packer,
     matrices: Sequence[Matrix],

@@ -63,9 +63,8 @@ class Transport:
     def reduce(self, tensor: Tensor, root: int, op: Any) -> None:
         dist.stream.reduce(tensor, dst=self.group.ranks[root], op=op, group=self.group)
 
-    def broadcast(self, tensor: Tensor) -> None:
-        """Copy the first rank's tensor to the others."""
-        dist.stream.broadcast(tensor, src=self.group.ranks[0], group=self.group)
+    def broadcast(self, tensor: Tensor, root: int = 0) -> None:
+        dist.stream.broadcast(tensor, src=self.group.ranks[root], group=self.group)
 
     def all_gather(self, part: Tensor) -> tuple[Tensor, Any]:
         """Start to gather a flat tensor from each rank. Returns the result and its task.

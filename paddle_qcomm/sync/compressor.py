@@ -17,10 +17,10 @@ from ..codecs.catalog import get_codec
 from ..codecs.packers import Packer, packer_for
 from ..codecs.pieces import Matrix
 from ..collectives.calls import choose_codec
-from ..collectives.delivery import deliver
+from ..collectives.hierarchy import hosts_of, route_name, sum_to_all, sum_to_owners
 from ..collectives.pipeline import InFlight
 from ..collectives.preparation import agree_on_kernels, rehearse
-from ..collectives.quantized import quantized_sum, ring_bytes
+from ..collectives.quantized import ring_bytes
 from ..collectives.transport import Transport
 from ..config import Config
 from ..registry import AUTO, AUTO_CANDIDATES
@@ -75,12 +75,16 @@ class Compressor:
             self._beside = self.parameters[0].tensor
         self.voters = self.voters or transport
         agree_on_kernels(self._beside, transport)
+        hosts = hosts_of(transport, self.config)
+        if (slow := hosts.between if hosts else transport) is None:
+            return
+        agree_on_kernels(self._beside, slow)
         for codec, feedback in {(one.codec, one.feedback) for one in self._every_route()}:
-            rehearse(codec, feedback, self._beside, transport.size, to_owners)
+            rehearse(codec, feedback, self._beside, slow.size, to_owners)
         if to_owners:
-            transport.exchange_way()
-        elif transport.size > 2:
-            transport.all_to_all_way()
+            slow.exchange_way()
+        elif slow.size > 2:
+            slow.all_to_all_way()
 
     def part(self, parameter: Parameter, values: Tensor) -> Part:
         """How a parameter's whole gradient travels in this step."""
@@ -93,7 +97,11 @@ class Compressor:
             return Part(key, values, codec, route.matrix, route.feedback)
         return Part(key, values, codec, flat)
 
-    def all_reduce(self, parts: Sequence[Part], transport: Transport, op: Any) -> None:
+    def all_reduce(
+        self, parts: Sequence[Part], transport: Transport, op: Any, is_sample: bool = True
+    ) -> None:
+        """Only samples count towards a measured error."""
+        meter = self._meter if is_sample else None
         weight, bucket_mb = 1 / transport.size if op == ReduceOp.AVG else 1.0, self.config.bucket_mb
         for members in _alike(parts):
             values, matrices = zip(*((part.values, part.matrix) for part in members))
@@ -103,8 +111,8 @@ class Compressor:
                 reduce_in_buckets(values, op, transport, bucket_mb)
                 self.stats.bytes_sent += stock_bytes
             else:
-                self.stats.bytes_sent += quantized_sum(
-                    self._packer(members), matrices, transport, weight, bucket_mb, self._meter
+                self.stats.bytes_sent += sum_to_all(
+                    self._packer(members), matrices, transport, weight, self.config, meter
                 )
 
     def deliver(
@@ -115,9 +123,9 @@ class Compressor:
         parts = [part if part.codec else replace(part, codec=get_codec("none")) for part in parts]
         for members in _alike(sorted(parts, key=lambda part: part.owner)):
             matrices, owners = zip(*((part.matrix, part.owner) for part in members))
-            self.stats.bytes_sent += deliver(
+            self.stats.bytes_sent += sum_to_owners(
                 self._packer(members, kept_by=transport.rank),
-                *(matrices, owners, transport, weight, self.config.bucket_mb, self._meter),
+                *(matrices, owners, transport, weight, self.config, self._meter),
                 in_flight=None if self._is_timed else in_flight,
             )
 
@@ -125,12 +133,16 @@ class Compressor:
         """Take the next step's error, and on a device its time, which means waiting for it."""
         self._wants_measure = True
 
+    def begin_measuring(self, may_wait: bool) -> None:
+        """If this step is due. A meter that may wait for the device can leave out its own time."""
+        is_due = self._wants_measure or not (self._is_warming_up or self._has_measured)
+        if is_due and not self.is_trying:
+            self._meter = self._meter or ErrorMeter(may_wait)
+
     @contextmanager
     def timed(self, transport: Transport) -> Iterator[None]:
         """Goes around each piece of a step's sync."""
-        is_due = self._wants_measure or not (self._is_warming_up or self._has_measured)
-        if is_due and not self.is_trying:
-            self._meter = self._meter or ErrorMeter(not transport.blocks)
+        self.begin_measuring(not transport.blocks)
         waits = (self._meter is not None or self.is_trying) and not transport.blocks
         self._is_timed = waits or transport.blocks
         start = now(waits)
@@ -190,7 +202,7 @@ class Compressor:
         vars(self.stats).update(asdict(Stats(**stats)))
         self.step = step
 
-    def describe(self, route_name: str, transport: Transport) -> str:
+    def describe(self, transport: Transport, to_owners: bool = False) -> str:
         config, rules, warmup = self.config, len(self.config.rules), self.config.warmup_steps
         ways = {route.codec.backend_for(self._beside) for route in self._every_route()}
         problem = backends.cuda_problem(self._beside)
@@ -204,7 +216,7 @@ class Compressor:
             + f" and {rules} rule{'s' * (rules > 1)}" * (rules > 0)
             + " with error feedback" * self.has_feedback
             + f" after {warmup} exact steps" * (warmup > 0),
-            f"route {'exact sum' if is_exact else route_name}"
+            f"route {'exact sum' if is_exact else route_name(transport, config, to_owners)}"
             + f" under {self._layout}" * bool(self._layout),
             f"back end {transport.backend} with {' and '.join(sorted(ways)) or 'no kernels'}"
             + f" (no CUDA kernels: {problem})" * bool(problem),
@@ -221,6 +233,10 @@ class Compressor:
     @property
     def is_trying(self) -> bool:
         return self.choice is not None and not self.choice.chosen and not self._is_warming_up
+
+    @property
+    def is_adaptive(self) -> bool:
+        return any(route.codec.name == "adaptive" for route in self._every_route())
 
     def _every_route(self) -> list[Route]:
         return [route for routes in self._routes_by_codec.values() for route in routes.values()]

@@ -68,8 +68,12 @@ class ErrorFeedback:
             self._residuals.clear()
         self.unread = None
 
+    def settle_alone(self) -> None:
+        """Where all ranks have checked the same sums. It waits for the device."""
+        self.settle(self.unread is not None and bool(tensors.to_host(self.unread)))
+
     def state_dict(self) -> dict[str, Any]:
-        self.settle(self.unread is not None and bool(self.unread))
+        self.settle_alone()
         return {
             name: {
                 "matrix": list(astuple(matrix)),

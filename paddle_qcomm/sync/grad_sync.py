@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import paddle
@@ -13,10 +14,10 @@ from paddle import Tensor, nn
 from paddle.distributed import ReduceOp
 
 from ..codecs import tensors
+from ..collectives.background import Background, why_no_background
 from ..collectives.exact import exact_broadcast
 from ..collectives.flags import gather_json, largest
 from ..collectives.patching import swapped
-from ..collectives.quantized import route_name
 from ..collectives.transport import Transport
 from ..config import ConfigLike
 from ..versions import require, warn_if_untested
@@ -24,15 +25,20 @@ from .agreement import agree_on_setup
 from .compressor import Compressor
 from .gradients import Parameter, shared_parameters, shared_state
 from .loss_scale import following
+from .overlap import Overlap, bucket_values
 from .reducer import refuse_sparse_reducer
 from .sparse import average_sparse, make_dense
-from .topology import copies_in_other_data_groups, refuse_unsupported
+from .topology import copies_in_other_data_groups, is_pipelined, refuse_unsupported
 
 _UNUSED, _SPARSE, _DENSE, _NEW_MAXIMUM = range(4)
+_BUCKETS_PER_SAMPLE = 4
 
 
 class GradSync:
     """Call `wait()` between the backward pass and the optimizer's step.
+
+    Gradients start to travel during a backward pass outside `no_sync()`, and are off their
+    parameters until `wait()` returns.
 
     Every rank must create it at the same point: it checks that ranks have the same config and
     parameters, and copies the first rank's weights to the others unless `broadcast` is false.
@@ -68,6 +74,9 @@ class GradSync:
         self._closed = False
         self._ran_backward: bool | None = None
         """Since the last sync. None until a backward pass has been seen at all."""
+        self._overlap: Overlap | None = None
+        self._background: Background | None = None
+        self._why_no_overlap = ""
         self._undo = ExitStack()
         for maximum in self._maxima.values():
             self._undo.callback(maximum.register().remove)
@@ -75,16 +84,31 @@ class GradSync:
             self._undo.enter_context(following(scaler, self._compressor, sums_come_first=True))
         if self._transport is None:
             return
-        self._compressor.prepare(self._transport)
+        self._compressor.voters = self._transport
+        trainable = [one for one in self._parameters if not one.tensor.stop_gradient]
+        # Paddle changes copies of a weight after their hooks, and a maximum is stored at the end.
+        early = [
+            one
+            for one in trainable
+            if one.tensor.ndim and id(one.tensor) not in exact and one.name not in self._maxima
+        ]
+        self._set_up_overlap(early, self._transport)
+        self._compressor.prepare(self._wire)
         if broadcast:
             with tensors.plain_ops():
                 for tensor in shared_state(model).values():
                     exact_broadcast(tensor.detach(), self._transport)
         if wrapper is not None:
             self._undo.enter_context(swapped(wrapper, "grad_need_sync", False))
-        for parameter in self._parameters:
-            if not parameter.tensor.stop_gradient:
-                self._undo.callback(parameter.tensor.register_hook(self._on_gradient).remove)
+        names = {one.name for one in early}
+        for parameter in trainable:
+            hook = partial(self._on_gradient, parameter if parameter.name in names else None)
+            self._undo.callback(parameter.tensor.register_hook(hook).remove)
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether the next backward pass can start buckets. The same on all ranks."""
+        return bool(self._overlap and self._overlap.buckets)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -104,20 +128,19 @@ class GradSync:
                     if maximum.value is not None:
                         maximum.store_in(maximum.parameter.dense_gradient(), False)
                 return
-            uses, is_new = self._agree_on_use(self._transport)
+            uses, is_new, report = self._agree_on_use(self._transport)
             used = [one for one in self._parameters if uses[one.name] >= _DENSE]
             sparse = [one.tensor for one in self._parameters if uses[one.name] == _SPARSE]
             for parameter in used:
                 if self._use_of(parameter) == _SPARSE:
                     make_dense(parameter.tensor)
-            gradients = [parameter.dense_gradient() for parameter in used]
-            if not is_new and _same_on_all_ranks(gradients, self._transport):
+            if not is_new and _same_on_all_ranks(used, self._transport):
                 return
-            for parameter, gradient in zip(used, gradients):
+            for parameter in used:
                 if parameter.name in self._maxima:
                     is_fresh = uses[parameter.name] == _NEW_MAXIMUM
-                    self._maxima[parameter.name].store_in(gradient, is_fresh)
-            self._combine(used, gradients, sparse, self._transport)
+                    self._maxima[parameter.name].store_in(parameter.dense_gradient(), is_fresh)
+            self._combine(used, sparse, report)
         if self._ran_backward:
             self._ran_backward = False
 
@@ -136,12 +159,54 @@ class GradSync:
     def __str__(self) -> str:
         if self._transport is None:
             return f"codec {self.config.codec}, one rank: nothing to sync"
-        return self._compressor.describe(route_name(self._transport.size), self._transport)
+        line, why_not = self._compressor.describe(self._wire), self._why_no_overlap
+        return line + (
+            f", no overlap ({why_not})" if why_not else ", overlap" * bool(self._overlap)
+        )
 
-    def _on_gradient(self, gradient: Tensor) -> None:
+    @property
+    def _wire(self) -> Transport:
+        """What gradients travel on."""
+        assert self._transport is not None
+        return self._background.transport if self._background else self._transport
+
+    def _set_up_overlap(self, early: Sequence[Parameter], transport: Transport) -> None:
+        size = bucket_values(early, self.config)
+        if not (self.config.overlap and size):
+            return
+        if is_pipelined():
+            self._why_no_overlap = "a pipeline's schedule may change gradients after their hooks"
+        elif self._compressor.is_adaptive and not transport.blocks:
+            self._why_no_overlap = "adaptive waits for the device in each bucket"
+        else:
+            self._why_no_overlap = why_no_background(transport)
+        if not self._why_no_overlap:
+            self._background, self._overlap = (
+                Background(transport),
+                Overlap(early, size, self._send),
+            )
+            self._undo.callback(self._overlap.end_loans)
+            self._undo.callback(self._background.close)
+
+    def _on_gradient(self, early: Parameter | None, gradient: Tensor) -> None:
         self._ran_backward = True
+        if self._overlap and early and not self._accumulating:
+            self._overlap.before_contribution(early, not self._compressor.is_trying)
+
+    def _send(self, number: int, bucket: Sequence[Parameter], gradients: Sequence[Tensor]) -> None:
+        assert self._background is not None
+        compressor, is_sample = self._compressor, number % _BUCKETS_PER_SAMPLE == 0
+        compressor.feedback.settle_alone()
+        compressor.begin_measuring(may_wait=False)
+        if compressor.has_feedback:
+            compressor.loss_scale()  # It is read from the device once, and not by the sum.
+        parts = list(map(compressor.part, bucket, gradients))
+        work = partial(compressor.all_reduce, parts, self._wire, ReduceOp.AVG, is_sample)
+        self._background.submit(work)
 
     def _use_of(self, parameter: Parameter) -> int:
+        if self._overlap and self._overlap.is_lent(parameter):
+            return _DENSE
         gradient = None if parameter.tensor.stop_gradient else parameter.gradient
         if gradient is None:
             return _UNUSED
@@ -150,41 +215,61 @@ class GradSync:
         maximum = self._maxima.get(parameter.name)
         return _NEW_MAXIMUM if maximum and maximum.value is not None else _DENSE
 
-    def _agree_on_use(self, transport: Transport) -> tuple[dict[str, int], bool]:
-        """The most that any rank has for each parameter, and whether any gradient may be new."""
+    def _agree_on_use(self, transport: Transport) -> tuple[dict[str, int], bool, list[int]]:
+        """The most that any rank has for each parameter, whether any gradient may be new, and the
+        overlap's report."""
+        feedback, report = self._compressor.feedback, []
+        if self._overlap:
+            feedback.settle_alone()
+            self._overlap.note_arrival(not self._compressor.is_trying)
+            report = self._overlap.report()
         mine = [self._use_of(parameter) for parameter in self._parameters]
         may_be_new = self._ran_backward is not False or _NEW_MAXIMUM in mine
-        feedback = self._compressor.feedback
-        flags = largest([*mine, may_be_new], transport, feedback.unread)
-        uses, (is_new, *was_not_finite) = flags[: len(mine)], flags[len(mine) :]
-        feedback.settle(any(was_not_finite))
-        return {one.name: use for one, use in zip(self._parameters, uses)}, bool(is_new)
+        flags = iter(largest([may_be_new, *mine, *report], transport, feedback.unread))
+        is_new, uses = bool(next(flags)), {one.name: next(flags) for one in self._parameters}
+        report = [next(flags) for _ in report]
+        if feedback.unread is not None:
+            feedback.settle(any(flags))
+        return uses, is_new, report
 
-    def _combine(
-        self,
-        used: list[Parameter],
-        gradients: list[Tensor],
-        sparse: list[Tensor],
-        transport: Transport,
-    ) -> None:
-        compressor = self._compressor
-        parts = list(zip(used, map(compressor.part, used, gradients)))
-        averaged = [part for one, part in parts if one.name not in self._maxima]
-        maxima = [replace(part, codec=None) for one, part in parts if one.name in self._maxima]
-        with compressor.timed(transport):
-            compressor.all_reduce(averaged, transport, ReduceOp.AVG)
-            compressor.all_reduce(maxima, transport, ReduceOp.MAX)
-            sent = sum(average_sparse(weight, transport) for weight in sparse)
+    def _combine(self, used: list[Parameter], sparse: list[Tensor], report: list[int]) -> None:
+        compressor, wire = self._compressor, self._wire
+        with compressor.timed(wire):
+            left = self._finish_buckets(used, report)
+            parts = [(one, compressor.part(one, one.dense_gradient())) for one in left]
+            averaged = [part for one, part in parts if one.name not in self._maxima]
+            maxima = [replace(part, codec=None) for one, part in parts if one.name in self._maxima]
+            compressor.all_reduce(averaged, wire, ReduceOp.AVG)
+            compressor.all_reduce(maxima, wire, ReduceOp.MAX)
+            sent = sum(average_sparse(weight, wire) for weight in sparse)
         self.stats.bytes_sent += sent
         self.stats.stock_bytes += sent
         if compressor.has_feedback:
-            compressor.feedback.check(gradients)
+            compressor.feedback.check([one.dense_gradient() for one in used])
         compressor.end_step()
 
+    def _finish_buckets(self, used: list[Parameter], report: list[int]) -> list[Parameter]:
+        """Returns the parameters that are still to be averaged."""
+        if self._overlap is None or self._background is None:
+            return used
+        try:
+            done = self._overlap.catch_up(report)
+        finally:
+            self._background.join()
+            self._overlap.end_loans()
+        self._overlap.learn({one.name for one in used})
+        # By bucket in the first step too, so that a resumed run gives the same bits.
+        for number, bucket in enumerate(self._overlap.buckets):
+            if left := [one for one in bucket if one.name not in done]:
+                self._send(number, left, [one.dense_gradient() for one in left])
+                done.update(one.name for one in left)
+        self._background.join()
+        return [one for one in used if one.name not in done]
 
-def _same_on_all_ranks(gradients: list[Tensor], transport: Transport) -> bool:
+
+def _same_on_all_ranks(used: list[Parameter], transport: Transport) -> bool:
     """Tells a repeated `wait()` from gradients that were changed without a backward pass."""
     checksum = 0
-    for gradient in gradients:
-        checksum = zlib.crc32(gradient.numpy().tobytes(), checksum)
+    for parameter in used:
+        checksum = zlib.crc32(parameter.dense_gradient().numpy().tobytes(), checksum)
     return len(set(gather_json(checksum, transport))) == 1

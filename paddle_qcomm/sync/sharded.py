@@ -61,7 +61,7 @@ class ShardedSync:
             self.undo.callback(maximum.register().remove)
 
     def __str__(self) -> str:
-        text = self.compressor.describe("all-to-all to the owners", self.transport)
+        text = self.compressor.describe(self.transport, to_owners=True)
         return text + (
             f" x {self.data_transport.size} data-parallel" if self.data_transport else ""
         )

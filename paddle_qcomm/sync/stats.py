@@ -26,7 +26,7 @@ class Stats:
     """What the stock collectives would have sent, in the gradients' own dtype."""
     timed_steps: int = 0
     seconds: float = 0.0
-    """Of the timed steps: every step on a CPU, and the measured ones on a device."""
+    """What the loop waited in the timed steps: all on a CPU, the measured ones on a device."""
     error: float = 0.0
     """Relative L2 error of this rank's encoded gradient, at the last measured step."""
 
@@ -44,8 +44,10 @@ class Stats:
 
 
 def now(after_device: bool) -> float:
-    if after_device:
+    if after_device and paddle.get_device().startswith("xpu"):
         paddle.device.synchronize()
+    elif after_device:  # Not the whole device, on which sums may be running beside this stream.
+        paddle.device.current_stream().synchronize()
     return time.perf_counter()
 
 

@@ -28,6 +28,11 @@ def model_is_split() -> bool:
     )
 
 
+def is_pipelined() -> bool:
+    groups = hybrid_groups()
+    return groups is not None and groups.get_pipe_parallel_world_size() > 1
+
+
 def is_sharded() -> bool:
     groups = hybrid_groups()
     return groups is not None and groups.get_sharding_parallel_world_size() > 1

@@ -54,7 +54,7 @@ class Mode(Protocol):
 
 
 class Replicated:
-    """Data parallel, in which we sync once, just before the update.
+    """Data parallel, in which we sync once in a step.
 
     The stock Trainer still wraps the model in `DataParallel`, so subclasses find what they expect
     and a resumed run gets rank 0's weights. Only its reducer and the manual all-reduce rest.
@@ -86,12 +86,52 @@ class Replicated:
         if trainer.args.world_size > 1:
             ours = [parameter.tensor for parameter in self.compressor.parameters]
             undo.enter_context(redirect_data_all_reduce(group, ours, on_manual_all_reduce))
+        self._micro_batches = self._backward_calls = 0
+        self._has_synced = False
+        if self._sync._overlap:
+            stock, accumulation = trainer.training_step, trainer.args.gradient_accumulation_steps
+            step = functools.wraps(stock)(functools.partial(self._micro_batch, stock, accumulation))
+            undo.enter_context(swapped(trainer, "training_step", step))
 
     def __str__(self) -> str:
         return str(self._sync)
 
     def before_update(self) -> None:
-        steps = self.compressor.stats.steps
+        if not self._has_synced:
+            self._wait()
+        self._micro_batches, self._has_synced = 0, False
+
+    def after_update(self) -> None:
+        pass
+
+    def _micro_batch(self, stock: Callable[..., Any], last: int, *args: Any, **kwargs: Any) -> Any:
+        """The last one returns with averaged gradients, as the stock Trainer's does."""
+        self._micro_batches += 1
+        if self._micro_batches < last:
+            with self._sync.no_sync():
+                return stock(*args, **kwargs)
+        stock_backward, calls, depth = paddle.Tensor.backward, 0, 0
+
+        # A subclass may look at the gradients before its training_step returns.
+        def backward(*args: Any, **kwargs: Any) -> None:
+            nonlocal calls, depth
+            depth, self._has_synced = depth + 1, False
+            stock_backward(*args, **kwargs)
+            depth -= 1
+            calls += not depth
+            if not depth and calls == self._backward_calls and self._sync.overlaps:
+                self._wait()
+
+        self._has_synced = False
+        with swapped(paddle.Tensor, "backward", backward):
+            loss = stock(*args, **kwargs)
+        self._backward_calls = calls
+        if not self._has_synced:
+            self._wait()
+        return loss
+
+    def _wait(self) -> None:
+        steps, self._has_synced = self.compressor.stats.steps, True
         self._sync.wait()
         # A group with nothing new to sync must still keep pace with the others' vote.
         if (
@@ -100,9 +140,6 @@ class Replicated:
             and self.compressor.stats.steps == steps
         ):
             self.compressor.end_step()
-
-    def after_update(self) -> None:
-        pass
 
 
 class Sharded:

@@ -24,7 +24,7 @@ class Session:
     def __init__(self, trainer: Any, config: ConfigLike, loop: FrameType, broadcast: bool) -> None:
         self._args, self._loop = trainer.args, loop
         self._synced = False
-        self._last_measured = 0
+        self._last_measured = self._begun = 0
         with ExitStack() as undo:
             self._mode: Mode = (
                 Sharded(trainer, config, undo)
@@ -56,6 +56,9 @@ class Session:
 
     def begin_step(self, step: int) -> None:
         """Optimizer steps count from 1."""
+        if step == self._begun:
+            return
+        self._begun = step
         strategy = getattr(self._args.logging_strategy, "value", self._args.logging_strategy)
         every = self._args.logging_steps if strategy == "steps" else 100
         is_due = step >= self._last_measured + self._mode.steps_between_measurements
@@ -76,7 +79,7 @@ class Session:
                 "the Trainer's loop took an optimizer step without calling on_optimizer_begin, "
                 "so qcomm could not average the gradients"
             )
-        self._synced = False
+        self._synced, self._begun = False, 0
         self._mode.after_update()
 
     def logs(self) -> dict[str, float]:

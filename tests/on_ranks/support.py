@@ -130,3 +130,11 @@ def gloo_subgroup(ranks):
     store = core.TCPStore("127.0.0.1", 29500 + number, rank == 0, len(ranks))
     process_group = core.ProcessGroupGloo.create(store, rank, len(ranks), number)
     return Group(rank, number, ranks, pg=process_group, name=str(number))
+
+
+@contextmanager
+def on_hosts(layout):
+    """A new group of all ranks, whose hosts are named by one letter for each rank."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PADDLE_CURRENT_ENDPOINT", f"127.0.0.{ord(layout[RANK])}:{6000 + RANK}")
+        yield (dist.new_group if ON_DEVICE else gloo_subgroup)(list(range(WORLD)))

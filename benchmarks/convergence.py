@@ -1,0 +1,147 @@
+"""Held-out loss on real text, for stock data parallel and each config. Run it under fleetrun."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Callable
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from huggingface_hub import snapshot_download
+from matplotlib.figure import Figure
+from paddlenlp.transformers import GPTForCausalLM, GPTTokenizer, LlamaConfig, LlamaForCausalLM
+from rich.console import Console
+from rich.table import Table
+
+import paddle_qcomm as qcomm
+
+TOKENS, EVALUATIONS = 64, 5
+STOCK, ALONE = "stock", "alone"
+Curves = dict[str, list[list[float]]]
+"""By config, then by seed: the held-out loss at each evaluation."""
+
+
+def language_reference() -> str:
+    """Each paragraph once, since its topics repeat each other and would leak into the test."""
+    paragraphs = (" ".join(one.split()) for text in topics.values() for one in text.split("\n\n"))
+    return "\n".join(dict.fromkeys(paragraphs))
+
+
+def model_and_tokens(pretrained: bool) -> tuple[Callable[[], paddle.nn.Layer], list[int]]:
+    if not pretrained:
+        shape = {"hidden_size": 128, "intermediate_size": 352, "num_attention_heads": 4}
+        config = LlamaConfig(vocab_size=256, num_hidden_layers=2, **shape)
+        return lambda: LlamaForCausalLM(config), list(language_reference().encode())
+    files = ["*.json", "*.txt", "*.safetensors"]
+    folder = snapshot_download("distilbert/distilgpt2", allow_patterns=files)
+    ids = GPTTokenizer.from_pretrained(folder)(language_reference())["input_ids"]
+    return lambda: GPTForCausalLM.from_pretrained(folder, convert_from_torch=True), ids
+
+
+def loss_of(model: paddle.nn.Layer, windows: np.ndarray) -> paddle.Tensor:
+    batch = paddle.to_tensor(windows)
+    logits = model(input_ids=batch[:, :-1])
+    logits = logits[0] if isinstance(logits, tuple) else logits
+    return paddle.nn.functional.cross_entropy(logits, batch[:, 1:])
+
+
+@paddle.no_grad()
+def held_out_loss(model: paddle.nn.Layer, windows: np.ndarray) -> float:
+    model.eval()
+    mine = np.array_split(windows, dist.get_world_size())[dist.get_rank()]
+    total = sum(loss_of(model, mine[at : at + 4]) * 4 for at in range(0, len(mine), 4))
+    dist.all_reduce(total)
+    model.train()
+    return float(total) / len(windows)
+
+
+def train(
+    model: paddle.nn.Layer, config: str, batches: np.ndarray, held_out: np.ndarray, rate: float
+) -> list[float]:
+    """`batches` is indexed by step and rank. With `alone`, every rank repeats the first one."""
+    steps, rank = len(batches), 0 if config == ALONE else dist.get_rank()
+    schedule = paddle.optimizer.lr.LambdaDecay(
+        rate, lambda step: min(10 * (step + 1) / steps, 1 - 0.9 * step / steps)
+    )
+    clip = paddle.nn.ClipGradByGlobalNorm(1.0)
+    optimizer = paddle.optimizer.AdamW(schedule, parameters=model.parameters(), grad_clip=clip)
+    sync = None if config in (STOCK, ALONE) else qcomm.GradSync(model, config)
+    network = paddle.DataParallel(model) if config == STOCK else model
+    model.train()
+    curve = []
+    for step, batch in enumerate(batches[:, rank], 1):
+        loss_of(network, batch).backward()
+        if sync:
+            sync.wait()
+        optimizer.step()
+        optimizer.clear_grad()
+        schedule.step()
+        if step % (steps // EVALUATIONS) == 0:
+            curve.append(held_out_loss(model, held_out))
+    if sync:
+        sync.close()
+    return curve
+
+
+def show(curves: Curves, title: str) -> None:
+    table = Table("Sync", "Mean", "Against stock", "By seed", title=title)
+    stock = np.mean(curves[STOCK], axis=0)[-1]
+    for config, by_seed in curves.items():
+        last = np.array(by_seed)[:, -1]
+        seeds = " ".join(f"{one:.4f}" for one in last)
+        table.add_row(config, f"{last.mean():.4f}", f"{last.mean() / stock - 1:+.3%}", seeds)
+    Console().print(table)
+
+
+def plot(curves: Curves, steps: int, title: str, path: Path) -> None:
+    figure = Figure(figsize=(9, 3.4), layout="constrained")
+    absolute, relative = figure.subplots(1, 2)
+    at = np.arange(1, EVALUATIONS + 1) * (steps // EVALUATIONS)
+    for config, by_seed in curves.items():
+        gaps = 100 * (np.array(by_seed) / curves[STOCK] - 1)
+        absolute.plot(at, np.mean(by_seed, axis=0), marker=".", label=Path(config).stem)
+        relative.plot(at, gaps.mean(axis=0), marker=".")
+        relative.fill_between(at, gaps.min(axis=0), gaps.max(axis=0), alpha=0.15)
+    absolute.set(xlabel="Step", ylabel="Held-out loss")
+    relative.set(xlabel="Step", ylabel="% above stock, with the seeds' range")
+    absolute.legend()
+    figure.suptitle(title)
+    figure.savefig(path, dpi=90)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--configs", nargs="+", default=["int8", "int4", "adaptive"])
+    parser.add_argument("--pretrained", action="store_true", help="distilgpt2, not a new Llama")
+    parser.add_argument("--steps", type=int, default=500)
+    parser.add_argument("--batch", type=int, default=2, help="samples for each rank")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--plot", type=Path)
+    options = parser.parse_args()
+    dist.init_parallel_env()
+    ranks, (make_model, ids) = dist.get_world_size(), model_and_tokens(options.pretrained)
+    windows = np.array(ids[: len(ids) // (TOKENS + 1) * (TOKENS + 1)]).reshape(-1, TOKENS + 1)
+    np.random.default_rng(0).shuffle(windows)
+    held_out, samples = np.split(windows, [ranks * (12 if options.pretrained else 64)])
+    rate, shape = 1e-4 if options.pretrained else 2e-3, (options.steps, ranks, options.batch)
+    curves: Curves = {config: [] for config in [STOCK, *options.configs]}
+    for seed in range(options.seeds):
+        order = np.resize(np.random.default_rng(seed).permutation(len(samples)), shape)
+        for config, by_seed in curves.items():
+            paddle.seed(seed)
+            by_seed.append(train(make_model(), config, samples[order], held_out, rate))
+            if dist.get_rank() == 0:
+                print(json.dumps({"config": config, "seed": seed, "losses": by_seed[-1]}))
+    if dist.get_rank() == 0:
+        title = f"{'distilgpt2' if options.pretrained else 'A new Llama'} on {ranks} ranks"
+        show(curves, title)
+        if options.plot:
+            plot(curves, options.steps, title, options.plot)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,196 @@
+"""Sums that are exact inside each host, and quantized only between hosts.
+
+The values are divided among lanes. A lane is one rank on each host: it gets its host's exact sum
+of the lane's share, and is the only one to send that share to other hosts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import paddle
+from paddle import Tensor
+from paddle.distributed import ReduceOp
+
+from ..codecs import tensors
+from ..codecs.catalog import get_codec
+from ..codecs.packers import Packer, packer_for
+from ..codecs.pieces import Matrix, Piece, read_pieces, write_pieces
+from ..config import Config
+from ..kernels.formats import TILE
+from .delivery import deliver
+from .delivery_plan import runs_by_owner, split
+from .groups import ranks_by_host, subgroup
+from .pipeline import InFlight, Job
+from .plan import Tiles, divide_up, lay_out
+from .preparation import agree_on_kernels
+from .quantized import Observer, bucket_tiles, observers_for, quantized_sum, ring_bytes
+from .transport import Transport
+
+
+@dataclass(frozen=True)
+class Hosts:
+    members: list[list[int]]
+    """The group's ranks on each host."""
+    host: int
+    seat: int
+    """This rank's place on its host. It is its lane, if there are that many."""
+    inside: Transport | None
+    between: Transport | None
+
+    @property
+    def lanes(self) -> int:
+        return min(map(len, self.members))
+
+
+def hosts_of(transport: Transport, config: Config) -> Hosts | None:
+    """None if the sum stays flat. At a group's first call, all its ranks must take part."""
+    if not config.hierarchy or transport.size < 3:
+        return None
+    if "hosts" not in transport.agreed:
+        members, hosts = ranks_by_host(transport), None
+        if 1 < len(members) < transport.size:
+            host = next(at for at, ranks in enumerate(members) if transport.rank in ranks)
+            seat = members[host].index(transport.rank)
+            lane = [ranks[seat] for ranks in members] if seat < min(map(len, members)) else []
+            groups = subgroup(transport, members[host]), subgroup(transport, lane)
+            hosts = Hosts(members, host, seat, *groups)
+        transport.agreed["hosts"] = hosts
+    return transport.agreed["hosts"]
+
+
+def route_name(transport: Transport, config: Config, to_owners: bool = False) -> str:
+    hosts = hosts_of(transport, config)
+    peers = len(hosts.members) if hosts else transport.size
+    name = "all-gather" if peers == 2 else "all-to-all + all-gather"
+    name = "all-to-all to the owners" if to_owners else name
+    return f"{name} between {peers} hosts, exact inside each" if hosts else name
+
+
+def sum_to_all(
+    packer: Packer,
+    matrices: Sequence[Matrix],
+    transport: Transport,
+    weight: float,
+    config: Config,
+    observer: Observer = None,
+) -> int:
+    """`quantized_sum` by the best route. Returns the bytes that cross this rank's slow link."""
+    if (hosts := hosts_of(transport, config)) is None:
+        return quantized_sum(packer, matrices, transport, weight, config.bucket_mb, observer)
+    agree_on_kernels(packer.values[0], transport)
+    tiles = Tiles(matrices)
+    runs = tiles.runs(bucket_tiles(config.bucket_mb) * hosts.lanes)
+    for run, watching in zip(runs, observers_for(len(runs), observer)):
+        pieces = [list(tiles.pieces(*share)) for share in split(*run, hosts.lanes)]
+        shares = _Shares(packer, pieces, hosts, weight)
+        if hosts.between and shares.own:
+            quantized_sum(
+                shares.packer(), shares.matrices, hosts.between,
+                shares.weight, config.bucket_mb, watching,
+            )  # fmt: skip
+        for lane, laid_out in enumerate(shares.pieces):
+            shares.hand_out(lane, laid_out, to_others=True)
+    return ring_bytes(_payload_bytes(packer, matrices), len(hosts.members))
+
+
+def sum_to_owners(
+    packer: Packer,
+    matrices: Sequence[Matrix],
+    owners: Sequence[int],
+    transport: Transport,
+    weight: float,
+    config: Config,
+    observer: Observer = None,
+    in_flight: InFlight | None = None,
+) -> int:
+    """`deliver` by the best route. Returns the bytes that cross this rank's slow link."""
+    bucket_mb = config.bucket_mb
+    if (hosts := hosts_of(transport, config)) is None:
+        return deliver(packer, matrices, owners, transport, weight, bucket_mb, observer, in_flight)
+    agree_on_kernels(packer.values[0], transport)
+    tiles, lanes, neighbors = Tiles(matrices), hosts.lanes, hosts.members[hosts.host]
+    runs = runs_by_owner(tiles, owners, transport.size)
+    host_of = {rank: host for host, ranks in enumerate(hosts.members) for rank in ranks}
+    served = [[one for ranks in hosts.members for one in ranks[at::lanes]] for at in range(lanes)]
+    busiest = max(sum(runs[owner][1] - runs[owner][0] for owner in lane) for lane in served)
+    rounds = divide_up(busiest, bucket_tiles(bucket_mb))
+
+    def job(row: Sequence[tuple[int, int]], watching: Observer) -> Job:
+        assert hosts is not None
+        pieces = [[one for owner in lane for one in tiles.pieces(*row[owner])] for lane in served]
+        shares, crossing = _Shares(packer, pieces, hosts, weight), in_flight and InFlight()
+        if hosts.between and shares.own:
+            targets = [host_of[owners[piece.index]] for piece in shares.own]
+            deliver(
+                shares.packer([target == hosts.host for target in targets]), shares.matrices,
+                targets, hosts.between, shares.weight, bucket_mb, watching, crossing,
+            )  # fmt: skip
+        yield
+        yield crossing
+        for lane, laid_out in enumerate(shares.pieces):
+            wanted = [piece for piece in laid_out if owners[piece.index] == transport.rank]
+            to_others = any(owners[piece.index] in neighbors[lanes:] for piece in laid_out)
+            shares.hand_out(lane, wanted, to_others)
+
+    rows = zip(*(split(*run, rounds) for run in runs))
+    jobs = list(map(job, rows, observers_for(rounds, observer)))
+    if in_flight is None:
+        for one in jobs:
+            list(one)
+    else:
+        in_flight.start(jobs)
+    leaving = [matrix for matrix, owner in zip(matrices, owners) if owner not in neighbors]
+    return _payload_bytes(packer, leaving)
+
+
+class _Shares:
+    """Each lane's pieces, as fp32. Making it sums each lane's share on that lane's rank."""
+
+    def __init__(
+        self, packer: Packer, pieces: Sequence[list[Piece]], hosts: Hosts, weight: float
+    ) -> None:
+        self._source, self._hosts = packer, hosts
+        self.pieces = [lay_out(share, get_codec("none"))[0] for share in pieces]
+        self.own = self.pieces[hosts.seat] if hosts.between else []
+        self.matrices = [Matrix(1, piece.count) for piece in self.own]
+        self.weight = 1.0 if weight == 1 else 1 / len(hosts.members)
+        for lane, share in enumerate(self.pieces):
+            if share:
+                values = read_pieces(share, packer.values, _count_in(share))
+                if hosts.inside:
+                    hosts.inside.reduce(values, lane, ReduceOp.SUM)
+                if lane == hosts.seat:
+                    # An average starts here, since a host's sum could overflow a 16-bit codec.
+                    self._sum = values if weight == 1 else values.scale_(weight / self.weight)
+
+    def packer(self, stays: Sequence[bool] = ()) -> Packer:
+        """For the host's sum of this rank's share. A piece that stays here has no residual."""
+        values = [self._sum._slice(*piece.span) for piece in self.own]
+        residuals = [
+            own if is_kept else self._source.residual_of(piece)
+            for piece, own, is_kept in zip(self.own, values, stays or [False] * len(values))
+            if self._source.residuals
+        ]
+        return packer_for(self._source.codec, values, residuals)
+
+    def hand_out(self, lane: int, wanted: Sequence[Piece], to_others: bool) -> None:
+        """Store a lane's result in this rank's tensors."""
+        hosts, share = self._hosts, self.pieces[lane]
+        if not share or not (to_others or lane == hosts.seat):
+            return
+        beside: Tensor = self._source.values[0]
+        is_own = lane == hosts.seat
+        values = self._sum if is_own else tensors.empty(_count_in(share), paddle.float32, beside)
+        if to_others and hosts.inside:
+            hosts.inside.broadcast(values, lane)
+        write_pieces(wanted, self._source.values, values)
+
+
+def _count_in(share: Sequence[Piece]) -> int:
+    return sum(piece.tiles for piece in share) * TILE
+
+
+def _payload_bytes(packer: Packer, matrices: Sequence[Matrix]) -> int:
+    return sum(packer.codec.nbytes(matrix.tiles * TILE) for matrix in matrices)

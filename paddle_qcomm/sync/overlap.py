@@ -1,0 +1,185 @@
+"""Starts each bucket of gradients during the backward pass, once they are final.
+
+Nothing says that a contribution is a parameter's last: recompute and shared layers bring several.
+So ranks learn their number and order from the steps before. A step that brings more is averaged
+again, which is right since an average is linear. No rank waits for another before `wait()`.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import paddle
+from paddle import Tensor
+
+from ..codecs import tensors
+from ..config import Config
+from .gradients import Parameter
+from .loans import Loan
+
+_BUCKETS = 8
+"""A small model gets this many, since the last one cannot be hidden."""
+_FEWEST_VALUES = 1 << 18
+
+Send = Callable[[int, Sequence[Parameter], Sequence[Tensor]], None]
+"""Starts to average a bucket, given its number."""
+
+
+class _Seen(NamedTuple):
+    """Of one parameter in one step. Between ranks, the largest of each counts."""
+
+    contributions: int
+    turn: int
+    was_changed: int
+    is_late: int
+    is_lent: int
+    was_cleared: int
+
+
+def bucket_values(parameters: Sequence[Parameter], config: Config) -> int:
+    """0 if one bucket would hold them all."""
+    total = sum(tensors.count_of(one.tensor) for one in parameters)
+    size = min(int(config.bucket_mb * 2**18), max(_FEWEST_VALUES, total // _BUCKETS))
+    return size if total > size else 0
+
+
+class Overlap:
+    def __init__(self, parameters: Sequence[Parameter], bucket_size: int, send: Send) -> None:
+        self._parameters, self._bucket_size, self._send = parameters, bucket_size, send
+        self.buckets: list[list[Parameter]] = []
+        self._expected: dict[str, int] = {}
+        self._agreed: dict[str, _Seen] = {}
+        self._is_off = False
+        self._loans: dict[str, Loan] = {}
+        self._reset()
+
+    def before_contribution(self, parameter: Parameter, may_send: bool) -> None:
+        """Paddle's removable hook runs before the sum, so it shows that the previous one is in."""
+        self.note_arrival(may_send)
+        self._arriving = parameter
+
+    def note_arrival(self, may_send: bool) -> None:
+        parameter, self._arriving = self._arriving, None
+        if parameter is None or self._is_off:
+            return
+        self._counts[parameter.name] += 1
+        self._turns[parameter.name] = self._turn = self._turn + 1
+        if parameter.name not in self._loans:
+            self._stamps[parameter.name] = _stamp(parameter)
+        while may_send and self._started < len(self.buckets) and self._next_is_ready():
+            bucket = self.buckets[self._started]
+            with tensors.plain_ops():
+                self._loans.update((one.name, Loan(one)) for one in bucket)
+            self._start([self._loans[one.name].gradient for one in bucket])
+
+    def is_lent(self, parameter: Parameter) -> bool:
+        return parameter.name in self._loans and not self._loans[parameter.name].was_cleared
+
+    def report(self) -> list[int]:
+        """What `catch_up` needs the largest of, over the ranks."""
+        return [self._started, *(fact for one in self._parameters for fact in self._seen(one))]
+
+    def catch_up(self, report: Sequence[int]) -> set[str]:
+        """Start what another rank has started. Returns the names that will need no other sum."""
+        width, names = len(_Seen._fields), [one.name for one in self._parameters]
+        self._agreed = {
+            name: _Seen(*report[1 + at * width : 1 + (at + 1) * width])
+            for at, name in enumerate(names)
+        }
+        for bucket in self.buckets[self._started : report[0]]:
+            self._start([self._stand_in(one) for one in bucket])
+        sent = [one.name for bucket in self.buckets[: report[0]] for one in bucket]
+        for name in sent:
+            if self._agreed[name].was_cleared and self._agreed[name].is_lent:
+                raise RuntimeError(
+                    f"only some ranks cleared the gradient of {name} while qcomm averaged it. "
+                    "Call wait() before clearing, or set `overlap: false`."
+                )
+        spoiled = {name for name, one in self._agreed.items() if one.is_late or one.was_cleared}
+        return set(sent) - spoiled
+
+    def learn(self, dense: set[str]) -> None:
+        """Plan the buckets, from this step on. `dense` names the gradients that some rank has."""
+        changed = [name for name, seen in self._agreed.items() if seen.was_changed]
+        if changed and not self._is_off:
+            self._is_off = True
+            warnings.warn(
+                f"qcomm syncs after the backward pass from now on, since {changed[0]}'s gradient "
+                "changed after that pass had made it. `overlap: false` ends this warning.",
+                stacklevel=4,
+            )
+        expected = {
+            name: most
+            for name, seen in self._agreed.items()
+            if (most := max(seen.contributions, self._expected.get(name, 0)))
+            and name in dense
+            and not self._is_off
+        }
+        if expected != self._expected:
+            members = [one for one in self._parameters if one.name in expected]
+            members.sort(key=lambda one: self._agreed[one.name].turn or math.inf)
+            self._expected, self.buckets = expected, list(self._filled(members))
+
+    def end_loans(self) -> None:
+        loans, self._loans = self._loans, {}
+        for loan in loans.values():
+            loan.end()
+        self._reset()
+
+    def _reset(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._turns: dict[str, int] = {}
+        self._stamps: dict[str, tuple[int, int] | None] = {}
+        self._arriving: Parameter | None = None
+        self._held: list[Sequence[Tensor]] = []
+        self._started = self._turn = 0
+
+    def _next_is_ready(self) -> bool:
+        return all(
+            self._counts[one.name] >= self._expected[one.name] and self._stamps[one.name]
+            for one in reversed(self.buckets[self._started])
+        )
+
+    def _start(self, gradients: Sequence[Tensor]) -> None:
+        self._held.append(gradients)
+        self._send(self._started, self.buckets[self._started], gradients)
+        self._started += 1
+
+    def _stand_in(self, parameter: Parameter) -> Tensor:
+        """Others have cleared what they sent, so this rank's gradient is for a later sum."""
+        if self._agreed[parameter.name].was_cleared:
+            is_master = hasattr(parameter.tensor, "main_grad")
+            return paddle.zeros_like(parameter.tensor, "float32" if is_master else None)
+        return parameter.dense_gradient()
+
+    def _seen(self, parameter: Parameter) -> _Seen:
+        name = parameter.name
+        loan, stamp = self._loans.get(name), self._stamps.get(name)
+        return _Seen(
+            self._counts[name],
+            self._turns.get(name, 0),
+            was_changed=not loan and stamp is not None and stamp != _stamp(parameter),
+            is_late=loan is not None and loan.late is not None,
+            is_lent=self.is_lent(parameter),
+            was_cleared=loan is not None and loan.was_cleared,
+        )
+
+    def _filled(self, members: Sequence[Parameter]) -> Iterator[list[Parameter]]:
+        start = values = 0
+        for stop, parameter in enumerate(members, 1):
+            values += tensors.count_of(parameter.tensor)
+            if values >= self._bucket_size or stop == len(members):
+                yield list(members[start:stop])
+                start, values = stop, 0
+
+
+def _stamp(parameter: Parameter) -> tuple[int, int] | None:
+    """Changes when an op writes to the gradient. None if there is no dense one."""
+    gradient = parameter.gradient
+    if gradient is None or gradient.is_selected_rows():
+        return None
+    return gradient.data_ptr(), gradient.inplace_version
