@@ -3,36 +3,31 @@
 from __future__ import annotations
 
 import argparse
-import json
 import statistics
-import sys
-import tempfile
 import time
 from functools import partial
-from pathlib import Path
 
-from links import Link, add_link_options, bytes_sent, run_on_hosts
+from links import Link, add_link_options, bytes_sent, is_a_rank, report, results_of
 from rich.console import Console
 from rich.table import Table
 
 
-def measure(options: argparse.Namespace) -> None:
+def measure(codecs: list[str], mib: int, dtype: str, repeats: int) -> dict[str, dict[str, float]]:
     import numpy as np
     import paddle
     import paddle.distributed as dist
 
     import paddle_qcomm as qcomm
 
-    dist.init_parallel_env()
-    draws = np.random.default_rng(dist.get_rank()).standard_normal(options.mib << 18, np.float32)
-    values = paddle.to_tensor(draws).astype(options.dtype)
+    draws = np.random.default_rng(dist.get_rank()).standard_normal(mib << 18, np.float32)
+    values = paddle.to_tensor(draws).astype(dtype)
     exact = values.astype("float32").clone()
     dist.all_reduce(exact)
     rivals = {"stock": dist.all_reduce}
-    rivals.update({codec: partial(qcomm.all_reduce, codec=codec) for codec in options.codecs})
+    rivals.update({codec: partial(qcomm.all_reduce, codec=codec) for codec in codecs})
     times: dict[str, list[float]] = {name: [] for name in rivals}
     results = {}
-    for _ in range(1 + options.repeats):
+    for _ in range(1 + repeats):
         for name, all_reduce in rivals.items():
             tensor = values.clone()
             dist.barrier()
@@ -46,8 +41,7 @@ def measure(options: argparse.Namespace) -> None:
             }
     for name, result in results.items():
         result["seconds"] = statistics.median(times[name][1:])
-    if dist.get_rank() == 0:
-        Path(options.report).write_text(json.dumps(results))
+    return results
 
 
 def main() -> None:
@@ -57,19 +51,15 @@ def main() -> None:
     parser.add_argument("--mib", type=int, default=32, help="size of the tensor as fp32")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--repeats", type=int, default=15)
-    parser.add_argument("--report", help=argparse.SUPPRESS)
     add_link_options(parser)
     options = parser.parse_args()
-    if options.report:
-        measure(options)
+    if is_a_rank():
+        report(measure(options.codecs, options.mib, options.dtype, options.repeats))
         return
     title = f"All-reduce of {options.mib << 18:,} {options.dtype} values at {options.rate}"
     table = Table("Ranks", "Codec", "Median ms", "Speed-up", "Bytes / stock", "Error", title=title)
     for ranks in options.ranks:
-        with tempfile.NamedTemporaryFile() as report:
-            command = [__file__, *sys.argv[1:], "--report", report.name]
-            run_on_hosts(command, ranks, Link(options.rate, options.burst))
-            results = json.load(report)
+        results = results_of(ranks, Link(options.rate, options.burst))
         stock = results["stock"]
         for name, result in results.items():
             table.add_row(

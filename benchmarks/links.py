@@ -1,4 +1,4 @@
-"""Run a script under fleetrun with each rank on a host of its own, behind a rate-limited link.
+"""Run a script under fleetrun on several hosts, each behind a rate-limited link.
 
 Hosts are network namespaces on a bridge. All of it lives inside one unnamed namespace, which has
 no route out, needs no root and vanishes with the run.
@@ -7,6 +7,7 @@ no route out, needs no root and vanishes with the run.
 from __future__ import annotations
 
 import argparse
+import json
 import os
 import signal
 import subprocess
@@ -16,8 +17,10 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 INTERFACE = "eth0"
+_REPORT = "QCOMM_BENCHMARK_REPORT"
 
 
 @dataclass(frozen=True)
@@ -42,29 +45,57 @@ def bytes_sent() -> int:
     raise RuntimeError(f"this host has no interface named {INTERFACE}")
 
 
-def run_on_hosts(command: Sequence[str], ranks: int, link: Link, timeout: float = 900) -> None:
-    """Run `fleetrun COMMAND` on `ranks` hosts. Raises if one fails or the time runs out."""
+def results_of(hosts: int, link: Link, ranks_per_host: int = 1) -> Any:
+    """Run this very script on the hosts, with its arguments. Returns what it gave to `report`."""
+    with tempfile.NamedTemporaryFile() as file:
+        os.environ[_REPORT] = file.name
+        try:
+            run_on_hosts([os.path.abspath(sys.argv[0]), *sys.argv[1:]], hosts, link, ranks_per_host)
+        finally:
+            del os.environ[_REPORT]
+        return json.load(file)
+
+
+def is_a_rank() -> bool:
+    """Whether `results_of` started this process. If so, it joins the other ranks."""
+    if _REPORT in os.environ:
+        import paddle.distributed as dist
+
+        dist.init_parallel_env()
+    return _REPORT in os.environ
+
+
+def report(results: Any) -> None:
+    if os.environ["PADDLE_TRAINER_ID"] == "0":
+        Path(os.environ[_REPORT]).write_text(json.dumps(results))
+
+
+def run_on_hosts(
+    command: Sequence[str], hosts: int, link: Link, ranks_per_host: int = 1, timeout: float = 900
+) -> None:
+    """Run `fleetrun COMMAND` on each host. Raises if one fails or the time runs out."""
     isolate = ["unshare", "--map-root-user", "--net", "--mount"]
-    settings = [str(ranks), link.rate, link.burst, str(timeout)]
+    settings = [str(hosts), link.rate, link.burst, str(timeout)]
+    command = ["--nproc_per_node", str(ranks_per_host), *command]
     if subprocess.run([*isolate, sys.executable, __file__, *settings, *command]).returncode:
         raise SystemExit(
             "The run failed, see above. It needs Linux with user namespaces, and iproute2."
         )
 
 
-def _address(rank: int) -> str:
-    return f"10.77.0.{rank + 1}"
+def _address(number: int) -> str:
+    return f"10.77.0.{number + 1}"
 
 
-def _build_network(ranks: int, link: Link) -> None:
+def _build_network(count: int, link: Link) -> None:
     limit = f"root tbf rate {link.rate} burst {link.burst} latency 50ms"
     commands = ["mount -t tmpfs none /run", "ip link add hub up type bridge"]
-    for rank in range(ranks):
-        host, port = f"host{rank}", f"port{rank}"
+    for number in range(count):
+        host, port = f"host{number}", f"port{number}"
         commands += [
             f"ip netns add {host}",
             f"ip link add {port} up master hub type veth peer name {INTERFACE} netns {host}",
-            f"ip -n {host} address add {_address(rank)}/24 dev {INTERFACE}",
+            f"ip -n {host} address add {_address(number)}/24 dev {INTERFACE}",
             f"ip -n {host} link set {INTERFACE} up",
             f"ip -n {host} link set lo up",
             f"tc qdisc add dev {port} {limit}",
@@ -75,32 +106,32 @@ def _build_network(ranks: int, link: Link) -> None:
 
 
 def _start_host(
-    rank: int, ranks: int, command: Sequence[str], logs: Path
+    number: int, count: int, command: Sequence[str], logs: Path
 ) -> subprocess.Popen[bytes]:
     launch = (
-        f"ip netns exec host{rank} {sys.executable} -m paddle.distributed.launch"
-        f" --master {_address(0)}:6170 --host {_address(rank)} --nnodes {ranks} --rank {rank}"
-        " --nproc_per_node 1 --log_dir"
+        f"ip netns exec host{number} {sys.executable} -m paddle.distributed.launch"
+        f" --master {_address(0)}:6170 --host {_address(number)} --nnodes {count} --rank {number}"
+        " --log_dir"
     )
     environment = {
         **os.environ,
         "PADDLE_DISTRI_BACKEND": "gloo",
         "GLOO_SOCKET_IFNAME": INTERFACE,
-        "POD_IP": _address(rank),
+        "POD_IP": _address(number),
         "FLAGS_tcp_store_using_libuv": "0",
         "OMP_NUM_THREADS": "1",
     }
-    with (logs / f"host{rank}.log").open("w") as log:
+    with (logs / f"host{number}.log").open("w") as log:
         return subprocess.Popen(
-            [*launch.split(), str(logs / str(rank)), *command],
+            [*launch.split(), str(logs / str(number)), *command],
             env=environment,
             stdout=log,
             stderr=subprocess.STDOUT,
         )
 
 
-def _run_hosts(ranks: int, timeout: float, command: Sequence[str], logs: Path) -> bool:
-    hosts = [_start_host(rank, ranks, command, logs) for rank in range(ranks)]
+def _run_hosts(count: int, timeout: float, command: Sequence[str], logs: Path) -> bool:
+    hosts = [_start_host(number, count, command, logs) for number in range(count)]
     deadline = time.monotonic() + timeout
     try:
         while time.monotonic() < deadline:
@@ -117,11 +148,11 @@ def _run_hosts(ranks: int, timeout: float, command: Sequence[str], logs: Path) -
             host.wait()
 
 
-def _main(ranks: str, rate: str, burst: str, timeout: str, *command: str) -> int:
+def _main(count: str, rate: str, burst: str, timeout: str, *command: str) -> int:
     os.environ["PATH"] += ":/usr/sbin:/sbin"
-    _build_network(int(ranks), Link(rate, burst))
+    _build_network(int(count), Link(rate, burst))
     with tempfile.TemporaryDirectory() as folder:
-        if _run_hosts(int(ranks), float(timeout), command, Path(folder)):
+        if _run_hosts(int(count), float(timeout), command, Path(folder)):
             return 0
         for log in sorted(Path(folder).glob("host*.log")):
             print(f"--- {log.stem}\n{log.read_text()[-3000:]}", file=sys.stderr)

@@ -13,6 +13,7 @@ import paddle
 from paddle import Tensor
 
 from ..kernels import arrays, formats
+from .recycling import recycled_bytes
 
 ELEMENTS = {
     paddle.float32: formats.FP32,
@@ -43,8 +44,9 @@ def nbytes_of(tensor: Tensor) -> int:
 def empty(count: int, dtype: Any, beside: Tensor) -> Tensor:
     if count and beside.place.is_cpu_place() and dtype in _IN_NUMPY:
         # Paddle maps fresh pages for each large tensor, and touching those takes longer than
-        # our kernels do. NumPy's memory gets reused.
-        return from_numpy(np.empty(count, _IN_NUMPY[dtype]))
+        # our kernels do.
+        element = np.dtype(_IN_NUMPY[dtype])
+        return from_numpy(recycled_bytes(count * element.itemsize).view(element))
     # paddle.empty would use the default device, which need not be the tensor's.
     return paddle._C_ops.empty([count], dtype, beside.place)
 

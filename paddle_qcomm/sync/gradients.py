@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import paddle
@@ -88,6 +88,19 @@ def parameters_of(model: nn.Layer) -> list[Parameter]:
         for name, tensor in model.named_parameters()
         if tensors.count_of(tensor)
     ]
+
+
+def in_buckets(parameters: Sequence[Parameter], values: float) -> list[list[Parameter]]:
+    """In order. Each bucket ends as soon as it has that many values."""
+    buckets: list[list[Parameter]] = []
+    filled = values
+    for parameter in parameters:
+        if filled >= values:
+            buckets.append([])
+            filled = 0
+        buckets[-1].append(parameter)
+        filled += tensors.count_of(parameter.tensor)
+    return buckets
 
 
 def shared_state(model: nn.Layer) -> dict[str, Tensor]:

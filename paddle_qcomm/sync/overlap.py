@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import paddle
@@ -18,7 +18,7 @@ from paddle import Tensor
 
 from ..codecs import tensors
 from ..config import Config
-from .gradients import Parameter
+from .gradients import Parameter, in_buckets
 from .loans import Loan
 
 _BUCKETS = 8
@@ -56,6 +56,14 @@ class Overlap:
         self._is_off = False
         self._loans: dict[str, Loan] = {}
         self._reset()
+
+    def _reset(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._turns: dict[str, int] = {}
+        self._stamps: dict[str, tuple[int, int] | None] = {}
+        self._arriving: Parameter | None = None
+        self._held: list[Sequence[Tensor]] = []
+        self._started = self._turn = 0
 
     def before_contribution(self, parameter: Parameter, may_send: bool) -> None:
         """Paddle's removable hook runs before the sum, so it shows that the previous one is in."""
@@ -122,21 +130,13 @@ class Overlap:
         if expected != self._expected:
             members = [one for one in self._parameters if one.name in expected]
             members.sort(key=lambda one: self._agreed[one.name].turn or math.inf)
-            self._expected, self.buckets = expected, list(self._filled(members))
+            self._expected, self.buckets = expected, in_buckets(members, self._bucket_size)
 
     def end_loans(self) -> None:
         loans, self._loans = self._loans, {}
         for loan in loans.values():
             loan.end()
         self._reset()
-
-    def _reset(self) -> None:
-        self._counts: Counter[str] = Counter()
-        self._turns: dict[str, int] = {}
-        self._stamps: dict[str, tuple[int, int] | None] = {}
-        self._arriving: Parameter | None = None
-        self._held: list[Sequence[Tensor]] = []
-        self._started = self._turn = 0
 
     def _next_is_ready(self) -> bool:
         return all(
@@ -167,14 +167,6 @@ class Overlap:
             is_lent=self.is_lent(parameter),
             was_cleared=loan is not None and loan.was_cleared,
         )
-
-    def _filled(self, members: Sequence[Parameter]) -> Iterator[list[Parameter]]:
-        start = values = 0
-        for stop, parameter in enumerate(members, 1):
-            values += tensors.count_of(parameter.tensor)
-            if values >= self._bucket_size or stop == len(members):
-                yield list(members[start:stop])
-                start, values = stop, 0
 
 
 def _stamp(parameter: Parameter) -> tuple[int, int] | None:

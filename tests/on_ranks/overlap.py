@@ -198,7 +198,7 @@ def test_a_clear_on_one_rank_is_refused_on_all():
     model.backward(RANK, 1)
     if RANK == 1:
         model.clear_gradients()
-    with pytest.raises(RuntimeError, match="only some ranks cleared the gradient of layers.3"):
+    with pytest.raises(RuntimeError, match=r"only some ranks cleared the gradient of layers\.3"):
         sync.wait()
     sync.close()
 
