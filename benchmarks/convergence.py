@@ -69,7 +69,7 @@ def train(
     )
     clip = paddle.nn.ClipGradByGlobalNorm(1.0)
     optimizer = paddle.optimizer.AdamW(schedule, parameters=model.parameters(), grad_clip=clip)
-    sync = None if config in (STOCK, ALONE) else qcomm.GradSync(model, config)
+    sync = None if config in (STOCK, ALONE) else qcomm.GradSync(model, config, optimizer=optimizer)
     network = paddle.DataParallel(model) if config == STOCK else model
     model.train()
     curve = []
@@ -80,6 +80,10 @@ def train(
         optimizer.step()
         optimizer.clear_grad()
         schedule.step()
+        if sync:
+            sync.step()
+        if sync and step == steps:
+            sync.finish()
         if step % (steps // EVALUATIONS) == 0:
             curve.append(held_out_loss(model, held_out))
     if sync:

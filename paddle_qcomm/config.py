@@ -11,7 +11,7 @@ from typing import Annotated, Any, Optional, Union
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from . import config_text
-from .registry import codec_setting, rule_target, suggest
+from .registry import AUTO, MAX_GRAD, canonical_name, codec_setting, rule_target, suggest
 
 
 def _number(value: object) -> object:
@@ -31,6 +31,18 @@ def _rules(value: object) -> object:
     if not isinstance(value, (list, tuple)):
         raise ValueError("expected a list, with items such as `- {match: '*norm*', codec: none}`.")
     return value
+
+
+def _island(value: object) -> object:
+    if isinstance(value, str) and value.strip().lower() == "host":
+        return "host"
+    if not str(value).strip().isdecimal() or int(str(value)) < 1:
+        raise ValueError("expected `host`, or the number of ranks in each island.")
+    return int(str(value))
+
+
+def _diloco(value: object) -> object:
+    return {} if value is True else None if value is False else value
 
 
 _Number = BeforeValidator(_number)
@@ -58,6 +70,35 @@ class Rule(_Section):
     codec: Annotated[str, BeforeValidator(rule_target)]
 
 
+class DiLoCo(_Section):
+    local_steps: Annotated[int, Field(ge=1, le=10**9), _Number] = 100
+    outer_lr: Annotated[float, Field(gt=0, le=10), _Number] = 0.7
+    outer_momentum: Annotated[float, Field(ge=0, lt=1), _Number] = 0.9
+    fragments: Annotated[int, Field(ge=1, le=10**4), _Number] = 1
+    delay: Annotated[Optional[int], Field(ge=0), _Number] = None
+    island: Annotated[Union[int, str], BeforeValidator(_island)] = 1
+    island_codec: Annotated[str, BeforeValidator(canonical_name)] = "none"
+    offload: bool = False
+
+    @property
+    def steps_in_flight(self) -> int:
+        if self.delay is not None or self.fragments == 1:
+            return self.delay or 0
+        return max(1, self.local_steps // max(10, self.fragments))
+
+    @model_validator(mode="after")
+    def _fragments_take_turns(self) -> DiLoCo:
+        if not (gap := self.local_steps // self.fragments):
+            raise ValueError(
+                f"{self.fragments} fragments cannot take turns in {self.local_steps} local steps."
+            )
+        if self.steps_in_flight > gap:
+            raise ValueError(f"delay = {self.delay} is more than local_steps / fragments = {gap}.")
+        if self.island == 1 and self.island_codec != "none":
+            raise ValueError("island_codec has no effect while each rank is alone. Set `island`.")
+        return self
+
+
 class Config(_Section):
     """How gradients are compressed. Bad input raises a ValueError that names the cause."""
 
@@ -69,6 +110,18 @@ class Config(_Section):
     overlap: bool = True
     hierarchy: bool = True
     rules: Annotated[tuple[Rule, ...], BeforeValidator(_rules)] = ()
+    diloco: Annotated[Optional[DiLoCo], BeforeValidator(_diloco)] = None
+
+    @model_validator(mode="after")
+    def _suits_diloco(self) -> Config:
+        clashes = {
+            f"codec: {AUTO}": self.codec == AUTO,
+            "warmup_steps": self.warmup_steps,
+            f"an {MAX_GRAD} rule": any(rule.codec == MAX_GRAD for rule in self.rules),
+        }
+        if self.diloco and (found := [name for name, is_set in clashes.items() if is_set]):
+            raise ValueError(f"diloco syncs weights, not gradients, and cannot take {found[0]}.")
+        return self
 
     @model_validator(mode="after")
     def _bits_are_used(self) -> Config:

@@ -67,6 +67,13 @@ def to_host(tensor: Tensor) -> np.ndarray:
     return tensor.numpy()
 
 
+def on_host(tensor: Tensor) -> Tensor:
+    """A copy in the host's memory."""
+    if tensor.place.is_cpu_place():
+        return tensor.detach().clone()
+    return tensor._copy_to(paddle.CPUPlace(), True)
+
+
 def to_device(array: np.ndarray, beside: Tensor | None = None) -> Tensor:
     """A copy where `beside` is, or else on the current device."""
     place = paddle.framework._current_expected_place() if beside is None else beside.place

@@ -18,7 +18,7 @@ from ..config import Config, ConfigLike, to_config
 from ..registry import canonical_name
 from .transport import Transport, ranks_of
 
-_NEED_GRAD_SYNC = {"warmup_steps": 0, "rules": (), "error_feedback": None}
+_NEED_GRAD_SYNC = {"warmup_steps": 0, "rules": (), "error_feedback": None, "diloco": None}
 
 
 class Request:

@@ -49,15 +49,17 @@ def hosts_of(transport: Transport, config: Config) -> Hosts | None:
     if not config.hierarchy or transport.size < 3:
         return None
     if "hosts" not in transport.agreed:
-        members, hosts = ranks_by_host(transport), None
-        if 1 < len(members) < transport.size:
-            host = next(at for at, ranks in enumerate(members) if transport.rank in ranks)
-            seat = members[host].index(transport.rank)
-            lane = [ranks[seat] for ranks in members] if seat < min(map(len, members)) else []
-            groups = subgroup(transport, members[host]), subgroup(transport, lane)
-            hosts = Hosts(members, host, seat, *groups)
-        transport.agreed["hosts"] = hosts
+        members = ranks_by_host(transport)
+        is_mixed = 1 < len(members) < transport.size
+        transport.agreed["hosts"] = arranged(transport, members) if is_mixed else None
     return transport.agreed["hosts"]
+
+
+def arranged(transport: Transport, members: list[list[int]]) -> Hosts:
+    host = next(at for at, ranks in enumerate(members) if transport.rank in ranks)
+    seat = members[host].index(transport.rank)
+    lane = [ranks[seat] for ranks in members] if seat < min(map(len, members)) else []
+    return Hosts(members, host, seat, subgroup(transport, members[host]), subgroup(transport, lane))
 
 
 def route_name(transport: Transport, config: Config, to_owners: bool = False) -> str:

@@ -13,7 +13,7 @@ from ..collectives.flags import by_rank, gather_json
 from ..collectives.transport import Transport
 from ..config import Config, ConfigLike, to_config
 from .gradients import shared_state
-from .topology import data_group, hybrid_groups, is_sharded, model_is_split
+from .topology import data_group, hybrid_groups, is_sharded, model_is_split, refuse_beside_diloco
 
 
 def agree_on_job(model: nn.Layer, source: ConfigLike) -> Config:
@@ -43,6 +43,8 @@ def agree_on_setup(model: nn.Layer, source: ConfigLike, transport: Transport | N
         rows = zip_longest(*gather_json(facts, transport), fillvalue="no further parameter")
         first = next(row for row in rows if len(set(row)) > 1)
         raise ValueError(f"qcomm needs the same setup on all ranks. {by_rank(first, ranks)}")
+    if config.diloco:
+        refuse_beside_diloco()
     return config
 
 

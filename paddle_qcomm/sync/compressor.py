@@ -101,19 +101,24 @@ class Compressor:
         self, parts: Sequence[Part], transport: Transport, op: Any, is_sample: bool = True
     ) -> None:
         """Only samples count towards a measured error."""
-        meter = self._meter if is_sample else None
-        weight, bucket_mb = 1 / transport.size if op == ReduceOp.AVG else 1.0, self.config.bucket_mb
+        nbytes = sum(tensors.nbytes_of(part.values) for part in parts)
+        self.stats.stock_bytes += ring_bytes(nbytes, transport.size)
+        self.stats.bytes_sent += self.send(parts, transport, op, self._meter if is_sample else None)
+
+    def send(
+        self, parts: Sequence[Part], transport: Transport, op: Any, meter: ErrorMeter | None
+    ) -> int:
+        """`all_reduce` without the statistics. Returns the bytes sent."""
+        weight, sent = 1 / transport.size if op == ReduceOp.AVG else 1.0, 0
         for members in _alike(parts):
             values, matrices = zip(*((part.values, part.matrix) for part in members))
-            stock_bytes = ring_bytes(sum(map(tensors.nbytes_of, values)), transport.size)
-            self.stats.stock_bytes += stock_bytes
             if members[0].codec is None:
-                reduce_in_buckets(values, op, transport, bucket_mb)
-                self.stats.bytes_sent += stock_bytes
+                reduce_in_buckets(values, op, transport, self.config.bucket_mb)
+                sent += ring_bytes(sum(map(tensors.nbytes_of, values)), transport.size)
             else:
-                self.stats.bytes_sent += sum_to_all(
-                    self._packer(members), matrices, transport, weight, self.config, meter
-                )
+                packer = self._packer(members)
+                sent += sum_to_all(packer, matrices, transport, weight, self.config, meter)
+        return sent
 
     def deliver(
         self, parts: Sequence[Part], transport: Transport, op: Any, in_flight: InFlight | None

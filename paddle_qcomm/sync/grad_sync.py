@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import sys
+import warnings
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -23,15 +25,20 @@ from ..config import ConfigLike
 from ..versions import require, warn_if_untested
 from .agreement import agree_on_setup
 from .compressor import Compressor
+from .diloco import OuterLoop
 from .gradients import Parameter, shared_parameters, shared_state
+from .islands import Islands
 from .loss_scale import following
 from .overlap import Overlap, bucket_values
 from .reducer import refuse_sparse_reducer
+from .replica import Replica
 from .sparse import average_sparse, make_dense
+from .stats import Stats
 from .topology import copies_in_other_data_groups, is_pipelined, refuse_unsupported
 
 _UNUSED, _SPARSE, _DENSE, _NEW_MAXIMUM = range(4)
 _BUCKETS_PER_SAMPLE = 4
+_WAITS_WITHOUT_A_STEP = 3
 
 
 class GradSync:
@@ -43,7 +50,8 @@ class GradSync:
     Every rank must create it at the same point: it checks that ranks have the same config and
     parameters, and copies the first rank's weights to the others unless `broadcast` is false.
     A `paddle.DataParallel` model stops syncing by itself until `close()`. With fp16, pass the
-    `GradScaler`, and call `wait()` before it unscales.
+    `GradScaler`, and call `wait()` before it unscales. With `diloco`, pass the optimizer, call
+    `step()` after each of its steps, and `finish()` at the end.
     """
 
     def __init__(
@@ -54,6 +62,7 @@ class GradSync:
         group: Any = None,
         broadcast: bool = True,
         scaler: Any = None,
+        optimizer: Any = None,
     ) -> None:
         if not isinstance(model, nn.Layer):
             raise TypeError(f"GradSync takes a paddle.nn.Layer, not {type(model).__name__}")
@@ -64,12 +73,23 @@ class GradSync:
             refuse_sparse_reducer(wrapper)
             model, group = wrapper._layers, group or wrapper.group
         refuse_unsupported(model, group)
-        self._transport = Transport.of(group)
-        self.config = agree_on_setup(model, config, self._transport)
+        self._transport = world = Transport.of(group)
+        self.config = config = agree_on_setup(model, config, world)
         self._parameters = shared_parameters(model)
+        self._trainable = [one for one in self._parameters if not one.tensor.stop_gradient]
+        if config.diloco and optimizer is None:
+            raise TypeError(
+                "with `diloco`, pass the optimizer: GradSync(model, config, optimizer=)"
+            )
+        islands = Islands(world, config.diloco) if world and config.diloco else None
+        if islands and config.diloco:
+            inside = {"codec": config.diloco.island_codec, "rules": (), "error_feedback": None}
+            self._transport, config = islands.own, config.model_copy(update=inside)
         exact = copies_in_other_data_groups(model)
-        self._compressor = Compressor(self.config, self._parameters, exact)
-        self.stats, self._maxima = self._compressor.stats, self._compressor.maxima
+        self._compressor = Compressor(config, self._parameters, exact)
+        self._maxima = self._compressor.maxima
+        self._outer: OuterLoop | None = None
+        self._waits = 0
         self._accumulating = False
         self._closed = False
         self._ran_backward: bool | None = None
@@ -82,28 +102,22 @@ class GradSync:
             self._undo.callback(maximum.register().remove)
         if scaler is not None:
             self._undo.enter_context(following(scaler, self._compressor, sums_come_first=True))
-        if self._transport is None:
-            return
-        self._compressor.voters = self._transport
-        trainable = [one for one in self._parameters if not one.tensor.stop_gradient]
-        # Paddle changes copies of a weight after their hooks, and a maximum is stored at the end.
-        early = [
-            one
-            for one in trainable
-            if one.tensor.ndim and id(one.tensor) not in exact and one.name not in self._maxima
-        ]
-        self._set_up_overlap(early, self._transport)
-        self._compressor.prepare(self._wire)
-        if broadcast:
+        if world and broadcast:
             with tensors.plain_ops():
                 for tensor in shared_state(model).values():
-                    exact_broadcast(tensor.detach(), self._transport)
-        if wrapper is not None:
+                    exact_broadcast(tensor.detach(), world)
+        if world and wrapper is not None:
             self._undo.enter_context(swapped(wrapper, "grad_need_sync", False))
-        names = {one.name for one in early}
-        for parameter in trainable:
-            hook = partial(self._on_gradient, parameter if parameter.name in names else None)
-            self._undo.callback(parameter.tensor.register_hook(hook).remove)
+        if world and islands:
+            replica = Replica(self._trainable, optimizer, scaler)
+            self._outer = OuterLoop(self.config, self._trainable, replica, world, islands)
+            self._undo.callback(self._outer.close)
+        if self._transport:
+            self._watch_gradients(exact, self._transport)
+
+    @property
+    def stats(self) -> Stats:
+        return self._reporter.stats
 
     @property
     def overlaps(self) -> bool:
@@ -122,6 +136,9 @@ class GradSync:
             raise RuntimeError("this GradSync is closed, so it no longer averages gradients")
         if self._accumulating:
             return
+        self._waits += 1
+        if self._outer and not self._outer.steps and self._waits > _WAITS_WITHOUT_A_STEP:
+            raise RuntimeError("with `diloco`, call sync.step() after each optimizer step")
         with tensors.plain_ops():
             if self._transport is None:
                 for maximum in self._maxima.values():
@@ -144,19 +161,50 @@ class GradSync:
         if self._ran_backward:
             self._ran_backward = False
 
+    def step(self) -> None:
+        """With `diloco`, call it after each optimizer step, also a skipped one."""
+        if self._outer is None:
+            return
+        if sum(not one.tensor.stop_gradient for one in self._parameters) > len(self._trainable):
+            raise RuntimeError(
+                "a weight was unfrozen, and DiLoCo has no anchor for it. Call finish() and close() "
+                "before you unfreeze it, and then make a new GradSync."
+            )
+        self._outer.step()
+
+    def finish(self) -> None:
+        """With `diloco`, give all ranks the same weights. Call it before you save the model."""
+        if self._outer:
+            self._outer.finish()
+
     def state_dict(self) -> dict[str, Any]:
-        """This rank's own: the error feedback differs from rank to rank."""
-        return self._compressor.state_dict()
+        """This rank's own. With `diloco`, it includes the rank's weights and optimizer state."""
+        if self._outer is None:
+            return self._compressor.state_dict()
+        outer = {**self._outer.state_dict(), "island": self._compressor.state_dict()}
+        return {**self._outer.compressor.state_dict(), "diloco": outer}
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._compressor.set_state_dict(state)
+        self._reporter.set_state_dict(state)
+        if self._outer and "diloco" in state:
+            try:
+                self._compressor.set_state_dict(state["diloco"]["island"])
+                self._outer.set_state_dict(state["diloco"])
+            except (KeyError, TypeError, AttributeError, AssertionError) as error:
+                raise ValueError(f"DiLoCo's state does not fit this job: {error!r}") from error
+        elif self._outer:
+            warnings.warn("DiLoCo starts anew, from the present weights", stacklevel=2)
 
     def close(self) -> None:
         """Remove the hooks, and let a `DataParallel` model sync by itself again."""
+        if self._outer and not (self._outer.is_shared or self._closed or sys.exc_info()[0]):
+            warnings.warn("ranks keep different weights, as finish() was not called", stacklevel=2)
         self._closed = True
         self._undo.close()
 
     def __str__(self) -> str:
+        if self._outer:
+            return str(self._outer)
         if self._transport is None:
             return f"codec {self.config.codec}, one rank: nothing to sync"
         line, why_not = self._compressor.describe(self._wire), self._why_no_overlap
@@ -165,10 +213,29 @@ class GradSync:
         )
 
     @property
+    def _reporter(self) -> Compressor:
+        """The one whose traffic crosses the slow link."""
+        return self._outer.compressor if self._outer else self._compressor
+
+    @property
     def _wire(self) -> Transport:
         """What gradients travel on."""
         assert self._transport is not None
         return self._background.transport if self._background else self._transport
+
+    def _watch_gradients(self, exact: set[int], transport: Transport) -> None:
+        # Paddle changes copies of a weight after their hooks, and a maximum is stored at the end.
+        early = {
+            one.name: one
+            for one in self._trainable
+            if one.tensor.ndim and id(one.tensor) not in exact and one.name not in self._maxima
+        }
+        self._set_up_overlap(list(early.values()), transport)
+        self._compressor.voters = transport
+        self._compressor.prepare(self._wire)
+        for parameter in self._trainable:
+            hook = partial(self._on_gradient, early.get(parameter.name))
+            self._undo.callback(parameter.tensor.register_hook(hook).remove)
 
     def _set_up_overlap(self, early: Sequence[Parameter], transport: Transport) -> None:
         size = bucket_values(early, self.config)
@@ -242,8 +309,8 @@ class GradSync:
             compressor.all_reduce(averaged, wire, ReduceOp.AVG)
             compressor.all_reduce(maxima, wire, ReduceOp.MAX)
             sent = sum(average_sparse(weight, wire) for weight in sparse)
-        self.stats.bytes_sent += sent
-        self.stats.stock_bytes += sent
+        compressor.stats.bytes_sent += sent
+        compressor.stats.stock_bytes += sent
         if compressor.has_feedback:
             compressor.feedback.check([one.dense_gradient() for one in used])
         compressor.end_step()

@@ -27,6 +27,8 @@ def following(scaler: Any, compressor: Compressor, sums_come_first: bool) -> Ite
     # Fleet gives a scaler its own method, which knows master gradients and the other ranks.
     is_plain, is_unscaled = "_unscale" not in vars(scaler), False
 
+    # Under DiLoCo an island's ranks see the same gradients, and other islands need not skip.
+    world = None if compressor.config.diloco else Transport.of()
     # Reading it waits for the device, so that happens once in a step.
     scale_now = functools.cache(lambda: float(scaler._scale))
 
@@ -40,7 +42,7 @@ def following(scaler: Any, compressor: Compressor, sums_come_first: bool) -> Ite
         is_unscaled = True
         with tensors.plain_ops():
             if is_plain:
-                scaler._found_inf = _found_anywhere(scaler, optimizer)
+                scaler._found_inf = _found_anywhere(scaler, optimizer, world)
             for gradient, before in kept:
                 paddle.assign(before, gradient)
 
@@ -62,14 +64,14 @@ def following(scaler: Any, compressor: Compressor, sums_come_first: bool) -> Ite
         yield
 
 
-def _found_anywhere(scaler: Any, optimizer: Any) -> Tensor:
+def _found_anywhere(scaler: Any, optimizer: Any, world: Transport | None) -> Tensor:
     """Paddle's plain scaler overlooks master gradients, and another rank's experts."""
     found = scaler._found_inf.astype("int32")
     masters = [getattr(one, "main_grad", None) for one in _parameters_of(optimizer)]
     if masters := [one for one in masters if one is not None]:
         _, in_masters = paddle._C_ops.check_finite_and_unscale_(masters, scaler._scale)
         found = found + in_masters.astype("int32")
-    if world := Transport.of():
+    if world:
         exact_all_reduce(found, ReduceOp.MAX, world)
     return found.astype("bool")
 

@@ -55,6 +55,15 @@ def refuse_unsupported(model: nn.Layer, group: Any) -> None:
         )
 
 
+def refuse_beside_diloco() -> None:
+    if is_sharded() or model_is_split():
+        mode = "sharding" if is_sharded() else "tensor or pipeline parallel"
+        raise NotImplementedError(
+            f"diloco needs the whole model and optimizer on each rank, and this job uses {mode}. "
+            "Turn that off, or remove `diloco`."
+        )
+
+
 def data_group() -> Any:
     """The ranks that hold the same part of the model as this one. None stands for all ranks."""
     return hybrid_groups().get_data_parallel_group() if model_is_split() else None

@@ -117,6 +117,13 @@ class Callback:
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._session is not None:
             self._session.end_step()
+            # Before the last step's evaluation and checkpoint.
+            if state.global_step >= state.max_steps or control.should_training_stop:
+                self._session.finish()
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._session is not None and control.should_training_stop:
+            self._session.finish()
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **kwargs: Any) -> None:
         if self._session is not None and logs is not None and "loss" in logs:
@@ -124,6 +131,8 @@ class Callback:
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._session is not None:
+            if not (args.load_best_model_at_end and state.best_model_checkpoint):
+                self._session.finish()
             self._session.report()
         self._close()
 

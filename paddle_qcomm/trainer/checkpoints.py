@@ -19,14 +19,15 @@ from ..collectives.flags import all_ranks, by_rank, gather_json
 from ..collectives.patching import swapped
 from ..collectives.transport import Transport
 from ..exchange.state import pack, unpack
-from ..sync.compressor import Compressor
 from ..versions import require, saves_in_background
 from .folders import checkpoints_in, folder_for, our_files, state_file, unfinished_file
+from .modes import Mode
 
 
 class Checkpoints:
-    def __init__(self, trainer: Any, compressor: Compressor, world: Transport) -> None:
-        self._trainer, self._compressor, self._world = trainer, compressor, world
+    def __init__(self, trainer: Any, mode: Mode, world: Transport) -> None:
+        self._trainer, self._mode, self._world = trainer, mode, world
+        self._compressor = mode.compressor
         self._previous_step = trainer.state.global_step
 
     def load(self, checkpoint: str) -> str:
@@ -37,9 +38,12 @@ class Checkpoints:
         file = self._file_in(folder)
         remedy = " Without that file, its rank starts with no error feedback and no statistics."
         with self._on_all_ranks("resume", file, remedy):
+            state = unpack(file.read_bytes(), "numpy") if file.exists() else {}
+        if self._compressor.config.diloco and not all_ranks("diloco" in state):
+            state.pop("diloco", None)  # Ranks would differ in their anchors.
+        with self._on_all_ranks("resume", file, remedy):
             if file.exists():
-                state = unpack(file.read_bytes(), "numpy")
-                self._compressor.set_state_dict(state)
+                self._mode.set_state_dict(state)
                 changes = self._changes_since(state.get("config", {}))
             else:
                 self._announce_reset(folder, file)
@@ -70,9 +74,7 @@ class Checkpoints:
         unfinished = unfinished_file(file, self._previous_step)
         with self._on_all_ranks("save", unfinished):
             config = self._compressor.config.model_dump(mode="json")
-            _write(
-                unfinished, pack({**self._compressor.state_dict(), "config": config}, codec="none")
-            )
+            _write(unfinished, pack({**self._mode.state_dict(), "config": config}, codec="none"))
 
         def later(*args: Any, **kwargs: Any) -> None:
             rotations.append(functools.partial(rotate, *args, **kwargs))
@@ -126,6 +128,7 @@ class Checkpoints:
         sizes = {ranks for ranks, _ in our_files(folder).values()} - {self._world.size}
         cause = f"the checkpoint is from {min(sizes)} ranks" if sizes else f"there is no {file}"
         lost = "error feedback and statistics" if self._compressor.has_feedback else "statistics"
+        lost = f"anchors, outer momentum, {lost}" if self._compressor.config.diloco else lost
         warnings.warn(f"qcomm's {lost} start from zero, as {cause}", stacklevel=2)
 
     def _changes_since(self, saved: dict[str, Any]) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any, Protocol
 
@@ -16,6 +16,7 @@ from ..sync.agreement import agree_on_job
 from ..sync.call_sites import take_over
 from ..sync.compressor import Compressor
 from ..sync.grad_sync import GradSync
+from ..sync.loss_scale import following
 from ..sync.topology import data_group, model_is_split, redirect_data_all_reduce
 from ..versions import degree, has_pipeline_option
 
@@ -52,6 +53,12 @@ class Mode(Protocol):
 
     def after_update(self) -> None: ...
 
+    def finish(self) -> None: ...
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def set_state_dict(self, state: Mapping[str, Any]) -> None: ...
+
 
 class Replicated:
     """Data parallel, in which we sync once in a step.
@@ -80,11 +87,25 @@ class Replicated:
                 "it cannot turn off."
             )
         inner = trainer.model if model_is_split() else model
-        self._sync = GradSync(inner, config, group=group, broadcast=broadcast)
+        scaler = trainer.scaler if trainer.do_grad_scaling else None
+        self._sync = GradSync(
+            inner,
+            config,
+            group=group,
+            broadcast=broadcast,
+            scaler=scaler,
+            optimizer=trainer.optimizer,
+        )
         undo.callback(self._sync.close)
-        self.compressor = self._sync._compressor
+        self.compressor, self._schedule, self._position = (
+            self._sync._reporter,
+            trainer.lr_scheduler,
+            0,
+        )
+        if self._sync.config.diloco and getattr(trainer.args, "use_expert_parallel", False):
+            raise NotImplementedError("diloco cannot be used with experts that ranks share")
         if trainer.args.world_size > 1:
-            ours = [parameter.tensor for parameter in self.compressor.parameters]
+            ours = [parameter.tensor for parameter in self._sync._parameters]
             undo.enter_context(redirect_data_all_reduce(group, ours, on_manual_all_reduce))
         self._micro_batches = self._backward_calls = 0
         self._has_synced = False
@@ -100,9 +121,22 @@ class Replicated:
         if not self._has_synced:
             self._wait()
         self._micro_batches, self._has_synced = 0, False
+        self._position = getattr(self._schedule, "last_epoch", -1)
 
     def after_update(self) -> None:
-        pass
+        # Islands skip steps on their own, and must not fall behind in the schedule.
+        if self._sync._outer and getattr(self._schedule, "last_epoch", None) == self._position:
+            self._schedule.step()
+        self._sync.step()
+
+    def finish(self) -> None:
+        self._sync.finish()
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._sync.state_dict()
+
+    def set_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._sync.set_state_dict(state)
 
     def _micro_batch(self, stock: Callable[..., Any], last: int, *args: Any, **kwargs: Any) -> Any:
         """The last one returns with averaged gradients, as the stock Trainer's does."""
@@ -153,6 +187,8 @@ class Sharded:
         self._sync = take_over(trainer.model, trainer.model_wrapped, trainer.optimizer, settings)
         undo.callback(self._sync.undo.close)
         self.compressor, stock = self._sync.compressor, trainer.training_step
+        if trainer.do_grad_scaling:
+            undo.enter_context(following(trainer.scaler, self.compressor, sums_come_first=False))
 
         # Trainers scale and unscale stage 2's gradients before Paddle waits for an overlapped sum.
         @functools.wraps(stock)
@@ -175,3 +211,12 @@ class Sharded:
 
     def after_update(self) -> None:
         self._sync.end_step()
+
+    def finish(self) -> None:
+        pass
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.compressor.state_dict()
+
+    def set_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.compressor.set_state_dict(state)

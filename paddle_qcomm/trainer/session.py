@@ -13,7 +13,6 @@ from rich.filesize import decimal
 from ..collectives.patching import swapped
 from ..collectives.transport import Transport
 from ..config import ConfigLike
-from ..sync.loss_scale import following
 from ..sync.topology import is_sharded
 from .checkpoints import Checkpoints, on_one_rank
 from .frames import is_running
@@ -26,22 +25,20 @@ class Session:
         self._synced = False
         self._last_measured = self._begun = 0
         with ExitStack() as undo:
+            if self._args.bf16 and not self._args.fp16:  # It has the range of fp32.
+                undo.enter_context(swapped(trainer, "do_grad_scaling", False))
             self._mode: Mode = (
                 Sharded(trainer, config, undo)
                 if is_sharded()
                 else Replicated(trainer, config, undo, broadcast, self._close_if_abandoned)
             )
             self._compressor = self._mode.compressor
-            if self._args.bf16 and not self._args.fp16:  # It has the range of fp32.
-                undo.enter_context(swapped(trainer, "do_grad_scaling", False))
-            if trainer.do_grad_scaling:
-                undo.enter_context(following(trainer.scaler, self._compressor, not is_sharded()))
             changes, folder = "", loop.f_locals.get("resume_from_checkpoint")
             if world := Transport.of():
                 self._compressor.voters = world
                 hook = trainer.model_wrapped.register_forward_pre_hook(self._close_if_abandoned)
                 undo.callback(hook.remove)
-                checkpoints = Checkpoints(trainer, self._compressor, world)
+                checkpoints = Checkpoints(trainer, self._mode, world)
                 if folder and trainer.state.global_step:
                     changes = checkpoints.load(str(folder))
                 undo.enter_context(checkpoints.saving())
@@ -82,6 +79,10 @@ class Session:
         self._synced, self._begun = False, 0
         self._mode.after_update()
 
+    def finish(self) -> None:
+        """Leaves all ranks with the same weights."""
+        self._mode.finish()
+
     def logs(self) -> dict[str, float]:
         """The statistics since they were last logged."""
         recent, self._logged = self._stats.since(self._logged), copy.copy(self._stats)
@@ -93,6 +94,9 @@ class Session:
             "qcomm/sync_ms": round(timed.seconds_per_step * 1e3, 2),
             "qcomm/error": round(recent.error, 6),
         }
+        if self._compressor.config.diloco:  # Most intervals send nothing.
+            logs["qcomm/ratio"] = round(self._stats.ratio, 3)
+            return logs if self._stats.bytes_sent else {}
         if self._compressor.choice and recent.ratio > 1 and not recent.error:
             del logs["qcomm/error"]  # Measuring it would spoil the times of `auto`'s trial.
         return logs
@@ -101,7 +105,7 @@ class Session:
         stats = self._stats
         if stats.steps:
             self._say(
-                f"sent {decimal(stats.bytes_sent)} per rank instead of "
+                f"sent {decimal(stats.bytes_sent)} per link instead of "
                 f"{decimal(stats.stock_bytes)} ({stats.ratio:.2f}x fewer bytes), "
                 f"{'about ' * (stats.timed_steps < stats.steps)}"
                 f"{stats.seconds_per_step * stats.steps:.1f} s in sync over {stats.steps} steps"

@@ -157,3 +157,22 @@ def test_bf16_never_uses_the_scaler_even_if_a_checkpoint_has_one(options, backen
         paddle.save(paddle.amp.GradScaler().state_dict(), f"{checkpoint}/scaler.pdparams")
     dist.barrier()
     assert weights(trained(checkpoint)) == weights(unbroken)
+
+
+def test_under_diloco_a_rank_skips_alone_and_stays_in_step(backend):
+    def gradient(call, shape):
+        return noise(call, shape) * np.float32(1e37 if (call, RANK) == (2, 1) else 1)
+
+    config = {"codec": "none", "diloco": {"local_steps": 2, "outer_lr": 1, "outer_momentum": 0}}
+    trainer = in_fp16("data parallel", config, gradient, scales := Scales(), max_steps=4)
+    assert gather(scales.seen) == [[16] * 4, [16, 8, 8, 8]]
+    taken = [(call, rank) for call in range(1, 5) for rank in (0, 1) if (call, rank) != (2, 1)]
+    shapes = [weight.shape for weight in Given(noise).parameters()]
+    steps = [[noise(call, shape, rank).ravel() for shape in shapes] for call, rank in taken]
+    assert relative_error(-trainer.weights, sum(map(np.concatenate, steps)) / 2) < 1e-5
+    assert gather(trainer.lr_scheduler.last_epoch) == [4, 4]
+
+
+def test_diloco_is_refused_under_sharding(backend):
+    with pytest.raises(NotImplementedError, match="this job uses sharding"):
+        in_fp16("stage 2", {"diloco": True}, noise, Scales())
