@@ -8,12 +8,12 @@ SELECTION = short
 # Modules are compiled at first use and not at install, so that has to be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-main bench
+.PHONY: demo test test-all test-main test-ranks bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
-test: test-main $(OTHER_SETS:%=test-on-%)
+test: test-ranks test-main $(OTHER_SETS:%=test-on-%)
 
 test-all: SELECTION = test
 test-all: test
@@ -22,7 +22,10 @@ test-main: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --durations=25
+	$(BIN)/pytest --durations=10 --ignore=tests/test_on_ranks.py
+
+test-ranks: $(READY)
+	$(BIN)/pytest --durations=10 tests/test_on_ranks.py
 
 test-on-%: $(VENV)-%/.ready
 	$(VENV)-$*/bin/pytest -k $(SELECTION) tests/version_sets/test_$*.py
@@ -31,6 +34,8 @@ bench: $(READY)
 	$(BIN)/python benchmarks/kernels.py
 	$(BIN)/python benchmarks/all_reduce.py
 	$(BIN)/python benchmarks/trainer_step.py
+	$(BIN)/python benchmarks/overlap.py
+	$(BIN)/python benchmarks/hosts.py
 
 $(READY): PACKAGES = -r requirements-dev.txt -e ".[cpu,cuda,paddlenlp,plot]"
 $(READY): requirements-dev.txt

@@ -2,6 +2,8 @@
 
 fleetrun --devices 0,1 examples/plain_loop.py int8
 PADDLE_DISTRI_BACKEND=gloo fleetrun --nproc_per_node 2 examples/plain_loop.py int8
+
+The argument is any config. With configs/diloco.yaml, ranks sync only every 50 steps.
 """
 
 import sys
@@ -28,7 +30,8 @@ def main() -> None:
     optimizer = paddle.optimizer.AdamW(3e-3, parameters=network.parameters())
     model = fleet.distributed_model(network)
 
-    sync = qcomm.GradSync(model, sys.argv[1] if len(sys.argv) > 1 else "int8")
+    config = sys.argv[1] if len(sys.argv) > 1 else "int8"
+    sync = qcomm.GradSync(model, config, optimizer=optimizer)
     for step in range(1, STEPS + 1):
         for _ in range(MICRO_BATCHES):
             batch = paddle.to_tensor(windows[random.integers(len(windows), size=BATCH)])
@@ -37,8 +40,10 @@ def main() -> None:
         sync.wait()
         optimizer.step()
         optimizer.clear_grad()
+        sync.step()  # This, `finish` and `optimizer=` matter only with DiLoCo.
         if step % 20 == 0 and fleet.is_first_worker():
             print(f"step {step}: loss {loss.item():.3f}, {sync.stats.ratio:.2f}x fewer bytes")
+    sync.finish()
 
 
 if __name__ == "__main__":

@@ -8,13 +8,14 @@ EVERYWHERE = "collectives one_way grad_sync every_codec feedback_and_rules"
 # Ranks; files; and None for Gloo, or what the test device's CCL lacks.
 JOBS = [
     (1, f"{EVERYWHERE} trainer_alone", None),
-    *((ranks, EVERYWHERE, None) for ranks in (2, 3, 4)),
-    (2, "trainer trainer_codecs checkpoints real_loops auto_codec", None),
+    (2, f"{EVERYWHERE} overlap diloco", None),
+    (3, EVERYWHERE, None),
+    (4, "collectives one_way grad_sync overlap hierarchy diloco", None),
+    (2, "trainer trainer_codecs checkpoints real_loops auto_codec diloco_trainer", None),
     (2, "trainer_under_fleet", None),
-    (2, "device_route device_trainer", "bool"),
-    (3, f"{EVERYWHERE} device_ops", "bool"),
-    (2, "precision sharding", "bool"),
-    (4, "sharding_on_four pipeline_and_data tensor_and_data", "bool"),
+    (3, f"{EVERYWHERE} device_ops overlap", "bool"),
+    (2, "device_route device_trainer diloco precision sharding", "bool"),
+    (4, "hierarchy sharding_on_four pipeline_and_data tensor_and_data", "bool"),
     (4, "device_route device_trainer", "bool all_to_all"),
     (3, "device_route", "bool all_to_all send reduce_scatter"),
 ]

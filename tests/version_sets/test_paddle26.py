@@ -42,7 +42,8 @@ def test_codecs_and_formats():
     ("ranks", "names"),
     [
         (3, "collectives one_way grad_sync every_codec feedback_and_rules"),
-        (2, "trainer trainer_codecs"),
+        (4, "overlap hierarchy diloco"),
+        (2, "trainer trainer_codecs diloco_trainer"),
     ],
 )
 def test_on_gloo(ranks, names, tmp_path):
