@@ -3,12 +3,21 @@
 from __future__ import annotations
 
 import os
+import re
 import reprlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Optional, Union
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
 from . import config_text
 from .registry import AUTO, MAX_GRAD, canonical_name, codec_setting, rule_target, suggest
@@ -36,13 +45,16 @@ def _rules(value: object) -> object:
 def _island(value: object) -> object:
     if isinstance(value, str) and value.strip().lower() == "host":
         return "host"
-    if not str(value).strip().isdecimal() or int(str(value)) < 1:
+    if not (found := re.fullmatch(r"0*([1-9]\d*)(\.0*)?", str(value).strip())):
         raise ValueError("expected `host`, or the number of ranks in each island.")
-    return int(str(value))
+    return int(found[1])
 
 
 def _diloco(value: object) -> object:
-    return {} if value is True else None if value is False else value
+    try:
+        return {} if TypeAdapter(bool).validate_python(value) else None
+    except ValidationError:
+        return value
 
 
 _Number = BeforeValidator(_number)

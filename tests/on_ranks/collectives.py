@@ -1,4 +1,5 @@
 import threading
+import tracemalloc
 
 import numpy as np
 import paddle
@@ -244,3 +245,15 @@ def test_kernels_run_beside_the_wire_and_their_errors_reach_the_caller(monkeypat
         qcomm.all_reduce(mine(50_000), codec=MANY_CHUNKS)
     assert threads[0] is not threading.current_thread()
     assert threading.active_count() == before
+
+
+@needs_peers
+@cpu_only
+def test_a_steady_sum_allocates_no_payload():
+    tensor, peaks = mine(2_000_000), []
+    for _ in range(4):
+        tracemalloc.start()
+        qcomm.all_reduce(tensor)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert min(peaks) < 100_000

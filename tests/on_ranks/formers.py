@@ -89,3 +89,11 @@ def test_resume_is_bit_identical(backend):
     unbroken = train("callback", "int4", save_strategy="steps", save_steps=2)
     resumed = train("mixin", "int4", f"{unbroken.args.output_dir}/checkpoint-2")
     assert resumed.weights == unbroken.weights
+
+
+@pytest.mark.skipif(ON_DEVICE, reason="DiLoCo cannot be used with sharding")
+def test_diloco_resumes_between_outer_steps(backend):
+    config = {"diloco": {"local_steps": 3}}
+    unbroken = train("callback", config, save_strategy="steps", save_steps=2)
+    resumed = train("mixin", config, f"{unbroken.args.output_dir}/checkpoint-2")
+    assert resumed.weights == unbroken.weights and unbroken.log["qcomm/ratio"] > 7

@@ -24,6 +24,7 @@ from support import (
 )
 
 import paddle_qcomm as qcomm
+from paddle_qcomm.codecs import recycling
 
 dist.init_parallel_env()
 SHAPES = {"big": (300, 70), "odd": (131,), "tiny": (3,), "square": (64, 64)}
@@ -298,6 +299,7 @@ def test_extra_memory_is_about_three_buckets(codec):
     for parameter in model.parameters():
         parameter.grad = paddle.ones_like(parameter)
     sync.wait()  # The first step also measures the error.
+    recycling._kept.clear()
     core = paddle.base.core
     core.host_memory_stat_reset_peak_value("Allocated", 0)
     before = core.host_memory_stat_current_value("Allocated", 0)

@@ -131,3 +131,22 @@ def test_an_error_in_the_worker_thread_reaches_the_loop(monkeypatch):
     with pytest.raises(MemoryError, match=r"^qcomm"):
         finish(trainer)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("qcomm")]
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_only_the_last_micro_batch_overlaps_and_it_ends_averaged(recompute):
+    def on_embedding_gradient(gradient):
+        has_left.append(model.lm_head.weight.grad is None)
+
+    def training_step(*args):
+        loss = stock(*args)
+        is_shared.append(len(set(gather(digest(model.lm_head.weight.grad)))) == 1)
+        return loss
+
+    options = {"max_steps": 3, "gradient_accumulation_steps": 2, "recompute": recompute}
+    trainer = build("callback", {"bucket_mb": 0.1}, **options)
+    model, stock, has_left, is_shared = trainer.model, trainer.training_step, [], []
+    model.llama.embed_tokens.weight.register_hook(on_embedding_gradient)
+    trainer.training_step = training_step
+    assert weights(finish(trainer))
+    assert has_left == is_shared == [False, False, False, True, False, True]

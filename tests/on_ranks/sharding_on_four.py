@@ -4,8 +4,8 @@ import paddle
 import pytest
 from fleets import halves, stages
 from paddle.distributed import fleet
-from sharded_checks import check_against_stock, check_resume, mode
-from support import RANK, digest, gather
+from sharded_checks import check_against_stock, check_resume, mode, run
+from support import RANK, digest, gather, relative_error
 from training import TOKENS, llama
 
 from paddle_qcomm.collectives.transport import Transport
@@ -61,6 +61,22 @@ def test_beside_tensor_parallel_only_the_sharding_group_carries_payloads(
     assert groups == {tuple(ours.sharding_group.ranks)}
     copies = [weight for weight in ours.model.parameters() if not weight.is_distributed]
     assert copies and len(set(gather(digest(*copies)))) == 1
+
+
+@numba
+@pytest.mark.parametrize(
+    ("options", "layout"),
+    [(MODES["stage 2 with overlap"], "aabb"), (mode(1, "split_param"), "abbb")],
+)
+def test_on_two_hosts(options, layout, backend, monkeypatch, capsys):
+    flat = run("callback", "none", options, sgd=0.05)
+    transport = Transport(fleet.get_hybrid_communicate_group().get_sharding_parallel_group())
+    monkeypatch.setenv("PADDLE_CURRENT_ENDPOINT", f"127.0.0.{ord(layout[RANK])}:6000")
+    monkeypatch.delitem(transport.agreed, "hosts")
+    ours = run("callback", {"error_feedback": True}, options, sgd=0.05)
+    assert 1e-7 < relative_error(ours.weights, flat.weights) < 1e-3
+    assert ours.watch.loss == pytest.approx(flat.watch.loss, rel=1e-4)
+    assert RANK or "to the owners between 2 hosts" in capsys.readouterr().out
 
 
 @numba
