@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import gc
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -136,6 +137,7 @@ def main() -> None:
     for seed in range(options.seeds):
         order = np.resize(np.random.default_rng(seed).permutation(len(samples)), shape)
         for config, by_seed in curves.items():
+            gc.collect()  # The last model, which a large one has no room beside.
             paddle.seed(seed)
             by_seed.append(train(make_model(), config, samples[order], held_out, rate))
             if dist.get_rank() == 0:

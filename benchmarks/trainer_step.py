@@ -7,25 +7,26 @@ import sys
 import tempfile
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 from links import Link, add_link_options, run_on_hosts
 from rich.console import Console
 from rich.table import Table
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from demo import EXAMPLE, Result, summarize
+from demo import EXAMPLE, Result, read_report, summarize
 
 MOSTLY_SYNC = "--layers 2 --width 512 --tokens 64 --per_device_train_batch_size 1"
 
 
-def train(qcomm: str, options: argparse.Namespace) -> Result:
+def reported(qcomm: str, steps: int, ranks: int, link: Link) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.jsonl")
         command = [str(EXAMPLE), *MOSTLY_SYNC.split(), "--device", "cpu", "--qcomm", qcomm]
-        command += ["--max_steps", str(options.steps), "--learning_rate", "1e-4"]
+        command += ["--max_steps", str(steps), "--learning_rate", "1e-4"]
         command += ["--output_dir", folder, "--report", str(report)]
-        run_on_hosts(command, options.ranks, Link(options.rate, options.burst))
-        return summarize(report)
+        run_on_hosts(command, ranks, link)
+        return read_report(report)
 
 
 def main() -> None:
@@ -37,9 +38,10 @@ def main() -> None:
     add_link_options(parser)
     options = parser.parse_args()
     runs: dict[str, list[Result]] = {qcomm: [] for qcomm in ["off", *options.codecs]}
+    link = Link(options.rate, options.burst)
     for _ in range(options.rounds):
         for qcomm, results in runs.items():
-            results.append(train(qcomm, options))
+            results.append(summarize(reported(qcomm, options.steps, options.ranks, link)))
     medians = {qcomm: Result(*map(median, zip(*results))) for qcomm, results in runs.items()}
     stock = medians["off"]
     title = f"Trainer step on {options.ranks} ranks at {options.rate}"

@@ -39,8 +39,8 @@ def read_report(report: Path) -> list[dict[str, Any]]:
     return [json.loads(line) for line in report.read_text().split("\n")[:-1]]
 
 
-def summarize(report: Path) -> Result:
-    *steps, evaluation = read_report(report)
+def summarize(records: list[dict[str, Any]]) -> Result:
+    *steps, evaluation = records
     per_step = [
         median(after[key] - before[key] for before, after in zip(steps, steps[1:]))
         for key in ("bytes", "clock")
@@ -72,7 +72,7 @@ def train(qcomm: str, steps: int, folder: Path, progress: Progress) -> Result:
     for line in lines:
         if "[qcomm]" in line:
             progress.console.out(line[line.index("[qcomm]") :], highlight=False)
-    return summarize(report)
+    return summarize(read_report(report))
 
 
 def main() -> None:

@@ -103,10 +103,11 @@ def split(ids: list[int], tokens: int) -> tuple[Samples, Samples]:
 
 
 class Report(TrainerCallback):
-    """Records the clock and this machine's network counter, which know nothing of qcomm."""
+    """Records the clock and this machine's network counter, and the logged time in sync."""
 
     def __init__(self, path: str) -> None:
         self.path = path
+        self.sync_ms: list[float] = []
 
     def write(self, state: Any, **record: float) -> None:
         if state.is_world_process_zero:
@@ -116,8 +117,13 @@ class Report(TrainerCallback):
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self.write(state, clock=time.perf_counter(), bytes=psutil.net_io_counters().bytes_sent)
 
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if "loss" in kwargs["logs"]:
+            self.sync_ms.append(kwargs["logs"].get("qcomm/sync_ms", 0))
+
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.write(state, loss=kwargs["metrics"]["eval_loss"])
+        sync_ms = sum(self.sync_ms) / max(1, len(self.sync_ms))
+        self.write(state, loss=kwargs["metrics"]["eval_loss"], sync_ms=sync_ms)
 
 
 def main() -> None:

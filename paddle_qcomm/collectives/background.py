@@ -37,7 +37,7 @@ class Background:
         made, self._taken = parent.agreed.setdefault("background", ({}, set()))
         (self._number,) = largest([max(self._taken, default=0) + 1], parent)
         if self._number not in made:
-            made[self._number] = subgroup(parent, range(parent.size))
+            made[self._number] = subgroup(parent, range(parent.size), inline=not parent.blocks)
         self._taken.add(self._number)
         self.transport: Transport = made[self._number]
         self._stream: Any = None if parent.blocks else paddle.device.Stream()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,13 @@ def gather_json(value: Any, transport: Transport) -> list[Any]:
     gathered, task = transport.all_gather(mine)
     task.wait()
     return [json.loads(row.tobytes()) for row in tensors.to_host(gathered).reshape(-1, size)]
+
+
+def same_on_all_ranks(values: Iterable[Tensor], transport: Transport) -> bool:
+    checksum = 0
+    for tensor in values:
+        checksum = zlib.crc32(tensors.to_host(tensor).tobytes(), checksum)
+    return len(set(gather_json(checksum, transport))) == 1
 
 
 def by_rank(statements: Sequence[str], ranks: Sequence[int]) -> str:

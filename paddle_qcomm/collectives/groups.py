@@ -32,7 +32,7 @@ def ranks_by_host(transport: Transport) -> list[list[int]]:
     return list(hosts.values())
 
 
-def subgroup(parent: Transport, members: Sequence[int]) -> Transport | None:
+def subgroup(parent: Transport, members: Sequence[int], inline: bool = False) -> Transport | None:
     """Every rank of `parent` calls it, with the ranks of its own new group. None for a lone rank.
 
     `dist.new_group` would need all ranks of the job, and hangs on Gloo, whose groups read each
@@ -58,5 +58,6 @@ def subgroup(parent: Transport, members: Sequence[int]) -> Transport | None:
         parent.backend, store, rank, len(ranks), name, None, number
     )
     made = Transport(Group(rank, number, ranks, pg=process_group, name=name))
+    made.is_inline = made.agreed["inline"] = inline or parent.is_inline
     gather_json(None, made)  # A CCL connects at its first call, which blocks the host.
     return made

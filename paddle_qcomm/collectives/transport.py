@@ -45,6 +45,9 @@ class Transport:
         """Whether a call returns only once the data has arrived."""
         self.agreed = _AGREED.setdefault(group, {})
         """What the group's ranks have settled together, and need not settle again."""
+        self.is_inline: bool = self.agreed.get("inline", False)
+        """Whether calls go on the current stream. The group's own stream is a blocking one, for
+        which every copy to or from the host would wait."""
 
     @classmethod
     def of(cls, group: Any = None) -> Transport | None:
@@ -57,14 +60,14 @@ class Transport:
             group = _get_global_group()
         return cls(group) if group.is_member() else None
 
-    def all_reduce(self, tensor: Tensor, op: Any, sync_op: bool = True) -> Any:
-        return dist.stream.all_reduce(tensor, op=op, group=self.group, sync_op=sync_op)
+    def all_reduce(self, tensor: Tensor, op: Any) -> None:
+        self._call(dist.stream.all_reduce, tensor, op=op)
 
     def reduce(self, tensor: Tensor, root: int, op: Any) -> None:
-        dist.stream.reduce(tensor, dst=self.group.ranks[root], op=op, group=self.group)
+        self._call(dist.stream.reduce, tensor, dst=self.group.ranks[root], op=op)
 
     def broadcast(self, tensor: Tensor, root: int = 0) -> None:
-        dist.stream.broadcast(tensor, src=self.group.ranks[root], group=self.group)
+        self._call(dist.stream.broadcast, tensor, src=self.group.ranks[root])
 
     def all_gather(self, part: Tensor) -> tuple[Tensor, Any]:
         """Start to gather a flat tensor from each rank. Returns the result and its task.
@@ -72,7 +75,7 @@ class Transport:
         Here and in `all_to_all`, the caller keeps both buffers until it has waited for the task.
         """
         whole = tensors.empty(part.shape[0] * self.size, part.dtype, part)
-        return whole, dist.stream.all_gather(whole, part, group=self.group, sync_op=False)
+        return whole, self._start(dist.stream.all_gather, whole, part)
 
     def all_to_all(self, outgoing: Tensor) -> tuple[Tensor, Any]:
         """Start to send the i-th shard to rank i. Returns the shards for this rank, and a task."""
@@ -133,6 +136,15 @@ class Transport:
 
         return self._first_that_works("reduce-scatter", ["native", "all-to-all"], works)
 
+    def _call(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        collective(*args, **kwargs, group=self.group, use_calc_stream=self.is_inline)
+
+    def _start(self, collective: Callable[..., Any], *args: Any) -> Any:
+        if not self.is_inline:
+            return collective(*args, group=self.group, sync_op=False)
+        self._call(collective, *args)
+        return Finished()
+
     def _first_that_works(
         self, name: str, ways: Sequence[str], works: Callable[[str], bool]
     ) -> str:
@@ -162,8 +174,7 @@ class Transport:
     def _all_to_all(self, way: str, outgoing: Tensor) -> tuple[Tensor, Any]:
         incoming = tensors.empty(outgoing.shape[0], outgoing.dtype, outgoing)
         if way == "native":
-            task = dist.stream.alltoall_single(incoming, outgoing, group=self.group, sync_op=False)
-            return incoming, task
+            return incoming, self._start(dist.stream.alltoall_single, incoming, outgoing)
         if way == "send and recv":
             sizes = [outgoing.shape[0] // self.size] * self.size
             self._swap_in_pairs(_cut(outgoing, sizes), _cut(incoming, sizes))
@@ -184,9 +195,7 @@ class Transport:
         incoming = tensors.empty(sum(sizes.received), outgoing.dtype, outgoing)
         if way == "native":
             splits = list(sizes.received), list(sizes.sent)
-            return incoming, dist.stream.alltoall_single(
-                incoming, outgoing, *splits, group=self.group, sync_op=False
-            )
+            return incoming, self._start(dist.stream.alltoall_single, incoming, outgoing, *splits)
         self._swap_in_pairs(_cut(outgoing, sizes.sent), _cut(incoming, sizes.received))
         return incoming, Finished()
 
@@ -215,14 +224,17 @@ class Transport:
         for turn in range(seats - 1):
             if (peer := round_robin_peer(self.rank, seats, turn)) == self.size:
                 continue
-            calls = [(process_group.send, outgoing), (process_group.recv, incoming)]
-            for call, shards in calls if self.rank < peer else reversed(calls):
-                call(shards[peer], peer, True)
+            calls = [("send", outgoing), ("recv", incoming)]
+            for name, shards in calls if self.rank < peer else reversed(calls):
+                if self.is_inline:
+                    getattr(process_group, f"{name}_on_calc_stream")(shards[peer], peer)
+                else:
+                    getattr(process_group, name)(shards[peer], peer, True)
 
     def _reduce_scatter(self, way: str, outgoing: Tensor, op: Any) -> Tensor:
         if way == "native":
             shard = tensors.empty(outgoing.shape[0] // self.size, outgoing.dtype, outgoing)
-            dist.stream.reduce_scatter(shard, outgoing, op=op, group=self.group)
+            self._call(dist.stream.reduce_scatter, shard, outgoing, op=op)
             return shard
         incoming, task = self.all_to_all(outgoing)
         task.wait()

@@ -16,6 +16,7 @@ from paddle.distributed import ReduceOp
 
 from ..codecs import tensors
 from ..collectives.background import Background, why_no_background
+from ..collectives.flags import same_on_all_ranks
 from ..collectives.quantized import ring_bytes
 from ..collectives.transport import Transport
 from ..config import Config
@@ -63,14 +64,38 @@ class OuterLoop:
             for one in parameters
         )
         self._stock_bytes = ring_bytes(gradients, world.size)
-        self.steps = 0
+        self._world, self._meter = world, ErrorMeter(False)
+        self.start_anew()
+
+    def start_anew(self) -> None:
+        self.steps, self._is_agreed = 0, False
         self._flight: _Flight | None = None
         self._moved: set[str] = set()
         """The weights that may differ between ranks."""
-        self._meter = ErrorMeter(False)
-        with tensors.plain_ops():
-            self._anchors = {one.name: self._stored(replica.weights(one)) for one in parameters}
         self._momenta: dict[str, Tensor] = {}
+        with self._working():
+            if self._background:
+                self._background.join()
+            self._anchors = {
+                name: self._stored(self._replica.weights(one))
+                for name, one in self._by_name.items()
+            }
+
+    def before_update(self) -> None:
+        """Only now is it sure that the user has loaded all weights and state."""
+        if self._is_agreed:
+            return
+        if not self.steps:
+            self.start_anew()
+        position = paddle.full([1], self.steps, "int32")
+        if not same_on_all_ranks([position, *self._anchors.values()], self._world):
+            warnings.warn("DiLoCo starts anew, from the first rank's weights", stacklevel=3)
+            with tensors.plain_ops():
+                for parameter in self._by_name.values():
+                    self._world.broadcast(weights := self._replica.weights(parameter))
+                    self._replica.set_weights(parameter, weights)
+            self.start_anew()
+        self._is_agreed = True
 
     def __str__(self) -> str:
         settings, islands = self._settings, len(self._islands.members)
@@ -159,7 +184,7 @@ class OuterLoop:
             self._replica.set_state_dict(state["replica"])
             self._anchors, self._momenta = loaded("anchors", True), loaded("momenta", True)
             flight = _Flight(state["due"], loaded("averages"), loaded("departures"))
-        self.steps, self._moved = state["steps"], set(state["moved"])
+        self.steps, self._moved, self._is_agreed = state["steps"], set(state["moved"]), False
         self._flight = flight if flight.averages else None
 
     @contextmanager

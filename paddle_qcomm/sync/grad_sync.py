@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import sys
 import warnings
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -18,7 +17,7 @@ from paddle.distributed import ReduceOp
 from ..codecs import tensors
 from ..collectives.background import Background, why_no_background
 from ..collectives.exact import exact_broadcast
-from ..collectives.flags import gather_json, largest
+from ..collectives.flags import largest, same_on_all_ranks
 from ..collectives.patching import swapped
 from ..collectives.transport import Transport
 from ..config import ConfigLike
@@ -77,6 +76,7 @@ class GradSync:
         self.config = config = agree_on_setup(model, config, world)
         self._parameters = shared_parameters(model)
         self._trainable = [one for one in self._parameters if not one.tensor.stop_gradient]
+        self._frozen = [one for one in self._parameters if one.tensor.stop_gradient]
         if config.diloco and optimizer is None:
             raise TypeError(
                 "with `diloco`, pass the optimizer: GradSync(model, config, optimizer=)"
@@ -137,8 +137,10 @@ class GradSync:
         if self._accumulating:
             return
         self._waits += 1
-        if self._outer and not self._outer.steps and self._waits > _WAITS_WITHOUT_A_STEP:
-            raise RuntimeError("with `diloco`, call sync.step() after each optimizer step")
+        if self._outer:
+            if not self._outer.steps and self._waits > _WAITS_WITHOUT_A_STEP:
+                raise RuntimeError("with `diloco`, call sync.step() after each optimizer step")
+            self._outer.before_update()
         with tensors.plain_ops():
             if self._transport is None:
                 for maximum in self._maxima.values():
@@ -151,7 +153,10 @@ class GradSync:
             for parameter in used:
                 if self._use_of(parameter) == _SPARSE:
                     make_dense(parameter.tensor)
-            if not is_new and _same_on_all_ranks(used, self._transport):
+            # Tells a repeated `wait()` from gradients that were changed without a backward pass.
+            if not is_new and same_on_all_ranks(
+                map(Parameter.dense_gradient, used), self._transport
+            ):
                 return
             for parameter in used:
                 if parameter.name in self._maxima:
@@ -165,7 +170,7 @@ class GradSync:
         """With `diloco`, call it after each optimizer step, also a skipped one."""
         if self._outer is None:
             return
-        if sum(not one.tensor.stop_gradient for one in self._parameters) > len(self._trainable):
+        if not all(one.tensor.stop_gradient for one in self._frozen):
             raise RuntimeError(
                 "a weight was unfrozen, and DiLoCo has no anchor for it. Call finish() and close() "
                 "before you unfreeze it, and then make a new GradSync."
@@ -193,6 +198,7 @@ class GradSync:
             except (KeyError, TypeError, AttributeError, AssertionError) as error:
                 raise ValueError(f"DiLoCo's state does not fit this job: {error!r}") from error
         elif self._outer:
+            self._outer.start_anew()
             warnings.warn("DiLoCo starts anew, from the present weights", stacklevel=2)
 
     def close(self) -> None:
@@ -257,8 +263,9 @@ class GradSync:
 
     def _on_gradient(self, early: Parameter | None, gradient: Tensor) -> None:
         self._ran_backward = True
-        if self._overlap and early and not self._accumulating:
-            self._overlap.before_contribution(early, not self._compressor.is_trying)
+        if self._overlap and early:
+            may_send = not self._compressor.is_trying
+            self._overlap.before_contribution(early, not self._accumulating, may_send)
 
     def _send(self, number: int, bucket: Sequence[Parameter], gradients: Sequence[Tensor]) -> None:
         assert self._background is not None
@@ -324,6 +331,8 @@ class GradSync:
         finally:
             self._background.join()
             self._overlap.end_loans()
+        if cleared := self._overlap.cleared:  # What they left behind may not even be finite.
+            self._compressor.feedback.keep(lambda key, _: key not in cleared)
         self._overlap.learn({one.name for one in used})
         # By bucket in the first step too, so that a resumed run gives the same bits.
         for number, bucket in enumerate(self._overlap.buckets):
@@ -332,11 +341,3 @@ class GradSync:
                 done.update(one.name for one in left)
         self._background.join()
         return [one for one in used if one.name not in done]
-
-
-def _same_on_all_ranks(used: list[Parameter], transport: Transport) -> bool:
-    """Tells a repeated `wait()` from gradients that were changed without a backward pass."""
-    checksum = 0
-    for parameter in used:
-        checksum = zlib.crc32(parameter.dense_gradient().numpy().tobytes(), checksum)
-    return len(set(gather_json(checksum, transport))) == 1

@@ -19,7 +19,7 @@ from paddle import Tensor
 from ..codecs import tensors
 from ..config import Config
 from .gradients import Parameter, in_buckets
-from .loans import Loan
+from .loans import Loan, lend
 
 _BUCKETS = 8
 """A small model gets this many, since the last one cannot be hidden."""
@@ -38,6 +38,7 @@ class _Seen(NamedTuple):
     is_late: int
     is_lent: int
     was_cleared: int
+    was_changed_on_loan: int
 
 
 def bucket_values(parameters: Sequence[Parameter], config: Config) -> int:
@@ -65,10 +66,13 @@ class Overlap:
         self._held: list[Sequence[Tensor]] = []
         self._started = self._turn = 0
 
-    def before_contribution(self, parameter: Parameter, may_send: bool) -> None:
+    def before_contribution(self, parameter: Parameter, counts: bool, may_send: bool) -> None:
         """Paddle's removable hook runs before the sum, so it shows that the previous one is in."""
-        self.note_arrival(may_send)
-        self._arriving = parameter
+        if counts:
+            self.note_arrival(may_send)
+            self._arriving = parameter
+        if parameter.name in self._loans:
+            self._loans[parameter.name].remove_marker()
 
     def note_arrival(self, may_send: bool) -> None:
         parameter, self._arriving = self._arriving, None
@@ -81,7 +85,7 @@ class Overlap:
         while may_send and self._started < len(self.buckets) and self._next_is_ready():
             bucket = self.buckets[self._started]
             with tensors.plain_ops():
-                self._loans.update((one.name, Loan(one)) for one in bucket)
+                self._loans.update((one.name, lend(one)) for one in bucket)
             self._start([self._loans[one.name].gradient for one in bucket])
 
     def is_lent(self, parameter: Parameter) -> bool:
@@ -89,6 +93,8 @@ class Overlap:
 
     def report(self) -> list[int]:
         """What `catch_up` needs the largest of, over the ranks."""
+        for loan in self._loans.values():
+            loan.remove_marker()
         return [self._started, *(fact for one in self._parameters for fact in self._seen(one))]
 
     def catch_up(self, report: Sequence[int]) -> set[str]:
@@ -102,6 +108,11 @@ class Overlap:
             self._start([self._stand_in(one) for one in bucket])
         sent = [one.name for bucket in self.buckets[: report[0]] for one in bucket]
         for name in sent:
+            if self._agreed[name].was_changed_on_loan:
+                raise RuntimeError(
+                    f"the gradient of {name} was changed while qcomm averaged it. Change it "
+                    "after wait(), or set `overlap: false`."
+                )
             if self._agreed[name].was_cleared and self._agreed[name].is_lent:
                 raise RuntimeError(
                     f"only some ranks cleared the gradient of {name} while qcomm averaged it. "
@@ -109,6 +120,10 @@ class Overlap:
                 )
         spoiled = {name for name, one in self._agreed.items() if one.is_late or one.was_cleared}
         return set(sent) - spoiled
+
+    @property
+    def cleared(self) -> set[str]:
+        return {name for name, seen in self._agreed.items() if seen.was_cleared}
 
     def learn(self, dense: set[str]) -> None:
         """Plan the buckets, from this step on. `dense` names the gradients that some rank has."""
@@ -166,6 +181,7 @@ class Overlap:
             is_late=loan is not None and loan.late is not None,
             is_lent=self.is_lent(parameter),
             was_cleared=loan is not None and loan.was_cleared,
+            was_changed_on_loan=loan is not None and loan.was_changed,
         )
 
 

@@ -22,11 +22,13 @@ class Replica:
     def weights(self, parameter: Parameter) -> Tensor:
         """An fp32 copy, of the master weights where the optimizer has some."""
         master = self._master(parameter)
-        return tensors.copy_of((parameter.tensor if master is None else master).astype("float32"))
+        if master is not None:  # An optimizer may keep them on the host.
+            return tensors.copy_of(master._copy_to(parameter.tensor.place, True))
+        return tensors.copy_of(parameter.tensor.astype("float32"))
 
     def set_weights(self, parameter: Parameter, values: Tensor) -> None:
         if (master := self._master(parameter)) is not None:
-            paddle.assign(values, master)
+            master.copy_(values._copy_to(master.place, True), True)
         paddle.assign(values.astype(parameter.tensor.dtype), parameter.tensor.detach())
 
     def clear_non_finite_moments(self) -> None:
@@ -36,8 +38,9 @@ class Replica:
                 value.zero_()
 
     def state_dict(self) -> dict[str, Any]:
+        names = {one.tensor.name: f"{one.name}|" for one in self._parameters}
         moments = {
-            key: tensors.on_host(value) if isinstance(value, Tensor) else value
+            _renamed(key, names): tensors.on_host(value) if isinstance(value, Tensor) else value
             for key, value in self._optimizer.state_dict().items()
             if key != _MASTERS
         }
@@ -49,9 +52,11 @@ class Replica:
         }
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._optimizer.set_state_dict(
-            {key: _loadable(value) for key, value in state["optimizer"].items()}
-        )
+        names, moments = {one.name: one.tensor.name for one in self._parameters}, {}
+        for key, value in state["optimizer"].items():
+            name, bar, suffix = key.rpartition("|")
+            moments[names[name] + suffix if bar else key] = _as_tensor(value)
+        self._optimizer.set_state_dict(moments)
         for parameter in self._parameters:
             if parameter.name in state["masters"] and parameter.tensor.dtype != paddle.float32:
                 self._optimizer._create_master_weight(parameter.tensor)
@@ -65,6 +70,16 @@ class Replica:
         return getattr(self._optimizer, "_master_weights", {}).get(parameter.tensor.name)
 
 
-def _loadable(value: Any) -> Any:
-    is_bf16 = isinstance(value, np.ndarray) and value.dtype.name == "bfloat16"
-    return value.view(np.uint16) if is_bf16 else value
+def _renamed(key: str, names: Mapping[str, str]) -> str:
+    """Paddle's keys start with a generated name, which another run may give to another weight."""
+    prefix = key
+    while prefix := prefix.rpartition("_")[0]:
+        if prefix in names:
+            return names[prefix] + key[len(prefix) :]
+    return key
+
+
+def _as_tensor(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    return tensors.to_device(value.view(np.uint16) if value.dtype.name == "bfloat16" else value)

@@ -38,11 +38,8 @@ class Checkpoints:
         file = self._file_in(folder)
         remedy = " Without that file, its rank starts with no error feedback and no statistics."
         with self._on_all_ranks("resume", file, remedy):
-            state = unpack(file.read_bytes(), "numpy") if file.exists() else {}
-        if self._compressor.config.diloco and not all_ranks("diloco" in state):
-            state.pop("diloco", None)  # Ranks would differ in their anchors.
-        with self._on_all_ranks("resume", file, remedy):
             if file.exists():
+                state = unpack(file.read_bytes(), "numpy")
                 self._mode.set_state_dict(state)
                 changes = self._changes_since(state.get("config", {}))
             else:

@@ -49,6 +49,8 @@ class Mode(Protocol):
     compressor: Compressor
     steps_between_measurements: int
 
+    def begin_step(self) -> None: ...
+
     def before_update(self) -> None: ...
 
     def after_update(self) -> None: ...
@@ -107,7 +109,7 @@ class Replicated:
         if trainer.args.world_size > 1:
             ours = [parameter.tensor for parameter in self._sync._parameters]
             undo.enter_context(redirect_data_all_reduce(group, ours, on_manual_all_reduce))
-        self._micro_batches = self._backward_calls = 0
+        self._micro_batches = 0
         self._has_synced = False
         if self._sync._overlap:
             stock, accumulation = trainer.training_step, trainer.args.gradient_accumulation_steps
@@ -117,10 +119,14 @@ class Replicated:
     def __str__(self) -> str:
         return str(self._sync)
 
+    def begin_step(self) -> None:
+        # Also after an epoch's leftover micro-batches, which the Trainer does not count.
+        self._micro_batches = 0
+
     def before_update(self) -> None:
         if not self._has_synced:
             self._wait()
-        self._micro_batches, self._has_synced = 0, False
+        self._has_synced = False
         self._position = getattr(self._schedule, "last_epoch", -1)
 
     def after_update(self) -> None:
@@ -139,29 +145,13 @@ class Replicated:
         self._sync.set_state_dict(state)
 
     def _micro_batch(self, stock: Callable[..., Any], last: int, *args: Any, **kwargs: Any) -> Any:
-        """The last one returns with averaged gradients, as the stock Trainer's does."""
         self._micro_batches += 1
-        if self._micro_batches < last:
+        if self._micro_batches != last:
+            self._has_synced = False
             with self._sync.no_sync():
                 return stock(*args, **kwargs)
-        stock_backward, calls, depth = paddle.Tensor.backward, 0, 0
-
-        # A subclass may look at the gradients before its training_step returns.
-        def backward(*args: Any, **kwargs: Any) -> None:
-            nonlocal calls, depth
-            depth, self._has_synced = depth + 1, False
-            stock_backward(*args, **kwargs)
-            depth -= 1
-            calls += not depth
-            if not depth and calls == self._backward_calls and self._sync.overlaps:
-                self._wait()
-
-        self._has_synced = False
-        with swapped(paddle.Tensor, "backward", backward):
-            loss = stock(*args, **kwargs)
-        self._backward_calls = calls
-        if not self._has_synced:
-            self._wait()
+        loss = stock(*args, **kwargs)
+        self._wait()  # Now, since the Trainer may scale gradients before on_optimizer_begin.
         return loss
 
     def _wait(self) -> None:
@@ -205,6 +195,9 @@ class Sharded:
 
     def __str__(self) -> str:
         return str(self._sync)
+
+    def begin_step(self) -> None:
+        pass
 
     def before_update(self) -> None:
         self._sync.agree_on_maxima()

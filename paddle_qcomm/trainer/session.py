@@ -53,6 +53,7 @@ class Session:
 
     def begin_step(self, step: int) -> None:
         """Optimizer steps count from 1."""
+        self._mode.begin_step()
         if step == self._begun:
             return
         self._begun = step
@@ -96,7 +97,8 @@ class Session:
         }
         if self._compressor.config.diloco:  # Most intervals send nothing.
             logs["qcomm/ratio"] = round(self._stats.ratio, 3)
-            return logs if self._stats.bytes_sent else {}
+            if not self._stats.error:
+                del logs["qcomm/error"]
         if self._compressor.choice and recent.ratio > 1 and not recent.error:
             del logs["qcomm/error"]  # Measuring it would spoil the times of `auto`'s trial.
         return logs

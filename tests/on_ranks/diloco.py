@@ -33,8 +33,7 @@ class Job:
     """The loss pulls the weights towards a target that changes with the rank and the step."""
 
     def __init__(self, config, shapes=SHAPES, adam=False, dtype="float32", **options):
-        with paddle.utils.unique_name.guard():
-            self.model = Weights(shapes, dtype)
+        self.model = Weights(shapes, dtype)
         weights, self.steps = self.model.parameters(), 0
         kind = paddle.optimizer.Adam if adam else paddle.optimizer.SGD
         self.optimizer = kind(0.1, parameters=weights)
@@ -46,8 +45,7 @@ class Job:
                 target = paddle.to_tensor(draws(RANK, weight.shape, self.steps))
                 (((weight - target) ** 2).sum() * (spoil / 2)).backward()
             self.sync.wait()
-            with paddle.utils.unique_name.guard():
-                self.optimizer.step()
+            self.optimizer.step()
             self.optimizer.clear_grad()
             self.sync.step()
             self.steps += 1
@@ -141,6 +139,14 @@ def test_a_resume_is_bit_identical(fragments, stop):
     assert ends[0] == ends[1] and resumed.sync.stats.bytes_sent == unbroken.sync.stats.bytes_sent
 
 
+def test_weights_that_are_loaded_late_or_differ_become_one_anchor():
+    job = Job(diloco())
+    job.model.big.set_value(np.full(SHAPES["big"], 10.0 + RANK, np.float32))
+    with pytest.warns(UserWarning, match="starts anew, from the first rank's weights"):
+        job.run(4, spoil=0)
+    assert (job.end().model.big == 10).all()
+
+
 def test_the_golden_state():
     job = Job(diloco("int4", fragments=2), {"first": (200,), "second": (200,)}, adam=True)
     state = qcomm.unpack(GOLDEN.read_bytes(), "numpy")
@@ -208,5 +214,11 @@ def test_mistakes_in_the_loop_are_named():
     with pytest.raises(RuntimeError, match=r"call sync\.step\(\) after each optimizer step"):
         for _ in range(4):
             sync.wait()
+    model = Weights()
+    model.big.stop_gradient = True
+    sync = qcomm.GradSync(model, diloco(), optimizer=paddle.optimizer.SGD(1.0, model.parameters()))
+    model.big.stop_gradient, model.odd.stop_gradient = False, True
+    with pytest.raises(RuntimeError, match="has no anchor for it"):
+        sync.step()
     with pytest.warns(UserWarning, match=r"finish\(\) was not called"):
         Job(diloco()).run(1).sync.close()

@@ -193,6 +193,33 @@ def test_a_further_backward_pass_adds_and_a_cleared_one_is_dropped(master):
     sync.close()
 
 
+@pytest.mark.parametrize("clear", ["zero_grad", "none", "master"])
+def test_a_discarded_batch_leaves_nothing_behind(clear):
+    model, sync = after_a_step({**EACH_LAYER_A_BUCKET, "codec": "int4"}, clear == "master")
+    hook = model.layers[3].register_forward_post_hook(lambda layer, given, made: made * np.nan)
+    model.backward(RANK, 1)
+    hook.remove()
+    for weight in model.parameters() * (clear != "zero_grad"):
+        setattr(weight, "main_grad" if clear == "master" else "grad", None)
+    if clear == "zero_grad":
+        model.zero_grad()
+    model.backward(RANK, 2)
+    sync.wait()
+    assert_averaged(model, lambda rank: [(2, STRAIGHT)], 0.25)
+    sync.close()
+
+
+def test_a_change_to_a_gradient_on_its_way_is_refused_on_all():
+    model, sync = after_a_step()
+    model.backward(RANK, 1)
+    if RANK == 1:
+        with paddle.no_grad():
+            model.layers[3].weight.grad.scale_(2)
+    with pytest.raises(RuntimeError, match="weight was changed while qcomm averaged it"):
+        sync.wait()
+    sync.close()
+
+
 def test_a_clear_on_one_rank_is_refused_on_all():
     model, sync = after_a_step()
     model.backward(RANK, 1)
@@ -261,13 +288,13 @@ def test_an_error_in_the_background_reaches_wait_and_no_thread_stays(monkeypatch
         sync.wait()
     sync.close()
     assert threading.active_count() == threads
-    assert all(one is not None for one in model.gradients())
+    assert all(one.shape[0] == WIDTH for one in model.gradients())
 
 
 def test_turned_off_or_impossible():
     model, sync = after_a_step({**EXACT, "overlap": False})
     model.backward(RANK, 1)
-    assert "overlap" not in str(sync) and all(one is not None for one in model.gradients())
+    assert "overlap" not in str(sync) and all(one.shape[0] == WIDTH for one in model.gradients())
     paddle.set_flags({"FLAGS_use_stride_kernel": False})
     try:
         line = str(qcomm.GradSync(Chain(), {**EACH_LAYER_A_BUCKET, "codec": "adaptive"}))

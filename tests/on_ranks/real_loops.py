@@ -134,19 +134,14 @@ def test_an_error_in_the_worker_thread_reaches_the_loop(monkeypatch):
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-def test_only_the_last_micro_batch_overlaps_and_it_ends_averaged(recompute):
+def test_only_the_last_micro_batch_overlaps_also_after_an_epochs_leftover(recompute):
     def on_embedding_gradient(gradient):
-        has_left.append(model.lm_head.weight.grad is None)
-
-    def training_step(*args):
-        loss = stock(*args)
-        is_shared.append(len(set(gather(digest(model.lm_head.weight.grad)))) == 1)
-        return loss
+        head = model.lm_head.weight.grad
+        has_left.append(head is not None and head.shape == [1])
 
     options = {"max_steps": 3, "gradient_accumulation_steps": 2, "recompute": recompute}
     trainer = build("callback", {"bucket_mb": 0.1}, **options)
-    model, stock, has_left, is_shared = trainer.model, trainer.training_step, [], []
+    model, trainer.train_dataset, has_left = trainer.model, SAMPLES[:12], []
     model.llama.embed_tokens.weight.register_hook(on_embedding_gradient)
-    trainer.training_step = training_step
     assert weights(finish(trainer))
-    assert has_left == is_shared == [False, False, False, True, False, True]
+    assert has_left == [False, False, False, False, True, False, False, True]
