@@ -29,12 +29,6 @@ To bit_cast(From value) {
 inline unsigned __float_as_uint(float value) { return bit_cast<unsigned>(value); }
 inline float __uint_as_float(unsigned bits) { return bit_cast<float>(bits); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
-inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
-  unsigned long long bytes = (unsigned long long)high << 32 | low;
-  unsigned word = 0;
-  for (int at = 0; at < 4; at++) word |= (bytes >> 8 * (choices >> 4 * at & 7) & 0xff) << 8 * at;
-  return word;
-}
 inline unsigned short to_fp16(float value) { return bit_cast<unsigned short>(_Float16(value)); }
 inline float from_fp16(unsigned short half) { return bit_cast<_Float16>(half); }
 

@@ -45,15 +45,7 @@ struct Words {
   template <class Function>
   INLINE void set_codes(bool finite, Function code_of) {
     EACH(i, WORDS) words[i] = 0;
-    if constexpr (BITS <= 8) {
-      EACH(run, 4) {
-        int i = 4 * run;
-        u32 bytes = low_bytes(code_of(i), code_of(i + 1), code_of(i + 2), code_of(i + 3));
-        words[word_of(i)] |= (bytes & MASK * 0x01010101u) << shift_of(i);
-      }
-    } else {
-      EACH(i, HELD) words[word_of(i)] |= (u32(code_of(i)) & MASK) << shift_of(i);
-    }
+    EACH(i, HELD) words[word_of(i)] |= (u32(code_of(i)) & MASK) << shift_of(i);
     EACH(i, WORDS) words[i] = finite ? words[i] : 0;
   }
   static constexpr u32 MASK = 0xffffffffu >> (32 - BITS);
@@ -177,8 +169,9 @@ struct Int8 : Words<1, 4> {
   }
   INLINE Tile values(float weight) const {
     float step = header[0] * weight;
+    // Through the bits, since GPUs convert integers to floats at a fraction of their usual rate.
     return tile_of([&](int i) {
-      return (rounder_plus(words[i / 4] ^ 0x80808080u, i % 4) - (ROUNDER + 128.0f)) * step;
+      return (float_of(bits_of(ROUNDER) | (code(i) ^ 0x80)) - (ROUNDER + 128.0f)) * step;
     });
   }
 };
@@ -194,8 +187,7 @@ struct Int4 : Words<1, 2> {
   INLINE Tile values(float weight) const {
     float step = header[0] * weight;
     return tile_of([&](int i) {
-      u32 nibbles = words[word_of(i)] >> i / 8 * 4 & 0x0f0f0f0fu;
-      return (rounder_plus(nibbles, i % 4) - ROUNDER - 7.5f) * step;
+      return (float_of(bits_of(ROUNDER) | code(i)) - ROUNDER - 7.5f) * step;
     });
   }
 };

@@ -28,74 +28,70 @@ struct alignas(4 * sizeof(T)) Run {
 };
 
 // The tile that this thread works on. A spare thread repeats the last one, and stores nothing.
-// Tiles are counted in 32 bits, since on 16-bit tensors instructions are the limit, not memory.
 struct Work {
   Task task;
-  u8* corner;
-  u32 number;
-  int columns;
+  i64 row, left, number;
   bool is_spare;
 
   INLINE Work(const Launch& launch) {
-    int found = 0, last = int(launch.count) - 1;
-    EACH(halving, 6) {
-      int next = min(found + (32 >> halving), last);
-      if (u32(launch.tasks[next].first_block) <= blockIdx.x) found = next;
+    int found = 0;
+    for (int step = 32; step; step /= 2) {
+      int next = found + step;
+      if (next < launch.count && launch.tasks[next].first_block <= i64(blockIdx.x)) found = next;
     }
     task = launch.tasks[found];
-    u32 rows = task.rows, per_row = (task.width + TILE - 1) / TILE, tiles = rows * per_row;
-    u32 index = (blockIdx.x - u32(task.first_block)) * TILES_PER_BLOCK + threadIdx.x / LANES;
+    i64 per_row = (task.width + TILE - 1) / TILE, tiles = task.rows * per_row;
+    i64 index = (i64(blockIdx.x) - task.first_block) * TILES_PER_BLOCK + threadIdx.x / LANES;
     is_spare = index >= tiles;
-    index = min(index, tiles - 1);
-    u32 across = number = index;
-    i64 offset = 0;
-    if (rows > 1) {
-      bool is_transposed = task.row_step < task.column_step;  // Neighbors then share cache lines.
-      u32 row = is_transposed ? index % rows : index / per_row;
-      across = is_transposed ? index / rows : index % per_row;
-      number = row * per_row + across;
-      offset = row * task.row_step;
+    index = is_spare ? tiles - 1 : index;
+    if (task.rows == 1) {
+      row = 0, left = index * TILE;
+    } else if (task.row_step < task.column_step) {  // Transposed: neighbors share cache lines.
+      row = index % task.rows, left = index / task.rows * TILE;
+    } else {
+      row = index / per_row, left = index % per_row * TILE;
     }
-    corner = task.address + offset + across * (TILE * task.column_step);
-    columns = across + 1 < per_row ? TILE : int(u32(task.width) - across * TILE);
+    number = row * per_row + left / TILE;
   }
 
   template <class Format>
   INLINE Place place(u8* payload) const {
-    if (Format::BYTES) return {payload + i64(number) * Format::BYTES, Format::BYTES};
+    if (Format::BYTES) return {payload + number * Format::BYTES, Format::BYTES};
     const i64* starts = task.layout;
     return {payload + (starts[number] - starts[0]), int(starts[number + 1] - starts[number])};
   }
 
   template <class T>
   INLINE T* value(int held) const {
-    return reinterpret_cast<T*>(corner + position(held) * task.column_step);
+    i64 column = left + position(held);
+    return reinterpret_cast<T*>(task.address + row * task.row_step + column * task.column_step);
   }
   template <class T>
   INLINE bool has_whole_runs() const {
-    bool is_aligned = i64(corner) % i64(sizeof(Run<T>)) == 0;
-    return is_aligned && task.column_step == i64(sizeof(T)) && columns == TILE;
+    bool is_aligned = i64(task.address + row * task.row_step) % i64(sizeof(Run<T>)) == 0;
+    return is_aligned && task.column_step == i64(sizeof(T)) && left + TILE <= task.width;
   }
 
   template <class T, class Convert>
   INLINE Tile read_as(Convert convert) const {
+    Run<T> runs[4];
     if (has_whole_runs<T>()) {
-      const Run<T>* first = reinterpret_cast<const Run<T>*>(corner) + lane();
-      Run<T> runs[4];
+      const Run<T>* first = reinterpret_cast<const Run<T>*>(value<T>(0));
       EACH(run, 4) runs[run] = first[run * LANES];
-      return tile_of([&](int i) { return convert(runs[i / 4].at[i % 4]); });
+    } else {
+      EACH(i, HELD) runs[i / 4].at[i % 4] = left + position(i) < task.width ? *value<T>(i) : T(0);
     }
-    return tile_of([&](int i) { return convert(position(i) < columns ? *value<T>(i) : T(0)); });
+    return tile_of([&](int i) { return convert(runs[i / 4].at[i % 4]); });
   }
   template <class T, class Convert>
   INLINE void write_as(const Tile& tile, Convert convert) const {
+    Run<T> runs[4];
+    EACH(i, HELD) runs[i / 4].at[i % 4] = convert(tile.at[i]);
     if (has_whole_runs<T>()) {
-      Run<T>* first = reinterpret_cast<Run<T>*>(corner) + lane();
-      Run<T> runs[4];
-      EACH(i, HELD) runs[i / 4].at[i % 4] = convert(tile.at[i]);
+      Run<T>* first = reinterpret_cast<Run<T>*>(value<T>(0));
       EACH(run, 4) first[run * LANES] = runs[run];
     } else {
-      EACH(i, HELD) if (position(i) < columns) *value<T>(i) = convert(tile.at[i]);
+      EACH(i, HELD) if (left + position(i) < task.width) *value<T>(i) = runs[i / 4].at[i % 4];
     }
   }
 
@@ -128,9 +124,8 @@ struct Work {
   template <class Format>
   INLINE Tile weighted_sum(const Launch& launch) const {
     Tile total = unpack<Format>(task.payload, float(launch.weight));
-    u8* payload = task.payload;
-    for (int left = int(launch.sources) - 1; left; left--) {
-      total = total + unpack<Format>(payload += launch.stride, float(launch.weight));
+    for (i64 source = 1; source < launch.sources; source++) {
+      total = total + unpack<Format>(task.payload + source * launch.stride, float(launch.weight));
     }
     return total;
   }

@@ -47,35 +47,8 @@ INLINE float at_most(float value, float ceiling) { return ceiling < value ? ceil
 INLINE u32 rounded(float value) { return bits_of(value + ROUNDER); }
 
 INLINE u16 to_bf16(float value) {
-#if __CUDA_ARCH__ >= 800
-  u16 half;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(half) : "f"(value));
-  return half;
-#else
   u32 bits = bits_of(value);
   return magnitude_bits(value) > INFINITY_BITS ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
-#endif
-}
-
-// The larger magnitude, or a NaN if either value is one.
-INLINE float larger_magnitude(float one, float other) {
-#if __CUDA_ARCH__ >= 800
-  float larger;
-  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(fabsf(one)), "f"(fabsf(other)));
-  return larger;
-#else
-  return float_of(max(magnitude_bits(one), magnitude_bits(other)));
-#endif
-}
-
-// The lowest byte of each, in one word.
-INLINE u32 low_bytes(u32 first, u32 second, u32 third, u32 fourth) {
-  return __byte_perm(__byte_perm(first, second, 0x40), __byte_perm(third, fourth, 0x40), 0x5410);
-}
-
-// ROUNDER plus a byte of the word. GPUs convert integers to floats at a fraction of this rate.
-INLINE float rounder_plus(u32 word, int byte) {
-  return float_of(__byte_perm(word, bits_of(ROUNDER), 0x7650 + byte));
 }
 
 INLINE float from_bf16(u16 half) { return float_of(u32(half) << 16); }
@@ -91,9 +64,8 @@ INLINE T from_partner(T value, int distance) {
 
 // The bits of the largest magnitude among `count` of each thread's values.
 INLINE u32 peak_of(const float* values, int count) {
-  float own = values[0];
-  EACH(i, count - 1) own = larger_magnitude(own, values[i + 1]);
-  u32 peak = bits_of(own);
+  u32 peak = 0;
+  EACH(i, count) peak = max(peak, magnitude_bits(values[i]));
   EACH(stage, 3) peak = max(peak, from_partner(peak, 1 << stage));
   return peak;
 }
@@ -144,11 +116,8 @@ INLINE void hadamard(Tile& tile) {
 }
 
 INLINE float rudin_shapiro(int held, float size) {
-  // The sign counts adjacent set bits in the position. Pairs that the lane has no part in are
-  // known when compiling, which leaves each thread four signs to work out, and not sixteen.
-  u32 of_lane = (held / 4 % 2 * 32 + lane() * 4 + (held & 2)) / 2;
-  float factor = float_of(bits_of(size) | u32(__popc(of_lane & of_lane >> 1)) << 31);
-  return (held % 4 == 3) != (held / 4 == 3) ? -factor : factor;
+  u32 index = position(held);
+  return float_of(bits_of(size) | u32(__popc(index & index >> 1)) << 31);
 }
 
 INLINE Tile rotate(Tile tile) {
