@@ -12,9 +12,11 @@ from rich.console import Console
 from rich.table import Table
 
 WIDTH, LAYERS = 1024, 24
+CASES = [(sleeps, recomputes) for sleeps in (False, True) for recomputes in (False, True)]
+"""A backward pass that sleeps leaves the cores to the sync, as one on an accelerator does."""
 
 
-def measure(recomputes: bool, repeats: int) -> dict[str, float]:
+def measure(sleeps: bool, recomputes: bool, repeats: int) -> dict[str, float]:
     import paddle
     import paddle.distributed as dist
     from paddle.distributed.fleet.utils import recompute
@@ -25,13 +27,15 @@ def measure(recomputes: bool, repeats: int) -> dict[str, float]:
         model = paddle.nn.LayerList(paddle.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS))
         return model, None if overlap is None else qcomm.GradSync(model, {"overlap": overlap})
 
-    def seconds(model: Any, sync: Any, rows: int) -> float:
-        values = paddle.randn([rows, WIDTH])
+    def seconds(model: Any, sync: Any, load: int) -> float:
+        values = paddle.randn([1 if sleeps else load, WIDTH])
         values.stop_gradient = False
         for layer in model:
             values = (
                 recompute(layer, values, preserve_rng_state=False) if recomputes else layer(values)
             )
+            if sleeps:
+                values.register_hook(lambda _: time.sleep(load * 1e-4))
         model.clear_gradients()
         dist.barrier()
         start = time.perf_counter()
@@ -41,18 +45,18 @@ def measure(recomputes: bool, repeats: int) -> dict[str, float]:
         dist.barrier()
         return time.perf_counter() - start
 
-    def medians(rows: int, repeats: int) -> dict[str, float]:
-        runs = [[seconds(*one, rows) for one in contenders.values()] for _ in range(1 + repeats)]
+    def medians(load: int, repeats: int) -> dict[str, float]:
+        runs = [[seconds(*one, load) for one in contenders.values()] for _ in range(1 + repeats)]
         return dict(zip(contenders, map(median, zip(*runs[1:]))))
 
     contenders = {"alone": contender(None), "after": contender(False), "during": contender(True)}
-    rows = 64
+    load = 32
     for _ in range(3):  # Until the backward pass is as long as the sync.
-        times = medians(rows, 2)
-        wanted = paddle.to_tensor([max(1, round(rows * (times["after"] / times["alone"] - 1)))])
+        times = medians(load, 2)
+        wanted = paddle.to_tensor([max(1, round(load * (times["after"] / times["alone"] - 1)))])
         dist.broadcast(wanted, 0)
-        rows = int(wanted)
-    return medians(rows, repeats)
+        load = int(wanted)
+    return medians(load, repeats)
 
 
 def main() -> None:
@@ -61,14 +65,14 @@ def main() -> None:
     add_link_options(parser)
     options = parser.parse_args()
     if is_a_rank():
-        report([measure(recomputes, options.repeats) for recomputes in (False, True)])
+        report([measure(*case, options.repeats) for case in CASES])
         return
-    columns = "Recompute", "Backward ms", "Sync ms", "Both, overlapped", "Sync hidden"
+    columns = "Sleeps", "Recompute", "Backward ms", "Sync ms", "Both, overlapped", "Sync hidden"
     table = Table(*columns, title=f"int8 on 2 ranks at {options.rate}")
-    for label, times in zip(["no", "yes"], results_of(2, Link(options.rate, options.burst))):
+    for case, times in zip(CASES, results_of(2, Link(options.rate, options.burst))):
         sync, hidden = times["after"] - times["alone"], times["after"] - times["during"]
         cells = [f"{one * 1e3:.0f}" for one in (times["alone"], sync, times["during"])]
-        table.add_row(label, *cells, f"{hidden / sync:.0%}")
+        table.add_row(*map(str, case), *cells, f"{hidden / sync:.0%}")
     Console().print(table)
 
 

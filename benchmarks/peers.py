@@ -62,11 +62,10 @@ def torch_trial(gradients: list[np.ndarray], hook: Any, state: Any = None) -> Tr
     """Only the hook is timed, on one bucket that holds all gradients."""
     import torch
 
-    class Model(torch.nn.ParameterList):
-        def forward(self) -> Any:
-            return sum((one * torch.from_numpy(by)).sum() for one, by in zip(self, gradients))
-
-    model, times = Model(torch.zeros(one.shape) for one in gradients), []
+    weights = torch.nn.ParameterList(torch.zeros(one.shape) for one in gradients)
+    model, times = torch.nn.ModuleList([weights]), []
+    factors = list(map(torch.from_numpy, gradients))
+    model.forward = lambda: sum((one * by).sum() for one, by in zip(weights, factors))
     wrapped = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1024)
 
     def timed_hook(state: Any, bucket: Any) -> Any:
@@ -81,7 +80,7 @@ def torch_trial(gradients: list[np.ndarray], hook: Any, state: Any = None) -> Tr
         times.clear()
         model.zero_grad()
         wrapped().backward()
-        return sum(times), np.concatenate([one.grad.numpy().ravel() for one in model])
+        return sum(times), np.concatenate([one.grad.numpy().ravel() for one in weights])
 
     return trial
 
