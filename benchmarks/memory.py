@@ -21,6 +21,7 @@ from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
 
 import paddle_qcomm as qcomm
+from paddle_qcomm.codecs import recycling
 from paddle_qcomm.paddlenlp import QCommCallback
 
 MIB = 2**20
@@ -74,6 +75,7 @@ def extra_buckets(values: int) -> float:
     )
     for parameter in model:
         parameter.grad = paddle.ones_like(parameter)
+    recycling._kept.clear()  # So that the payloads' buffers count.
     gc.collect()
     core = paddle.base.core
     before = core.host_memory_stat_current_value("Allocated", 0)

@@ -13,7 +13,7 @@ from rich.table import Table
 
 WIDTH, LAYERS = 1024, 24
 CASES = [(sleeps, recomputes) for sleeps in (False, True) for recomputes in (False, True)]
-"""A backward pass that sleeps leaves the cores to the sync, as one on an accelerator does."""
+"""Sleeping leaves the cores to the sync, as an accelerator does. Writing gradients still works."""
 
 
 def measure(sleeps: bool, recomputes: bool, repeats: int) -> dict[str, float]:
