@@ -99,19 +99,16 @@ class Replicated:
             optimizer=trainer.optimizer,
         )
         undo.callback(self._sync.close)
-        self.compressor, self._schedule, self._position = (
-            self._sync._reporter,
-            trainer.lr_scheduler,
-            0,
-        )
+        self.compressor, self._averager = self._sync._reporter, self._sync._averager
+        self._schedule, self._position = trainer.lr_scheduler, 0
         if self._sync.config.diloco and getattr(trainer.args, "use_expert_parallel", False):
             raise NotImplementedError("diloco cannot be used with experts that ranks share")
         if trainer.args.world_size > 1:
-            ours = [parameter.tensor for parameter in self._sync._parameters]
+            ours = [parameter.tensor for parameter in self._averager.compressor.parameters]
             undo.enter_context(redirect_data_all_reduce(group, ours, on_manual_all_reduce))
         self._micro_batches = 0
         self._has_synced = False
-        if self._sync._overlap:
+        if self._averager.may_overlap:
             stock, accumulation = trainer.training_step, trainer.args.gradient_accumulation_steps
             step = functools.wraps(stock)(functools.partial(self._micro_batch, stock, accumulation))
             undo.enter_context(swapped(trainer, "training_step", step))
@@ -160,7 +157,7 @@ class Replicated:
         # A group with nothing new to sync must still keep pace with the others' vote.
         if (
             self.compressor.is_trying
-            and self._sync._transport
+            and self._averager.transport
             and self.compressor.stats.steps == steps
         ):
             self.compressor.end_step()
