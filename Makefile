@@ -5,6 +5,7 @@ READY = $(VENV)/.ready
 OTHER_SETS = paddle26 paddleformers
 # Which of the other sets' tests to run.
 SELECTION = short
+MARKS = not thorough
 # Modules are compiled at first use and not at install, so that has to be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
@@ -16,6 +17,7 @@ demo: $(READY)
 test: test-ranks test-main $(OTHER_SETS:%=test-on-%)
 
 test-all: SELECTION = test
+test-all: MARKS =
 test-all: test
 
 test-main: $(READY)
@@ -25,7 +27,7 @@ test-main: $(READY)
 	$(BIN)/pytest --durations=10 --ignore=tests/test_on_ranks.py
 
 test-ranks: $(READY)
-	$(BIN)/pytest --durations=10 tests/test_on_ranks.py
+	$(BIN)/pytest --durations=10 -m "$(MARKS)" tests/test_on_ranks.py
 
 test-on-%: $(VENV)-%/.ready
 	$(VENV)-$*/bin/pytest -k $(SELECTION) tests/version_sets/test_$*.py

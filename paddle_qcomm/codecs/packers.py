@@ -170,8 +170,12 @@ class FusedPacker(Packer):
     def _allocate(self, pieces: Sequence[Piece], nbytes: int) -> Tensor:
         used = sum(self.codec.for_piece(piece).nbytes(piece.count) for piece in pieces)
         # Uninitialized memory must not reach the wire.
-        allocate = tensors.empty if used == nbytes else tensors.zeros
-        return allocate(nbytes, paddle.uint8, self.values[0])
+        if used != nbytes and not self.values[0].place.is_cpu_place():
+            return tensors.zeros(nbytes, paddle.uint8, self.values[0])
+        payload = tensors.empty(nbytes, paddle.uint8, self.values[0])
+        if used != nbytes:
+            tensors.as_numpy(payload).fill(0)
+        return payload
 
 
 def packer_for(

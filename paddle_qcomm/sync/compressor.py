@@ -150,7 +150,7 @@ class Compressor:
         self.begin_measuring(not transport.blocks)
         waits = (self._meter is not None or self.is_trying) and not transport.blocks
         self._is_timed = waits or transport.blocks
-        start = now(waits)
+        start = now(waits, beside_sums=transport.is_inline)
         yield
         self._seconds += (now(waits) - start) * self._is_timed
 

@@ -43,11 +43,10 @@ class Stats:
         return Stats(**{**differences, "error": self.error})
 
 
-def now(after_device: bool) -> float:
-    if after_device and paddle.get_device().startswith("xpu"):
-        paddle.device.synchronize()
-    elif after_device:  # Not the whole device, on which sums may be running beside this stream.
-        paddle.device.current_stream().synchronize()
+def now(after_device: bool, beside_sums: bool = False) -> float:
+    """With `beside_sums`, it does not wait for those on a second stream."""
+    if after_device:
+        (paddle.device.current_stream() if beside_sums else paddle.device).synchronize()
     return time.perf_counter()
 
 
