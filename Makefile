@@ -24,7 +24,7 @@ test-main: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest --durations=10 --ignore=tests/test_on_ranks.py
+	$(BIN)/pytest --durations=10 -m "$(MARKS)" --ignore=tests/test_on_ranks.py
 
 test-ranks: $(READY)
 	$(BIN)/pytest --durations=10 -m "$(MARKS)" tests/test_on_ranks.py

@@ -42,6 +42,7 @@ def test_a_bad_config(config, message, capsys):
     assert main(["check", config]) == 1 and message in capsys.readouterr().err
 
 
+@pytest.mark.thorough
 def test_on_a_device_whose_codec_is_too_slow_for_its_link(tmp_path):
     code, logs = fleetrun(3, [QCOMM, "check", "--mib", 1], tmp_path, device_lacks="bool")
     assert code == 0 and "FAILED" not in logs[0], logs

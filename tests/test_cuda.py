@@ -50,7 +50,10 @@ def test_the_digests_are_those_of_the_cpu_kernels(case):
     "selection",
     [
         ["cuda/on_stand_in.py"],
-        ["test_codecs.py", "-p", "codecs_on_cuda", "-k", "not portable or kernels_and"],
+        pytest.param(
+            ["test_codecs.py", "-p", "codecs_on_cuda", "-k", "not portable or kernels_and"],
+            marks=pytest.mark.thorough,
+        ),
     ],
     ids=["kernels and launches", "the codec suite"],
 )

@@ -5,23 +5,25 @@ from launch import ON_RANKS, run_on_ranks
 
 HELPERS = {"conftest", "main", "support", "training", "hybrid", "fleets", "sharded_checks"}
 EVERYWHERE = "collectives one_way grad_sync every_codec feedback_and_rules"
+TRAINER = "trainer trainer_codecs checkpoints real_loops auto_codec diloco_trainer"
+RARER_CODECS = "float4 or uniform8bit or quantile8bit or fp8"
 ON_FOUR = "hierarchy sharding_on_four pipeline_and_data tensor_and_data"
 VARIANTS = "abab or abca or (quarter and sharding_on_four and (data or overlap))"
 # Ranks; files; None for Gloo, or what the test device's CCL lacks; and which tests to take.
 JOBS = [
     (1, f"{EVERYWHERE} trainer_alone", None, ""),
-    (2, f"{EVERYWHERE} overlap diloco", None, ""),
-    (3, "collectives one_way grad_sync", None, ""),
-    (4, "hierarchy diloco", None, "abbb or islands"),
-    (2, "trainer trainer_codecs checkpoints real_loops auto_codec diloco_trainer", None, ""),
+    (2, f"{EVERYWHERE} overlap diloco", None, f"not ({RARER_CODECS})"),
+    (3, "collectives one_way", None, ""),
+    (2, TRAINER, None, f"not ({RARER_CODECS})"),
     (2, "trainer_under_fleet", None, ""),
     (2, "device_route device_ops overlap diloco device_trainer precision sharding", "bool", ""),
     (4, ON_FOUR, "bool", f"not ({VARIANTS})"),
     (3, "device_route", "bool all_to_all send reduce_scatter", ""),
 ]
-# The same tests on further sizes and back ends, for which CI has no time.
+# The same tests on further sizes, codecs and back ends, for which CI has no time.
 THOROUGH_JOBS = [
-    (3, "every_codec feedback_and_rules", None, ""),
+    (2, "every_codec feedback_and_rules trainer_codecs", None, RARER_CODECS),
+    (3, "grad_sync every_codec feedback_and_rules", None, ""),
     (4, f"{EVERYWHERE} overlap hierarchy diloco", None, ""),
     (3, f"{EVERYWHERE} device_ops overlap", "bool", ""),
     (4, ON_FOUR, "bool", VARIANTS),

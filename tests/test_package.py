@@ -83,6 +83,7 @@ def test_the_example_runs_on_an_installed_wheel(tmp_path):
     assert list(site.rglob("*.nbi")), "the installed copy was not the one that ran"
 
 
+@pytest.mark.thorough
 def test_the_example_of_a_users_codec(tmp_path):
     script = ROOT / "examples/own_codec.py"
     command = [script, "--qcomm", script.with_suffix(".yaml"), "--max_steps", 2]
@@ -90,6 +91,7 @@ def test_the_example_of_a_users_codec(tmp_path):
     assert code == 0 and "codec linear8 with error feedback" in logs[0], logs
 
 
+@pytest.mark.thorough
 def test_the_demo_prints_its_table():
     command = [sys.executable, ROOT / "examples/demo.py", "--steps", "3"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)

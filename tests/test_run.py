@@ -73,7 +73,10 @@ def test_bad_input(words, message, tmp_path):
 
 @pytest.mark.parametrize(
     ("ours", "codecs"),
-    [([], ["int8", "int4"]), (["--qcomm", "bf16"], ["bf16"] * 3)],
+    [
+        ([], ["int8", "int4"]),
+        pytest.param(["--qcomm", "bf16"], ["bf16"] * 3, marks=pytest.mark.thorough),
+    ],
     ids=["file", "command line"],
 )
 def test_an_unmodified_script_trains_compressed(ours, codecs, tmp_path):
