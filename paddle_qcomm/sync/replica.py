@@ -39,9 +39,12 @@ class Replica:
 
     def state_dict(self) -> dict[str, Any]:
         names = {one.tensor.name: f"{one.name}|" for one in self._parameters}
+        state = self._optimizer.state_dict()
+        if not self._optimizer._accumulators:  # Loaded but not yet used, which Paddle 2.6 omits.
+            state = {**self._optimizer._accumulators_holder, **state}
         moments = {
             _renamed(key, names): tensors.on_host(value) if isinstance(value, Tensor) else value
-            for key, value in self._optimizer.state_dict().items()
+            for key, value in state.items()
             if key != _MASTERS
         }
         return {

@@ -10,6 +10,9 @@ from launch import ROOT, run_on_ranks
 NO_VIEWS = {"FLAGS_use_stride_kernel": "0"}
 BEYOND_THE_CPU_BUILD = [
     "recompute",
+    "other_branches",  # This and the next one recompute too.
+    "last_micro_batch_sends",
+    "discarded_batch",  # It has no zero_grad.
     "share_a_format",  # Its casts to 16 bits truncate, and our kernels round.
     "sums_16_bit",
     "float8",
