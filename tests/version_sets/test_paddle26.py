@@ -14,6 +14,7 @@ BEYOND_THE_CPU_BUILD = [
     "last_micro_batch_sends",
     "discarded_batch",  # It has no zero_grad.
     "share_a_format",  # Its casts to 16 bits truncate, and our kernels round.
+    "master_weights_take",
     "sums_16_bit",
     "float8",
     "extra_memory",  # It cannot reset its peak.
