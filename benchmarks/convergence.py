@@ -5,13 +5,16 @@ from __future__ import annotations
 import argparse
 import gc
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
+from typing import NamedTuple
 
 import numpy as np
 import paddle
 import paddle.distributed as dist
+from blas import let_mkl_use_avx2
 from huggingface_hub import snapshot_download
 from matplotlib.figure import Figure
 from paddlenlp.transformers import GPTForCausalLM, GPTTokenizer, LlamaConfig, LlamaForCausalLM
@@ -26,21 +29,55 @@ Curves = dict[str, list[list[float]]]
 """By config, then by seed: the held-out loss at each evaluation."""
 
 
+class Task(NamedTuple):
+    make_model: Callable[[], paddle.nn.Layer]
+    ids: list[int]
+    learning_rate: float
+    held_out_per_rank: int
+
+
 def language_reference() -> str:
     """Each paragraph once, since its topics repeat each other and would leak into the test."""
     paragraphs = (" ".join(one.split()) for text in topics.values() for one in text.split("\n\n"))
     return "\n".join(dict.fromkeys(paragraphs))
 
 
-def model_and_tokens(pretrained: bool) -> tuple[Callable[[], paddle.nn.Layer], list[int]]:
-    if not pretrained:
-        shape = {"hidden_size": 128, "intermediate_size": 352, "num_attention_heads": 4}
-        config = LlamaConfig(vocab_size=256, num_hidden_layers=2, **shape)
-        return lambda: LlamaForCausalLM(config), list(language_reference().encode())
+def new_llama() -> Task:
+    shape = {"hidden_size": 128, "intermediate_size": 352, "num_attention_heads": 4}
+    config = LlamaConfig(vocab_size=256, num_hidden_layers=2, **shape)
+    return Task(lambda: LlamaForCausalLM(config), list(language_reference().encode()), 2e-3, 64)
+
+
+def distilgpt2() -> Task:
     files = ["*.json", "*.txt", "*.safetensors"]
     folder = snapshot_download("distilbert/distilgpt2", allow_patterns=files)
     ids = GPTTokenizer.from_pretrained(folder)(language_reference())["input_ids"]
-    return lambda: GPTForCausalLM.from_pretrained(folder, convert_from_torch=True), ids
+    return Task(
+        lambda: GPTForCausalLM.from_pretrained(folder, convert_from_torch=True), ids, 1e-4, 12
+    )
+
+
+def top_of_distilgpt2() -> Task:
+    """Cheap enough for hundreds of steps: two blocks train, and only the text's tokens exist."""
+    whole = distilgpt2()
+    known, ids = np.unique(whole.ids, return_inverse=True)
+    source = whole.make_model()
+    config, weights = source.config, source.state_dict()
+    for name, weight in weights.items():
+        weights[name] = weight.numpy()[known if len(weight) == config.vocab_size else ...]
+    config.vocab_size = len(known)
+
+    def make_model() -> paddle.nn.Layer:
+        model = GPTForCausalLM(config)
+        model.set_state_dict(weights)
+        for name, weight in model.named_parameters():
+            weight.stop_gradient = not re.search(r"layers\.[45]\.", name)
+        return model
+
+    return Task(make_model, ids.tolist(), 2e-4, 16)
+
+
+TASKS = {"new-llama": new_llama, "distilgpt2": distilgpt2, "top-of-distilgpt2": top_of_distilgpt2}
 
 
 def loss_of(model: paddle.nn.Layer, windows: np.ndarray) -> paddle.Tensor:
@@ -63,8 +100,8 @@ def held_out_loss(model: paddle.nn.Layer, windows: np.ndarray) -> float:
 def train(
     model: paddle.nn.Layer, config: str, batches: np.ndarray, held_out: np.ndarray, rate: float
 ) -> list[float]:
-    """`batches` is indexed by step and rank. With `alone`, every rank repeats the first one."""
-    steps, rank = len(batches), 0 if config == ALONE else dist.get_rank()
+    """`batches` is indexed by step and rank. With `alone`, the other ranks only evaluate."""
+    steps, rank = len(batches), dist.get_rank()
     schedule = paddle.optimizer.lr.LambdaDecay(
         rate, lambda step: min(10 * (step + 1) / steps, 1 - 0.9 * step / steps)
     )
@@ -75,7 +112,8 @@ def train(
     model.train()
     curve = []
     for step, batch in enumerate(batches[:, rank], 1):
-        loss_of(network, batch).backward()
+        if config != ALONE or rank == 0:
+            loss_of(network, batch).backward()
         if sync:
             sync.wait()
         optimizer.step()
@@ -86,6 +124,8 @@ def train(
         if sync and step == steps:
             sync.finish()
         if step % (steps // EVALUATIONS) == 0:
+            for weight in model.parameters() if config == ALONE else []:
+                dist.broadcast(weight, 0)
             curve.append(held_out_loss(model, held_out))
     if sync:
         sync.close()
@@ -121,18 +161,19 @@ def plot(curves: Curves, steps: int, title: str, path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--configs", nargs="+", default=["int8", "int4", "adaptive"])
-    parser.add_argument("--pretrained", action="store_true", help="distilgpt2, not a new Llama")
+    parser.add_argument("--task", choices=TASKS, default="new-llama")
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--batch", type=int, default=2, help="samples for each rank")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--plot", type=Path)
     options = parser.parse_args()
+    let_mkl_use_avx2()
     dist.init_parallel_env()
-    ranks, (make_model, ids) = dist.get_world_size(), model_and_tokens(options.pretrained)
+    ranks, (make_model, ids, rate, held_out_per_rank) = dist.get_world_size(), TASKS[options.task]()
     windows = np.array(ids[: len(ids) // (TOKENS + 1) * (TOKENS + 1)]).reshape(-1, TOKENS + 1)
     np.random.default_rng(0).shuffle(windows)
-    held_out, samples = np.split(windows, [ranks * (12 if options.pretrained else 64)])
-    rate, shape = 1e-4 if options.pretrained else 2e-3, (options.steps, ranks, options.batch)
+    held_out, samples = np.split(windows, [ranks * held_out_per_rank])
+    shape = options.steps, ranks, options.batch
     curves: Curves = {config: [] for config in [STOCK, *options.configs]}
     for seed in range(options.seeds):
         order = np.resize(np.random.default_rng(seed).permutation(len(samples)), shape)
@@ -141,9 +182,11 @@ def main() -> None:
             paddle.seed(seed)
             by_seed.append(train(make_model(), config, samples[order], held_out, rate))
             if dist.get_rank() == 0:
-                print(json.dumps({"config": config, "seed": seed, "losses": by_seed[-1]}))
+                print(
+                    json.dumps({"config": config, "seed": seed, "losses": by_seed[-1]}), flush=True
+                )
     if dist.get_rank() == 0:
-        title = f"{'distilgpt2' if options.pretrained else 'A new Llama'} on {ranks} ranks"
+        title = f"{options.task} on {ranks} ranks"
         show(curves, title)
         if options.plot:
             plot(curves, options.steps, title, options.plot)

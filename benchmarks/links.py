@@ -19,6 +19,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from blas import let_mkl_use_avx2
+
 INTERFACE = "eth0"
 _REPORT = "QCOMM_BENCHMARK_REPORT"
 
@@ -74,6 +76,7 @@ def run_on_hosts(
     command: Sequence[str], hosts: int, link: Link, ranks_per_host: int = 1, timeout: float = 900
 ) -> None:
     """Run `fleetrun COMMAND` on each host. Raises if one fails or the time runs out."""
+    let_mkl_use_avx2()
     isolate = ["unshare", "--map-root-user", "--net", "--mount"]
     settings = [str(hosts), link.rate, link.burst, str(timeout)]
     command = ["--nproc_per_node", str(ranks_per_host), *command]
