@@ -14,6 +14,9 @@ from rich.console import Console
 from rich.table import Table
 
 import paddle_qcomm as qcomm
+from paddle_qcomm.codecs.base import FusedCodec
+from paddle_qcomm.codecs.packers import packer_for
+from paddle_qcomm.codecs.pieces import Piece
 from paddle_qcomm.registry import BUILT_IN
 
 
@@ -35,18 +38,18 @@ def main() -> None:
     paddle.set_device("cpu")
     values = np.random.default_rng(0).standard_normal(options.mib << 18, np.float32)
     tensor, copy = paddle.to_tensor(values), np.empty_like(values)
-    table = Table("Codec", "Encode GB/s", "/ copy", "Decode GB/s", "/ copy", title="fp32, one core")
+    columns = "Codec", "Encode", "Decode", "Decode in place"
+    table = Table(*columns, title="GB/s of fp32 on one core, and against a copy")
     for name in options.codecs:
         codec = qcomm.get_codec(name)
-        passes = (
-            partial(codec.encode, tensor),
-            partial(codec.decode, codec.encode(tensor), copy.shape),
-        )
+        payload, packer = codec.encode(tensor), packer_for(codec, [tensor.clone()])
+        passes = [partial(codec.encode, tensor), partial(codec.decode, payload, copy.shape)]
+        if isinstance(codec, FusedCodec):
+            # As the sync does. Like the copy, it is spared the system's clearing of new pages.
+            passes.append(partial(packer.decode, [Piece.whole(copy.size)], payload, 1, 1.0))
         baseline = seconds(partial(np.copyto, copy, values), options.repeats)
-        cells = []
-        for work in passes:
-            taken = seconds(work, options.repeats)
-            cells += [f"{values.nbytes / taken / 1e9:.1f}", f"{baseline / taken:.2f}x"]
+        times = [seconds(work, options.repeats) for work in passes]
+        cells = [f"{values.nbytes / one / 1e9:.1f} ({baseline / one:.2f}x)" for one in times]
         table.add_row(name, *cells)
     Console().print(table)
 
