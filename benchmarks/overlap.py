@@ -12,11 +12,9 @@ from rich.console import Console
 from rich.table import Table
 
 WIDTH, LAYERS = 1024, 24
-CASES = [(sleeps, recomputes) for sleeps in (False, True) for recomputes in (False, True)]
-"""Sleeping leaves the cores to the sync, as an accelerator does. Writing gradients still works."""
 
 
-def measure(sleeps: bool, recomputes: bool, repeats: int) -> dict[str, float]:
+def measure(recomputes: bool, repeats: int) -> dict[str, float]:
     import paddle
     import paddle.distributed as dist
     from paddle.distributed.fleet.utils import recompute
@@ -28,14 +26,12 @@ def measure(sleeps: bool, recomputes: bool, repeats: int) -> dict[str, float]:
         return model, None if overlap is None else qcomm.GradSync(model, {"overlap": overlap})
 
     def seconds(model: Any, sync: Any, load: int) -> float:
-        values = paddle.randn([1 if sleeps else load, WIDTH])
+        values = paddle.randn([load, WIDTH])
         values.stop_gradient = False
         for layer in model:
             values = (
                 recompute(layer, values, preserve_rng_state=False) if recomputes else layer(values)
             )
-            if sleeps:
-                values.register_hook(lambda _: time.sleep(load * 1e-4))
         model.clear_gradients()
         dist.barrier()
         start = time.perf_counter()
@@ -50,7 +46,7 @@ def measure(sleeps: bool, recomputes: bool, repeats: int) -> dict[str, float]:
         return dict(zip(contenders, map(median, zip(*runs[1:]))))
 
     contenders = {"alone": contender(None), "after": contender(False), "during": contender(True)}
-    load = 32
+    load = 64
     for _ in range(3):  # Until the backward pass is as long as the sync.
         times = medians(load, 2)
         wanted = paddle.to_tensor([max(1, round(load * (times["after"] / times["alone"] - 1)))])
@@ -65,14 +61,14 @@ def main() -> None:
     add_link_options(parser)
     options = parser.parse_args()
     if is_a_rank():
-        report([measure(*case, options.repeats) for case in CASES])
+        report([measure(recomputes, options.repeats) for recomputes in (False, True)])
         return
-    columns = "Sleeps", "Recompute", "Backward ms", "Sync ms", "Both, overlapped", "Sync hidden"
+    columns = "Recompute", "Backward ms", "Sync ms", "Both, overlapped", "Sync hidden"
     table = Table(*columns, title=f"int8 on 2 ranks at {options.rate}")
-    for case, times in zip(CASES, results_of(2, Link(options.rate, options.burst))):
+    for recomputes, times in zip(("no", "yes"), results_of(2, Link(options.rate, options.burst))):
         sync, hidden = times["after"] - times["alone"], times["after"] - times["during"]
         cells = [f"{one * 1e3:.0f}" for one in (times["alone"], sync, times["during"])]
-        table.add_row(*map(str, case), *cells, f"{hidden / sync:.0%}")
+        table.add_row(recomputes, *cells, f"{hidden / sync:.0%}")
     Console().print(table)
 
 

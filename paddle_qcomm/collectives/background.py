@@ -40,6 +40,7 @@ class Background:
             made[self._number] = subgroup(parent, range(parent.size), inline=not parent.blocks)
         self._taken.add(self._number)
         self.transport: Transport = made[self._number]
+        self.transport.shares_cores = parent.blocks
         self._stream: Any = None if parent.blocks else paddle.device.Stream()
         self._queue: SimpleQueue[Work | None] = SimpleQueue()
         self._thread: threading.Thread | None = None

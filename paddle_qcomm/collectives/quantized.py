@@ -107,5 +107,6 @@ def bucket_tiles(bucket_mb: float) -> int:
 def chunk_tiles_for(codec: FlatCodec, transport: Transport, bucket_mb: float) -> int:
     if not transport.blocks:
         return bucket_tiles(bucket_mb)
-    per_rank = max(1, int(_GLOO_BYTES_PER_RANK * 8 / codec.bits) // TILE)
+    nbytes = _GLOO_BYTES_PER_RANK * (2 if transport.shares_cores else 1)
+    per_rank = max(1, int(nbytes * 8 / codec.bits) // TILE)
     return min(bucket_tiles(bucket_mb), per_rank * transport.size)

@@ -48,6 +48,8 @@ class Transport:
         self.is_inline: bool = self.agreed.get("inline", False)
         """Whether calls go on the current stream. The group's own stream is a blocking one, for
         which every copy to or from the host would wait."""
+        self.shares_cores = False
+        """Whether the caller computes meanwhile, so that processor time counts before latency."""
 
     @classmethod
     def of(cls, group: Any = None) -> Transport | None:

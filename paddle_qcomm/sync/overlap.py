@@ -18,11 +18,13 @@ from paddle import Tensor
 
 from ..codecs import tensors
 from ..config import Config
-from .gradients import Parameter, in_buckets
+from .gradients import Parameter
 from .loans import Loan, lend
 
 _BUCKETS = 8
-"""A small model gets this many, since the last one cannot be hidden."""
+"""A small model gets at least this many."""
+_TAPER = 8
+"""How many times smaller the last bucket may be."""
 _FEWEST_VALUES = 1 << 18
 
 Send = Callable[[int, Sequence[Parameter], Sequence[Tensor]], None]
@@ -46,6 +48,22 @@ def bucket_values(parameters: Sequence[Parameter], config: Config) -> int:
     total = sum(tensors.count_of(one.tensor) for one in parameters)
     size = min(int(config.bucket_mb * 2**18), max(_FEWEST_VALUES, total // _BUCKETS))
     return size if total > size else 0
+
+
+def _tapered(parameters: Sequence[Parameter], size: int) -> list[list[Parameter]]:
+    """Buckets that halve towards the end, since the last one cannot be hidden."""
+    left = sum(tensors.count_of(one.tensor) for one in parameters)
+    fewest = max(_FEWEST_VALUES, size // _TAPER)
+    buckets: list[list[Parameter]] = []
+    room = 0
+    for parameter in parameters:
+        if room <= 0:
+            buckets.append([])
+            room = min(size, max(fewest, left // 2))
+        buckets[-1].append(parameter)
+        count = tensors.count_of(parameter.tensor)
+        room, left = room - count, left - count
+    return buckets
 
 
 class Overlap:
@@ -145,7 +163,7 @@ class Overlap:
         if expected != self._expected:
             members = [one for one in self._parameters if one.name in expected]
             members.sort(key=lambda one: self._agreed[one.name].turn or math.inf)
-            self._expected, self.buckets = expected, in_buckets(members, self._bucket_size)
+            self._expected, self.buckets = expected, _tapered(members, self._bucket_size)
 
     def end_loans(self) -> None:
         loans, self._loans = self._loans, {}
