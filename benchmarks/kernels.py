@@ -15,8 +15,9 @@ from rich.table import Table
 
 import paddle_qcomm as qcomm
 from paddle_qcomm.codecs.base import FusedCodec
-from paddle_qcomm.codecs.packers import packer_for
 from paddle_qcomm.codecs.pieces import Piece
+from paddle_qcomm.kernels.cpu import run_on_cpu
+from paddle_qcomm.kernels.tasks import Call
 from paddle_qcomm.registry import BUILT_IN
 
 
@@ -37,16 +38,18 @@ def main() -> None:
     options = parser.parse_args()
     paddle.set_device("cpu")
     values = np.random.default_rng(0).standard_normal(options.mib << 18, np.float32)
-    tensor, copy = paddle.to_tensor(values), np.empty_like(values)
-    columns = "Codec", "Encode", "Decode", "Decode in place"
+    tensor, target, copy = paddle.to_tensor(values), paddle.to_tensor(values), np.empty_like(values)
+    columns = "Codec", "Encode", "Decode", "Encode in place", "Decode in place"
     table = Table(*columns, title="GB/s of fp32 on one core, and against a copy")
     for name in options.codecs:
         codec = qcomm.get_codec(name)
-        payload, packer = codec.encode(tensor), packer_for(codec, [tensor.clone()])
+        payload = codec.encode(tensor)
         passes = [partial(codec.encode, tensor), partial(codec.decode, payload, copy.shape)]
         if isinstance(codec, FusedCodec):
-            # As the sync does. Like the copy, it is spared the system's clearing of new pages.
-            passes.append(partial(packer.decode, [Piece.whole(copy.size)], payload, 1, 1.0))
+            # Like the copy and the sync, these write to memory that exists.
+            for kernel, place in ("encode", tensor), ("decode", target):
+                task = Piece.whole(values.size).task(place, payload.data_ptr())
+                passes.append(partial(run_on_cpu, Call(kernel, codec.tile_format), [task]))
         baseline = seconds(partial(np.copyto, copy, values), options.repeats)
         times = [seconds(work, options.repeats) for work in passes]
         cells = [f"{values.nbytes / one / 1e9:.1f} ({baseline / one:.2f}x)" for one in times]

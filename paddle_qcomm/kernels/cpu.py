@@ -114,6 +114,12 @@ def _place(address: int, layout: int, tile: int, tile_bytes: int) -> tuple[int, 
     return address + starts[tile] - starts[0], starts[tile + 1] - starts[tile]
 
 
+@_inlined
+def _strip_height(width: int, column_step: int, size: int) -> int:
+    """Rows that need no staging are fastest one by one, in the order of their memory."""
+    return 1 if column_step == size and width % TILE == 0 else _STRIP
+
+
 @numba.njit
 def _copy_rows(source: Any, target: Any, rows: int, width: int, size: int) -> None:
     """Copy between two places, each given as (address, row step, column step)."""
@@ -137,8 +143,9 @@ def _encoder(name: str, feedback: bool) -> Any:
         per_row = -(-width // TILE)
         scratch = np.empty(_STRIP * TILE, np.float32)
         staged = (np.int64(scratch.ctypes.data), TILE * size, size)
-        for top in range(0, rows, _STRIP):
-            height = min(_STRIP, rows - top)
+        strip = _strip_height(width, column_step, size)
+        for top in range(0, rows, strip):
+            height = min(strip, rows - top)
             for left in range(0, width, TILE):
                 source: Any = (address + top * row_step + left * column_step, row_step, column_step)
                 if width - left < TILE or column_step != size:
@@ -170,8 +177,9 @@ def _decoder(name: str, collects: bool) -> Any:
         per_row = -(-width // TILE)
         scratch = np.empty(_STRIP * TILE, np.float32)
         staged = (np.int64(scratch.ctypes.data), TILE * size, size)
-        for top in range(0, rows, _STRIP):
-            height = min(_STRIP, rows - top)
+        strip = _strip_height(width, column_step, size)
+        for top in range(0, rows, strip):
+            height = min(strip, rows - top)
             for left in range(0, width, TILE):
                 target = (address + top * row_step + left * column_step, row_step, column_step)
                 is_staged = width - left < TILE or column_step != size
