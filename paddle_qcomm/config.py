@@ -138,6 +138,8 @@ class Config(_Section):
     @model_validator(mode="after")
     def _bits_are_used(self) -> Config:
         codecs = {self.codec, *(rule.codec for rule in self.rules)}
+        if self.diloco:
+            codecs.add(self.diloco.island_codec)
         if self.bits != Config.model_fields["bits"].default and "adaptive" not in codecs:
             raise ValueError(
                 f"bits = {self.bits:g} has no effect on {self.codec}. "

@@ -134,3 +134,7 @@ def test_shipped_configs():
     loaded = {path.stem: Config.load(path) for path in (ROOT / "configs").iterdir()}
     assert loaded["int8"] == Config()
     assert len(set(loaded.values())) == len(loaded) > 1
+
+
+def test_bits_may_be_for_the_islands_codec():
+    assert Config(bits=3, diloco={"island": 2, "island_codec": "adaptive"}).bits == 3

@@ -13,10 +13,12 @@ LAYERS = [
     {"_version", "_requirements", "config", "config_text", "registry", "rules", "versions"},
     {"kernels"},
     {"codecs"},
-    {"collectives", "exchange"},
+    {"exchange"},
+    {"collectives"},
     {"sync"},
     {"trainer"},
-    {"paddlenlp", "paddleformers", "cli", "__init__", "__main__"},
+    {"paddlenlp", "paddleformers"},
+    {"cli", "__init__", "__main__"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
 

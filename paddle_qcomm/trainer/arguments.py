@@ -85,6 +85,10 @@ def as_text(setting: object) -> str | None:
     return Config().codec if text.lower() == "true" else text
 
 
+def mean_the_same(source: str, other: str | None) -> bool:
+    return source == other or (other is not None and to_config(source) == to_config(other))
+
+
 def check_early(source: ConfigLike) -> None:
     """Refuse a bad config before the model loads.
 

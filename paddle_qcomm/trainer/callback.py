@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import warnings
+from contextlib import suppress
 from typing import Any
 
 from ..collectives.patching import bools_sent_as_int32
@@ -12,7 +13,7 @@ from ..config import ConfigLike
 from ..sync.agreement import agree_on_job
 from ..sync.reducer import reducers_built_on_demand
 from ..versions import require, warn_if_untested
-from .arguments import as_text, check_early
+from .arguments import as_text, check_early, mean_the_same
 from .frames import calling_trainer
 from .modes import refuse_other_modes
 from .resume import agree_on_checkpoint
@@ -101,6 +102,8 @@ class Callback:
         trainer, loop = calling_trainer(self)
         self._has_begun = True
         self.attach(trainer)  # `add_callback` skips on_init_end.
+        if self._given:
+            _warn_if_argument_is_unused(trainer)
         if self._source is not None:
             broadcast = self._broadcast
             self._close()
@@ -135,6 +138,21 @@ class Callback:
                 self._session.finish()
             self._session.report()
         self._close()
+
+
+def _warn_if_argument_is_unused(trainer: Any) -> None:
+    asked = as_text(getattr(trainer.args, "qcomm", None))
+    if asked is None:
+        return
+    ours = [one for one in trainer.callback_handler.callbacks if isinstance(one, Callback)]
+    with suppress(ValueError):  # A bad file that nothing uses must not stop one rank alone.
+        if any(mean_the_same(asked, one._source) for one in ours):
+            return
+    warnings.warn(
+        f"`--qcomm {asked}` has no effect, since the QCommCallback has a config of its own. "
+        "To follow the argument, pass QCommCallback().",
+        stacklevel=2,
+    )
 
 
 def _with_agreed_checkpoint(

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..config import to_config
-from .arguments import as_text
+from .arguments import as_text, mean_the_same
 from .callback import Callback
 
 
@@ -40,12 +39,8 @@ class Mixin:
 def add_callback(trainer: Any, source: str | None, callback_class: type[Callback]) -> None:
     """Unless `source` is off, or a callback with the same config is there."""
     given = [one for one in trainer.callback_handler.callbacks if isinstance(one, Callback)]
-    if source is None or any(_same(source, callback._source) for callback in given):
+    if source is None or any(mean_the_same(source, one._source) for one in given):
         return
     callback = callback_class(source)
     trainer.callback_handler.add_callback(callback)
     callback.attach(trainer)
-
-
-def _same(source: str, other: str | None) -> bool:
-    return source == other or (other is not None and to_config(source) == to_config(other))

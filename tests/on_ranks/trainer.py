@@ -94,6 +94,14 @@ def test_a_stock_trainer_says_that_it_ignores_the_argument():
         Trainer(llama(), args=args, train_dataset=SAMPLES).train()
 
 
+@pytest.mark.parametrize("own", ["int8", "off", {"codec": "int4"}], ids=str)
+def test_a_callback_that_overrides_the_argument_says_so(own, recwarn):
+    args = QCommTrainingArguments(**settings(max_steps=1), qcomm="int4")
+    Trainer(llama(), args=args, train_dataset=SAMPLES, callbacks=[QCommCallback(own)]).train()
+    said = any("`--qcomm int4` has no effect" in str(one.message) for one in recwarn)
+    assert said == isinstance(own, str)
+
+
 SAVING = {"config": {"warmup_steps": 5}, "save_strategy": "steps", "save_steps": 4}
 
 
