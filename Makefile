@@ -3,16 +3,19 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 READY = $(VENV)/.ready
 OTHER_SETS = paddle26 paddleformers
+INSTALL = $(@D)/bin/pip install --quiet --no-compile
 # Which of the other sets' tests to run.
 SELECTION = short
 MARKS = not thorough
 # Modules are compiled at first use and not at install, so that has to be kept.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-main test-ranks bench
+.PHONY: demo environments test test-all test-main test-ranks bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
+
+environments: $(READY) $(OTHER_SETS:%=$(VENV)-%/.ready)
 
 test: test-ranks test-main $(OTHER_SETS:%=test-on-%)
 
@@ -49,5 +52,5 @@ $(READY) $(OTHER_SETS:%=$(VENV)-%/.ready): setup.py
 	@$(PYTHON) -c 'import sys; sys.exit(None if (3, 9) <= sys.version_info < (3, 13) else "PaddleNLP needs Python 3.9 to 3.12. Name one: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(@D)
 	@echo "Installing Paddle and a trainer into $(@D). This takes a minute or two, once."
-	$(@D)/bin/pip install --quiet --no-compile $(PACKAGES)
+	$(INSTALL) $(PACKAGES)
 	touch $@
