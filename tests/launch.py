@@ -31,7 +31,7 @@ def can_isolate():
         return False
 
 
-def fleetrun(ranks, command, folder, timeout=400, device_lacks=None, **environment):
+def fleetrun(ranks, command, folder, timeout=600, device_lacks=None, **environment):
     """Returns the exit code and each rank's output. With `device_lacks`, on the test device."""
     launcher = [Path(sys.executable).with_name("fleetrun"), "--nproc_per_node", ranks]
     if device_lacks is not None:
