@@ -6,6 +6,7 @@ import argparse
 import gc
 import json
 import re
+import sysconfig
 from collections.abc import Callable
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -48,6 +49,16 @@ def new_llama() -> Task:
     return Task(lambda: LlamaForCausalLM(config), list(language_reference().encode()), 2e-3, 64)
 
 
+def narrow_llama() -> Task:
+    """Cheap enough for thousands of steps, on a text so long that no part is read twice."""
+    modules = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    text = b" ".join(word for module in modules for word in module.read_bytes().split())
+    shape = {"hidden_size": 64, "intermediate_size": 176, "num_attention_heads": 2}
+    fused = {"fuse_attention_qkv": True, "fuse_attention_ffn": True}
+    config = LlamaConfig(vocab_size=256, num_hidden_layers=2, **shape, **fused)
+    return Task(lambda: LlamaForCausalLM(config), list(text), 2e-3, 256)
+
+
 def distilgpt2() -> Task:
     files = ["*.json", "*.txt", "*.safetensors"]
     folder = snapshot_download("distilbert/distilgpt2", allow_patterns=files)
@@ -77,7 +88,12 @@ def top_of_distilgpt2() -> Task:
     return Task(make_model, ids.tolist(), 2e-4, 16)
 
 
-TASKS = {"new-llama": new_llama, "distilgpt2": distilgpt2, "top-of-distilgpt2": top_of_distilgpt2}
+TASKS = {
+    "new-llama": new_llama,
+    "narrow-llama": narrow_llama,
+    "distilgpt2": distilgpt2,
+    "top-of-distilgpt2": top_of_distilgpt2,
+}
 
 
 def loss_of(model: paddle.nn.Layer, windows: np.ndarray) -> paddle.Tensor:
