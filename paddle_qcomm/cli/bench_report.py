@@ -53,7 +53,7 @@ class Report:
         why = f"At {mib} MiB it is {first.speed_up:.1f}x as fast, "
         why += f"with an error of {first.error:.2g}."
         if safe is None:
-            why += " Set `error_feedback: true`, and compare the loss with stock."
+            why += " Use it with `error_feedback: true`, and compare the loss with stock."
         elif coarse.speed_up >= _WORTHWHILE * safe.speed_up:
             why += f" With error feedback, {coarse.codec} reaches {coarse.speed_up:.1f}x."
         return first.codec, why
