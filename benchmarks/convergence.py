@@ -137,6 +137,8 @@ def train(
         schedule.step()
         if sync:
             sync.step()
+        if config == ALONE and step % 50 == 0:
+            dist.barrier()  # Gloo gives up on ranks that wait for 30 seconds.
         if sync and step == steps:
             sync.finish()
         if step % (steps // EVALUATIONS) == 0:
