@@ -69,7 +69,7 @@ def torch_trial(gradients: list[np.ndarray], hook: Any, state: Any = None) -> Tr
     wrapped = torch.nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1024)
 
     def timed_hook(state: Any, bucket: Any) -> Any:
-        done = torch.futures.Future()
+        done: torch.futures.Future[torch.Tensor] = torch.futures.Future()
         times.append(timed(lambda: done.set_result(hook(state, bucket).wait())))
         return done
 

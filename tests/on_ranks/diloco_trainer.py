@@ -44,7 +44,9 @@ def test_ranks_differ_between_outer_steps_and_end_the_same():
 def test_a_resume_between_outer_steps_is_bit_identical(fragments, door):
     trainer, _ = unbroken(fragments)
     checkpoint = f"{trainer.args.output_dir}/checkpoint-6"
-    options = {**SAVING, "offload_optim": fragments == 2}
+    options = dict(SAVING)
+    if hasattr(trainer.args, "offload_optim"):  # PaddleNLP 2.8.1 lacks it.
+        options["offload_optim"] = fragments == 2
     resumed = train(door, diloco(fragments=fragments), resume=checkpoint, **options)
     assert weights(resumed) == weights(trainer)
 

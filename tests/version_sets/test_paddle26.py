@@ -20,7 +20,12 @@ BEYOND_THE_CPU_BUILD = [
     "extra_memory",  # It cannot reset its peak.
     "skipped_steps",  # PaddleNLP 2.8.1 skips none.
 ]
-BEYOND_THE_TEST_DEVICE = ["bf16", "fusion", "(overlapped and not 2-numba)"]
+BEYOND_THE_TEST_DEVICE = [
+    "bf16",
+    "fusion",
+    "(overlapped and not 2-numba)",
+    "(same_training and parameter and overlap)",  # PaddleNLP 2.8.1 lacks these options.
+]
 
 
 def without(names):
