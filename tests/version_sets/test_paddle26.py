@@ -10,7 +10,8 @@ from launch import ROOT, run_on_ranks
 NO_VIEWS = {"FLAGS_use_stride_kernel": "0"}
 BEYOND_THE_CPU_BUILD = [
     "recompute",
-    "other_branches",  # This and the next one recompute too.
+    "other_branches",  # This and the next two recompute too.
+    "early_stopping_ends",
     "last_micro_batch_sends",
     "discarded_batch",  # It has no zero_grad.
     "share_a_format",  # Its casts to 16 bits truncate, and our kernels round.
@@ -25,6 +26,7 @@ BEYOND_THE_TEST_DEVICE = [
     "fusion",
     "(overlapped and not 2-numba)",
     "(same_training and parameter and overlap)",  # PaddleNLP 2.8.1 lacks these options.
+    "rank_does_not_use",  # Paddle 2.6 skips a missing gradient, so the ranks' calls differ.
 ]
 
 
