@@ -5,9 +5,11 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from builds import cuda_driver_folder, device_folder
+from call_order import first_conflict, logged_bytes
 
 ROOT = Path(__file__).parents[1]
 ON_RANKS = ROOT / "tests" / "on_ranks"
@@ -47,15 +49,35 @@ def fleetrun(ranks, command, folder, timeout=600, device_lacks=None, **environme
             TESTDEV_TRACE=str(folder),
         )
     words = [*(ISOLATE if can_isolate() else []), *launcher, "--log_dir", folder / "log", *command]
-    done = subprocess.run(
-        ["timeout", "--kill-after=10", str(timeout), *map(str, words)],
-        env={**os.environ, **ENVIRONMENT, **environment},
-        cwd=folder,
-        capture_output=True,
-    )
-    logs = [log.read_text(errors="replace") for log in sorted(folder.glob("log/workerlog.*"))]
-    assert len(logs) == ranks, done.stderr.decode()
-    return done.returncode, logs
+    with tempfile.TemporaryFile() as output:
+        job = subprocess.Popen(
+            ["timeout", "--kill-after=10", str(timeout), *map(str, words)],
+            env={**os.environ, **ENVIRONMENT, **environment},
+            cwd=folder,
+            stdout=subprocess.DEVNULL,
+            stderr=output,
+        )
+        conflict = _wait_for(job, folder)
+        logs = [log.read_text(errors="replace") for log in sorted(folder.glob("log/workerlog.*"))]
+        output.seek(0)
+        assert len(logs) == ranks, output.read().decode()
+    assert not conflict, "\n".join([conflict, *(log[-3000:] for log in logs)])
+    return job.returncode, logs
+
+
+def _wait_for(job, folder):
+    """Returns any conflict in the ranks' order of calls. One may hang the job, which is then ended."""
+    progress = 0
+    while True:
+        try:
+            job.wait(timeout=2)
+            return first_conflict(folder)
+        except subprocess.TimeoutExpired:
+            earlier, progress = progress, logged_bytes(folder)
+        if earlier == progress and (conflict := first_conflict(folder)):
+            job.terminate()
+            job.wait()
+            return conflict
 
 
 def run_on_ranks(ranks, names, folder, device_lacks=None, selection="", **environment):

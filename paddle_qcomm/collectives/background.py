@@ -3,26 +3,41 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Any
 
 import paddle
+from paddle import Tensor
+from paddle.distributed import ReduceOp
 
 from ..codecs import tensors
+from ..codecs.adaptive import Adaptive
+from ..codecs.base import FlatCodec, FusedCodec
+from ..codecs.catalog import get_codec
+from ..versions import has_a_memory_pool_for_each_stream
 from .flags import largest
 from .groups import subgroup
 from .transport import Transport
 
 Work = Callable[[], object]
 
+_abandoned: list[object] = []
+"""Work that was never joined. A stream may still write to its tensors."""
 
-def why_no_background(transport: Transport) -> str:
+
+def why_no_background(transport: Transport, codecs: Sequence[FlatCodec], beside: Tensor) -> str:
+    if transport.blocks:
+        return "" if tensors.has_views() else "FLAGS_use_stride_kernel is off"
     if transport.backend == "bkcl":
         return "an XPU's collectives share its compute stream"
-    if transport.blocks and not tensors.has_views():
-        return "FLAGS_use_stride_kernel is off"
-    return ""
+    for codec in codecs or [get_codec("none")]:
+        if isinstance(codec, Adaptive):
+            return "adaptive waits for the device in each bucket"
+        # cuBLAS and Eigen stay on the default stream, whatever the current one is.
+        if not (isinstance(codec, FusedCodec) and codec.has_kernels(beside)):
+            return f"{codec.name} runs on Paddle ops, which may ignore a second stream"
+    return "" if has_a_memory_pool_for_each_stream() else "Paddle 2.6 reuses memory across streams"
 
 
 class Background:
@@ -45,11 +60,15 @@ class Background:
         self._queue: SimpleQueue[Work | None] = SimpleQueue()
         self._thread: threading.Thread | None = None
         self._failure: Exception | None = None
-        self._is_busy = False
+        self._unjoined: list[object] = []
 
-    def submit(self, work: Work) -> None:
-        """Never waits or raises. The caller keeps the tensors that `work` uses until `join`."""
-        self._is_busy = True
+    def submit(self, work: Work, uses: Sequence[Tensor] = ()) -> None:
+        """Never waits or raises. It keeps `uses`, and what `work` refers to, alive until `join`.
+
+        Beside our kernels, it may use only Paddle ops that keep to the current stream: full, cast,
+        concat, scale, sum, and arithmetic between two tensors.
+        """
+        self._unjoined.append((work, uses))
         if self._stream is not None:
             self._stream.wait_stream(paddle.device.current_stream())
             with paddle.device.stream_guard(self._stream), tensors.plain_ops():
@@ -70,10 +89,22 @@ class Background:
             self._thread = None
         if self._failure:
             raise self._failure
-        self._is_busy = False
+        self._unjoined.clear()
+
+    def start_largest(self, number: int) -> Callable[[], int]:
+        """The maximum over the ranks, in turn with the other work. Only reading it waits."""
+        result = paddle.full([1], number, "int32")
+        self.submit(lambda: self.transport.all_reduce(result, ReduceOp.MAX))
+
+        def read() -> int:
+            self.join()
+            return int(tensors.to_host(result)[0])
+
+        return read
 
     def close(self) -> None:
-        if self._is_busy:  # Ranks may have come to different points, so the group is lost.
+        if self._unjoined:  # Ranks may have come to different points, so the group is lost.
+            _abandoned.extend(self._unjoined if self._stream is not None else ())
             self._queue.put(None)
         else:
             self._taken.discard(self._number)

@@ -13,8 +13,11 @@ from paddle.distributed import ReduceOp
 from ..codecs import tensors
 from ..collectives.background import Background, why_no_background
 from ..collectives.flags import largest, same_on_all_ranks
+from ..collectives.patching import swapped
 from ..collectives.transport import Transport
 from ..config import Config
+from .backward_end import after_each_backward
+from .call_order import CallOrder
 from .compressor import Compressor
 from .gradients import Parameter
 from .overlap import Overlap, bucket_values
@@ -42,6 +45,7 @@ class Averager:
         self.is_accumulating = False
         self._ran_backward: bool | None = None
         """Since the last sync. None until a backward pass has been seen at all."""
+        self._is_in_backward = self._is_syncing = False
         self._overlap: Overlap | None = None
         self._background: Background | None = None
         self._why_no_overlap = ""
@@ -55,7 +59,8 @@ class Averager:
         return self._overlap is not None
 
     def average(self) -> None:
-        with tensors.plain_ops():
+        self._is_in_backward = False
+        with tensors.plain_ops(), swapped(self, "_is_syncing", True):
             if self.transport is None:
                 for maximum in self._maxima.values():
                     if maximum.value is not None:
@@ -115,32 +120,48 @@ class Averager:
             return
         if is_pipelined():
             self._why_no_overlap = "a pipeline's schedule may change gradients after their hooks"
-        elif self.compressor.is_adaptive and not transport.blocks:
-            self._why_no_overlap = "adaptive waits for the device in each bucket"
         else:
-            self._why_no_overlap = why_no_background(transport)
-        if not self._why_no_overlap:
-            self._background = Background(transport)
-            self._overlap = Overlap(early, size, self._send)
-            self._undo.callback(self._overlap.end_loans)
-            self._undo.callback(self._background.close)
+            codecs = self.compressor.codecs
+            self._why_no_overlap = why_no_background(transport, codecs, early[0].tensor)
+        if self._why_no_overlap:
+            return
+        self._background = Background(transport)
+        # Gloo's two groups run on two threads, so their calls may come in any order.
+        order = None if transport.blocks else CallOrder(self._background)
+        self._overlap = Overlap(early, size, self._send, order)
+        self._undo.callback(self._overlap.end_loans)
+        self._undo.callback(self._background.close)
+        if order:
+            self._undo.enter_context(after_each_backward(self._on_backward_end))
 
     def _on_gradient(self, early: Parameter | None, gradient: Tensor) -> None:
-        self._ran_backward = True
+        if self._is_syncing:  # Sparse gradients take backward passes of our own.
+            return
+        self._ran_backward, self._is_in_backward = True, not self.is_accumulating
         if self._overlap and early:
             may_send = not self.compressor.is_trying
             self._overlap.before_contribution(early, not self.is_accumulating, may_send)
+
+    def _on_backward_end(self) -> None:
+        was_ours, self._is_in_backward = self._is_in_backward, False
+        if was_ours:
+            with swapped(self, "_is_syncing", True):
+                self._draw_level(is_waiting=False)
+
+    def _draw_level(self, is_waiting: bool) -> None:
+        assert self._overlap is not None
+        self._overlap.note_arrival(not self.compressor.is_trying)
+        if not self.compressor.is_trying:
+            self._overlap.draw_level(is_waiting)
 
     def _send(self, number: int, bucket: Sequence[Parameter], gradients: Sequence[Tensor]) -> None:
         assert self._background is not None
         compressor, is_sample = self.compressor, number % _BUCKETS_PER_SAMPLE == 0
         compressor.feedback.settle_alone()
         compressor.begin_measuring(may_wait=False)
-        if compressor.has_feedback:
-            compressor.loss_scale()  # It is read from the device once, and not by the sum.
         parts = list(map(compressor.part, bucket, gradients))
         work = partial(compressor.all_reduce, parts, self._wire, ReduceOp.AVG, is_sample)
-        self._background.submit(work)
+        self._background.submit(work, compressor.ready_residuals(parts))
 
     def _use_of(self, parameter: Parameter) -> int:
         if self._overlap and self._overlap.is_lent(parameter):
@@ -159,7 +180,7 @@ class Averager:
         feedback, report = self.compressor.feedback, []
         if self._overlap:
             feedback.settle_alone()
-            self._overlap.note_arrival(not self.compressor.is_trying)
+            self._draw_level(is_waiting=True)
             report = self._overlap.report()
         mine = [self._use_of(parameter) for parameter in self._parameters]
         may_be_new = self._ran_backward is not False or _NEW_MAXIMUM in mine
@@ -192,6 +213,8 @@ class Averager:
             return used
         try:
             done = self._overlap.catch_up(report)
+            self._background.join()
+            self._overlap.store_copies()
         finally:
             self._background.join()
             self._overlap.end_loans()

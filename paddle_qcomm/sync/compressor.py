@@ -97,6 +97,11 @@ class Compressor:
             return Part(key, values, codec, route.matrix, route.feedback)
         return Part(key, values, codec, flat)
 
+    def ready_residuals(self, parts: Sequence[Part]) -> list[Tensor]:
+        """Makes or rescales them now, so that a second stream frees no memory of this one."""
+        scale = self.loss_scale() if self.has_feedback else 1.0
+        return [self.feedback.residual(part, scale) for part in parts if part.feedback]
+
     def all_reduce(
         self, parts: Sequence[Part], transport: Transport, op: Any, is_sample: bool = True
     ) -> None:
@@ -240,8 +245,8 @@ class Compressor:
         return self.choice is not None and not self.choice.chosen and not self._is_warming_up
 
     @property
-    def is_adaptive(self) -> bool:
-        return any(route.codec.name == "adaptive" for route in self._every_route())
+    def codecs(self) -> list[FlatCodec]:
+        return list(dict.fromkeys(route.codec for route in self._every_route()))
 
     def _every_route(self) -> list[Route]:
         return [route for routes in self._routes_by_codec.values() for route in routes.values()]

@@ -51,11 +51,14 @@ class OuterLoop:
         self._settings, self._replica, self._islands = config.diloco, replica, islands
         self._by_name = {one.name: one for one in parameters}
         self._fragments = _fragments(parameters, self._settings.fragments)
-        self._why_waiting = why_no_background(world) if self._settings.steps_in_flight else ""
+        self.compressor = Compressor(config, parameters, set(), "diloco")
+        self._why_waiting = ""
+        if self._settings.steps_in_flight and parameters:
+            codecs, beside = self.compressor.codecs, parameters[0].tensor
+            self._why_waiting = why_no_background(world, codecs, beside)
         is_streaming = self._settings.steps_in_flight and not self._why_waiting
         self._background = Background(world) if is_streaming else None
         self._wire = islands.crossing(self._background.transport if self._background else world)
-        self.compressor = Compressor(config, parameters, set(), "diloco")
         self.compressor.prepare(self._wire)
         gradients = sum(
             tensors.count_of(one.tensor) * 4
@@ -216,7 +219,7 @@ class OuterLoop:
             )
 
         if self._background:
-            self._background.submit(average)
+            self._background.submit(average, self.compressor.ready_residuals(parts))
         else:
             average()
         return _Flight(due, moves, weights if due > self.steps else {})

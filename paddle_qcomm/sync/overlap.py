@@ -2,7 +2,7 @@
 
 Nothing says that a contribution is a parameter's last: recompute and shared layers bring several.
 So ranks learn their number and order from the steps before. A step that brings more is averaged
-again, which is right since an average is linear. No rank waits for another before `wait()`.
+again, which is right since an average is linear. No rank waits for another inside a backward pass.
 """
 
 from __future__ import annotations
@@ -18,8 +18,10 @@ from paddle import Tensor
 
 from ..codecs import tensors
 from ..config import Config
+from .call_order import CallOrder
 from .gradients import Parameter
 from .loans import Loan, lend
+from .sparse import make_dense
 
 _BUCKETS = 8
 """A small model gets at least this many."""
@@ -67,8 +69,17 @@ def _tapered(parameters: Sequence[Parameter], size: int) -> list[list[Parameter]
 
 
 class Overlap:
-    def __init__(self, parameters: Sequence[Parameter], bucket_size: int, send: Send) -> None:
+    """With `order`, ranks tell each other of each bucket that they start by themselves."""
+
+    def __init__(
+        self,
+        parameters: Sequence[Parameter],
+        bucket_size: int,
+        send: Send,
+        order: CallOrder | None,
+    ) -> None:
         self._parameters, self._bucket_size, self._send = parameters, bucket_size, send
+        self._order = order
         self.buckets: list[list[Parameter]] = []
         self._expected: dict[str, int] = {}
         self._agreed: dict[str, _Seen] = {}
@@ -81,7 +92,7 @@ class Overlap:
         self._turns: dict[str, int] = {}
         self._stamps: dict[str, tuple[int, int] | None] = {}
         self._arriving: Parameter | None = None
-        self._held: list[Sequence[Tensor]] = []
+        self._copies: list[tuple[Parameter, Tensor]] = []
         self._started = self._turn = 0
 
     def before_contribution(self, parameter: Parameter, counts: bool, may_send: bool) -> None:
@@ -101,10 +112,19 @@ class Overlap:
         if parameter.name not in self._loans:
             self._stamps[parameter.name] = _stamp(parameter)
         while may_send and self._started < len(self.buckets) and self._next_is_ready():
-            bucket = self.buckets[self._started]
-            with tensors.plain_ops():
-                self._loans.update((one.name, lend(one)) for one in bucket)
-            self._start([self._loans[one.name].gradient for one in bucket])
+            if self._order:
+                self._order.announce_bucket()
+            self._start(self._lend)
+
+    def draw_level(self, is_waiting: bool) -> None:
+        """Start what another rank has started, before any call on another communicator."""
+        while (
+            self._order
+            and self._started < len(self.buckets)
+            and self._order.peer_started_bucket(is_waiting)
+        ):
+            # In `wait()`, a peer may have sent and then cleared a batch that this rank never had.
+            self._start(self._copy if is_waiting else self._lend)
 
     def is_lent(self, parameter: Parameter) -> bool:
         return parameter.name in self._loans and not self._loans[parameter.name].was_cleared
@@ -122,8 +142,8 @@ class Overlap:
             name: _Seen(*report[1 + at * width : 1 + (at + 1) * width])
             for at, name in enumerate(names)
         }
-        for bucket in self.buckets[self._started : report[0]]:
-            self._start([self._stand_in(one) for one in bucket])
+        while self._started < report[0]:
+            self._start(self._stand_in)
         sent = [one.name for bucket in self.buckets[: report[0]] for one in bucket]
         for name in sent:
             if self._agreed[name].was_changed_on_loan:
@@ -171,23 +191,41 @@ class Overlap:
             loan.end()
         self._reset()
 
+    def store_copies(self) -> None:
+        """After their sums have arrived."""
+        for parameter, average in self._copies:
+            if not self._agreed[parameter.name].was_cleared:
+                paddle.assign(average, parameter.dense_gradient())
+
     def _next_is_ready(self) -> bool:
         return all(
             self._counts[one.name] >= self._expected[one.name] and self._stamps[one.name]
             for one in reversed(self.buckets[self._started])
         )
 
-    def _start(self, gradients: Sequence[Tensor]) -> None:
-        self._held.append(gradients)
-        self._send(self._started, self.buckets[self._started], gradients)
+    def _start(self, values_of: Callable[[Parameter], Tensor]) -> None:
+        bucket = self.buckets[self._started]
+        with tensors.plain_ops():
+            gradients = list(map(values_of, bucket))
+        self._send(self._started, bucket, gradients)
         self._started += 1
 
+    def _lend(self, parameter: Parameter) -> Tensor:
+        _densify(parameter)
+        loan = self._loans[parameter.name] = lend(parameter)
+        return loan.gradient
+
+    def _copy(self, parameter: Parameter) -> Tensor:
+        _densify(parameter)
+        own = parameter.gradient
+        copy = _zeros_for(parameter) if own is None else tensors.copy_of(own)
+        self._copies.append((parameter, copy))
+        return copy
+
     def _stand_in(self, parameter: Parameter) -> Tensor:
-        """Others have cleared what they sent, so this rank's gradient is for a later sum."""
-        if self._agreed[parameter.name].was_cleared:
-            is_master = hasattr(parameter.tensor, "main_grad")
-            return paddle.zeros_like(parameter.tensor, "float32" if is_master else None)
-        return parameter.dense_gradient()
+        """If others have cleared what they sent, this rank's gradient is for a later sum."""
+        was_cleared = self._agreed[parameter.name].was_cleared
+        return _zeros_for(parameter) if was_cleared else parameter.dense_gradient()
 
     def _seen(self, parameter: Parameter) -> _Seen:
         name = parameter.name
@@ -201,6 +239,16 @@ class Overlap:
             was_cleared=loan is not None and loan.was_cleared,
             was_changed_on_loan=loan is not None and loan.was_changed,
         )
+
+
+def _zeros_for(parameter: Parameter) -> Tensor:
+    is_master = hasattr(parameter.tensor, "main_grad")
+    return paddle.zeros_like(parameter.tensor, "float32" if is_master else None)
+
+
+def _densify(parameter: Parameter) -> None:
+    if parameter.gradient is not None and parameter.gradient.is_selected_rows():
+        make_dense(parameter.tensor)
 
 
 def _stamp(parameter: Parameter) -> tuple[int, int] | None:

@@ -5,6 +5,7 @@
 #include <dlfcn.h>
 
 #include <map>
+#include <memory>
 #include <string>
 
 namespace {
@@ -15,6 +16,24 @@ int primary_context;
 thread_local int pushed_contexts = 0;
 void (*launched)(Launch);
 long long last_stream = -1;
+// A launch runs at once, unless the test device's streams are given.
+void (*enqueue)(void*, void (*)(void*), void*) = [](void*, auto run, void* grid) { run(grid); };
+
+struct Grid {
+  void (*function)(Launch);
+  unsigned blocks;
+  Launch argument;
+};
+
+void Run(void* queued) {
+  std::unique_ptr<Grid> grid(static_cast<Grid*>(queued));
+  launched = grid->function;
+  warp::kernel = [](const void* launch) { launched(*static_cast<const Launch*>(launch)); };
+  warp::argument = &grid->argument;
+  for (blockIdx.x = 0; blockIdx.x < grid->blocks; blockIdx.x++) {
+    for (unsigned first = 0; first < THREADS; first += warp::SIZE) warp::run(first);
+  }
+}
 
 Result Init(unsigned) { return SUCCESS; }
 Result DriverGetVersion(int* version) { return *version = 12090, SUCCESS; }
@@ -54,16 +73,15 @@ Result LaunchKernel(void* function, unsigned blocks, unsigned grid_y, unsigned g
   bool is_flat = grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1;
   if (!is_flat || !blocks || threads != THREADS || shared_bytes || extra) return INVALID_VALUE;
   last_stream = (long long)stream;
-  launched = reinterpret_cast<void (*)(Launch)>(function);
-  warp::kernel = [](const void* launch) { launched(*static_cast<const Launch*>(launch)); };
-  warp::argument = arguments[0];
-  for (blockIdx.x = 0; blockIdx.x < blocks; blockIdx.x++) {
-    for (unsigned first = 0; first < threads; first += warp::SIZE) warp::run(first);
-  }
+  auto grid = new Grid{reinterpret_cast<void (*)(Launch)>(function), blocks};
+  memcpy(&grid->argument, arguments[0], sizeof(Launch));
+  enqueue(stream, Run, grid);
   return SUCCESS;
 }
 
 }  // namespace
+
+extern "C" void use_streams(decltype(enqueue) function) { enqueue = function; }
 
 extern "C" long long stream_of_last_launch() { return last_stream; }
 

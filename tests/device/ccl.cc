@@ -1,5 +1,6 @@
 // TESTDEV_LACKS lists what this library cannot do: bool, all_to_all, send and reduce_scatter.
 // The trace counts the bytes that a rank would send on a ring, as NCCL's algorithms do.
+// Each rank also logs the order of its calls, which tests/call_order.py compares between ranks.
 
 #include "ccl.h"
 
@@ -17,9 +18,13 @@
 #include <random>
 #include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
+#include "streams.h"
+
 struct C_CCLComm_st {
+  std::string name;  // The same on all its ranks.
   size_t rank, size;
   std::vector<int> reading, writing;  // A socket for each rank, this one included.
 };
@@ -38,6 +43,17 @@ const std::map<C_DataType, Dtype> kDtypes = {
     {INT32, {"int32", 4}},     {INT64, {"int64", 8}},     {FLOAT16, {"float16", 2}},
     {FLOAT32, {"float32", 4}}, {FLOAT64, {"float64", 8}}, {BFLOAT16, {"bfloat16", 2}},
 };
+
+FILE* OpenLog(const char* name) {
+  const char *folder = getenv("TESTDEV_TRACE"), *rank = getenv("PADDLE_TRAINER_ID");
+  FILE* file = fopen(folder && rank ? (std::string(folder) + name + rank).c_str() : "/dev/null", "a");
+  return setlinebuf(file), file;
+}
+
+void LogOrder(const char* event, C_CCLComm comm) {
+  static FILE* file = OpenLog("/order.");
+  fprintf(file, "%s %s\n", event, comm->name.c_str());
+}
 
 bool Lacks(const char* feature) {
   const char* lacks = getenv("TESTDEV_LACKS");
@@ -63,7 +79,6 @@ struct Transfer {
   size_t left;
 };
 thread_local std::vector<Transfer> queued;
-thread_local int open_groups = 0;
 
 void QueueSend(C_CCLComm comm, size_t peer, const void* data, size_t bytes) {
   queued.push_back({comm->writing[peer], POLLOUT, (char*)data, bytes});
@@ -104,8 +119,6 @@ C_Status MoveQueued() {
     }
   }
 }
-
-C_Status MoveUnlessGrouped() { return open_groups ? C_SUCCESS : MoveQueued(); }
 
 // Reductions
 
@@ -170,67 +183,111 @@ C_Status Reduce(const void* in, size_t stride, void* out, size_t count, C_DataTy
 
 double Others(C_CCLComm comm) { return comm->size - 1; }
 
+using Move = std::function<C_Status()>;
+
+C_Status Issue(C_Stream stream, Move move) {
+  EnqueueCollective(stream, [move] {
+    if (move() == C_SUCCESS) return;
+    fputs("testdev: a collective failed, since a peer has gone or does not answer\n", stderr);
+    _exit(1);
+  });
+  return C_SUCCESS;
+}
+
+// For a call that all ranks of `comm` make.
+C_Status IssueOnAll(C_CCLComm comm, C_Stream stream, Move move) {
+  LogOrder("call", comm);
+  return Issue(stream, move);
+}
+
+// Sends and receives between group_start and group_end move together.
+thread_local std::vector<Work> grouped;
+thread_local C_Stream grouped_stream;
+thread_local int open_groups = 0;
+
+C_Status IssueUnlessGrouped() {
+  if (open_groups || grouped.empty()) return C_SUCCESS;
+  return Issue(grouped_stream, [transfers = std::exchange(grouped, {})] {
+    for (const Work& queue : transfers) queue();
+    return MoveQueued();
+  });
+}
+
+C_Status IssueInPair(C_Stream stream, Work queue) {
+  grouped.push_back(queue);
+  grouped_stream = stream;
+  return IssueUnlessGrouped();
+}
+
 C_Status AllReduce(void* in, void* out, size_t count, C_DataType dtype, C_CCLReduceOp op,
-                   C_CCLComm comm, C_Stream) {
+                   C_CCLComm comm, C_Stream stream) {
   if (!Accept("all_reduce", dtype, count, 2 * Others(comm) / comm->size)) return C_ERROR;
-  return Reduce(in, 0, out, count, dtype, op, comm);
+  return IssueOnAll(comm, stream, [=] { return Reduce(in, 0, out, count, dtype, op, comm); });
 }
 
 C_Status ReduceToRoot(void* in, void* out, size_t count, C_DataType dtype, C_CCLReduceOp op,
-                      size_t root, C_CCLComm comm, C_Stream) {
+                      size_t root, C_CCLComm comm, C_Stream stream) {
   if (!Accept("reduce", dtype, count, comm->rank != root)) return C_ERROR;
-  return Reduce(in, 0, comm->rank == root ? out : nullptr, count, dtype, op, comm);
+  out = comm->rank == root ? out : nullptr;
+  return IssueOnAll(comm, stream, [=] { return Reduce(in, 0, out, count, dtype, op, comm); });
 }
 
 C_Status ReduceScatter(void* in, void* out, size_t count, C_DataType dtype, C_CCLReduceOp op,
-                       C_CCLComm comm, C_Stream) {
+                       C_CCLComm comm, C_Stream stream) {
   if (!Accept("reduce_scatter", dtype, count, Others(comm))) return C_ERROR;
-  return Reduce(in, count, out, count, dtype, op, comm);
+  return IssueOnAll(comm, stream, [=] { return Reduce(in, count, out, count, dtype, op, comm); });
 }
 
 C_Status Broadcast(void* data, size_t count, C_DataType dtype, size_t root, C_CCLComm comm,
-                   C_Stream) {
+                   C_Stream stream) {
   if (!Accept("broadcast", dtype, count, comm->rank != root)) return C_ERROR;
-  if (comm->rank != root) QueueReceive(comm, root, data, Bytes(count, dtype));
-  for (size_t peer = 0; comm->rank == root && peer < comm->size; peer++) {
-    if (peer != root) QueueSend(comm, peer, data, Bytes(count, dtype));
-  }
-  return MoveQueued();
+  return IssueOnAll(comm, stream, [=] {
+    if (comm->rank != root) QueueReceive(comm, root, data, Bytes(count, dtype));
+    for (size_t peer = 0; comm->rank == root && peer < comm->size; peer++) {
+      if (peer != root) QueueSend(comm, peer, data, Bytes(count, dtype));
+    }
+    return MoveQueued();
+  });
 }
 
-C_Status AllGather(void* in, void* out, size_t count, C_DataType dtype, C_CCLComm comm, C_Stream) {
+C_Status AllGather(void* in, void* out, size_t count, C_DataType dtype, C_CCLComm comm,
+                   C_Stream stream) {
   if (!Accept("all_gather", dtype, count, Others(comm))) return C_ERROR;
-  size_t bytes = Bytes(count, dtype);
-  for (size_t peer = 0; peer < comm->size; peer++) {
-    QueueSend(comm, peer, in, bytes);
-    QueueReceive(comm, peer, (char*)out + peer * bytes, bytes);
-  }
-  return MoveQueued();
+  return IssueOnAll(comm, stream, [=, bytes = Bytes(count, dtype)] {
+    for (size_t peer = 0; peer < comm->size; peer++) {
+      QueueSend(comm, peer, in, bytes);
+      QueueReceive(comm, peer, (char*)out + peer * bytes, bytes);
+    }
+    return MoveQueued();
+  });
 }
 
 C_Status AllToAll(const void** in, const size_t* in_counts, const C_DataType* in_dtypes, void** out,
                   const size_t* out_counts, const C_DataType* out_dtypes, size_t, size_t,
-                  C_CCLComm comm, C_Stream) {
+                  C_CCLComm comm, C_Stream stream) {
   size_t sent = 0;
   for (size_t peer = 0; peer < comm->size; peer++) sent += peer == comm->rank ? 0 : in_counts[peer];
   if (!Accept("all_to_all", in_dtypes[0], sent, 1)) return C_ERROR;
+  // The caller's arrays are gone by the time that the call runs.
   for (size_t peer = 0; peer < comm->size; peer++) {
     QueueSend(comm, peer, in[peer], Bytes(in_counts[peer], in_dtypes[peer]));
     QueueReceive(comm, peer, out[peer], Bytes(out_counts[peer], out_dtypes[peer]));
   }
-  return MoveQueued();
+  return IssueOnAll(comm, stream, [transfers = std::exchange(queued, {})] {
+    return queued = transfers, MoveQueued();
+  });
 }
 
-C_Status Send(void* data, size_t count, C_DataType dtype, size_t peer, C_CCLComm comm, C_Stream) {
+C_Status Send(void* data, size_t count, C_DataType dtype, size_t peer, C_CCLComm comm,
+              C_Stream stream) {
   if (!Accept("send", dtype, count, peer != comm->rank)) return C_ERROR;
-  QueueSend(comm, peer, data, Bytes(count, dtype));
-  return MoveUnlessGrouped();
+  return IssueInPair(stream, [=] { QueueSend(comm, peer, data, Bytes(count, dtype)); });
 }
 
-C_Status Receive(void* data, size_t count, C_DataType dtype, size_t peer, C_CCLComm comm, C_Stream) {
+C_Status Receive(void* data, size_t count, C_DataType dtype, size_t peer, C_CCLComm comm,
+                 C_Stream stream) {
   if (!Accept("recv", dtype, count, 0)) return C_ERROR;
-  QueueReceive(comm, peer, data, Bytes(count, dtype));
-  return MoveUnlessGrouped();
+  return IssueInPair(stream, [=] { QueueReceive(comm, peer, data, Bytes(count, dtype)); });
 }
 
 // Connecting
@@ -253,7 +310,8 @@ int ConnectTo(sockaddr_un address) {
 
 // Each rank connects to every rank, itself too, and writes on those connections only.
 C_Status Connect(size_t size, C_CCLRootId* id, size_t rank, C_CCLComm* out) {
-  auto comm = *out = new C_CCLComm_st{rank, size, std::vector<int>(size), {}};
+  auto comm = *out = new C_CCLComm_st{{(char*)id->data, kIdSize - 1}, rank, size, std::vector<int>(size), {}};
+  LogOrder("join", comm);
   sockaddr_un own = AddressOf(id, rank);
   int listener = socket(AF_UNIX, SOCK_STREAM, 0);
   if (bind(listener, (sockaddr*)&own, sizeof own) || listen(listener, size)) return C_FAILED;
@@ -280,13 +338,8 @@ C_Status Disconnect(C_CCLComm comm) {
 }  // namespace
 
 void Trace(const char* call, const char* dtype, size_t bytes) {
-  static FILE* file = [] {
-    const char *folder = getenv("TESTDEV_TRACE"), *rank = getenv("PADDLE_TRAINER_ID");
-    return folder && rank ? fopen((std::string(folder) + "/trace." + rank).c_str(), "a") : nullptr;
-  }();
-  if (!file) return;
+  static FILE* file = OpenLog("/trace.");
   fprintf(file, "%s %s %zu\n", call, dtype, bytes);
-  fflush(file);
 }
 
 void AddCollectives(C_DeviceInterface* interface) {
@@ -299,7 +352,7 @@ void AddCollectives(C_DeviceInterface* interface) {
   interface->xccl_comm_init_rank = Connect;
   interface->xccl_destroy_comm = Disconnect;
   interface->xccl_group_start = [] { return open_groups++, C_SUCCESS; };
-  interface->xccl_group_end = [] { return open_groups--, MoveUnlessGrouped(); };
+  interface->xccl_group_end = [] { return open_groups--, IssueUnlessGrouped(); };
   interface->xccl_all_reduce = AllReduce;
   interface->xccl_reduce = ReduceToRoot;
   interface->xccl_broadcast = Broadcast;

@@ -10,6 +10,7 @@
 #include "paddle/phi/core/dense_tensor.h"
 #include "paddle/phi/core/device_context.h"
 #include "paddle/phi/core/kernel_factory.h"
+#include "second_stream.h"
 
 namespace {
 
@@ -92,10 +93,12 @@ void BorrowCpuKernels(const char* device) {
   for (auto& [name, variants] : phi::KernelFactory::Instance().kernels()) {
     for (auto [key, kernel] : phi::KernelKeyMap(variants)) {
       if (key.backend() != phi::Backend::CPU) continue;
-      if (void* own = OwnKernel(name)) {
-        phi::KernelArgsDef arguments = kernel.args_def();
-        kernel = phi::Kernel(nullptr, own);
-        *kernel.mutable_args_def() = arguments;
+      void* function = OwnKernel(name) ? OwnKernel(name) : kernel.GetVariadicKernelFn<void*>();
+      if (function && key.layout() != phi::DataLayout::ONEDNN) {
+        phi::Kernel borrowed = kernel;
+        kernel = phi::Kernel([borrowed](auto* context) { borrowed(context); },
+                             StreamAware(name, key, borrowed, function));
+        *kernel.mutable_args_def() = borrowed.args_def();
       }
       move_here(kernel.mutable_args_def()->input_defs());
       move_here(kernel.mutable_args_def()->output_defs());

@@ -16,11 +16,11 @@ from paddle.distributed.fleet.utils.mix_precision_utils import (
     MixPrecisionOptimizer,
 )
 from support import (
+    ON_DEVICE,
     RANK,
     WORLD,
     as_numpy,
     assert_same_on_all_ranks,
-    cpu_only,
     digest,
     draws,
     relative_error,
@@ -36,6 +36,11 @@ WIDTH, LAYERS = 32, 4
 EACH_LAYER_A_BUCKET = {"bucket_mb": WIDTH * WIDTH * 4 / 2**20}
 EXACT = {**EACH_LAYER_A_BUCKET, "codec": "none"}
 STRAIGHT = (0, 1, 2, 3)
+# Of all devices, only a GPU with our kernels overlaps.
+pytestmark = [
+    pytest.mark.usefixtures("backend"),
+    pytest.mark.parametrize("backend", ["cuda" if ON_DEVICE else "numba"], indirect=True),
+]
 
 
 class InBackward(PyLayer):
@@ -161,7 +166,6 @@ def test_collectives_in_the_backward_pass_and_random_delays():
 
 
 @pytest.mark.parametrize("master", [False, True])
-@cpu_only  # The test device has no streams, so it would wait in the middle of the backward pass.
 def test_ranks_take_other_branches_than_before(master):
     model, sync = after_a_step(master=master, recomputes=True)
     paths = [STRAIGHT, (0, 1, 2), (3, 0, 1, 2, 3), (1, 2, 3), (2, 0, 1, 2, 2), (0,)]
@@ -173,6 +177,32 @@ def test_ranks_take_other_branches_than_before(master):
         sync.wait()
         assert_averaged(model, lambda rank, seed=seed, by_rank=by_rank: [(seed, by_rank[rank])])
         model.clear()
+    sync.close()
+
+
+@pytest.mark.parametrize("master", [False, True])
+@pytest.mark.parametrize("passes", [0, 2])
+def test_one_rank_runs_more_or_fewer_backward_passes(master, passes):
+    def of(rank):
+        return [(seed, (0, 1, 3)) for seed in range(passes)] if rank == 1 else [(5, STRAIGHT)]
+
+    model, sync = after_a_step(master=master)
+    for seed, path in of(RANK):
+        model.backward(RANK, seed, path)
+    sync.wait()
+    assert_averaged(model, of)
+    sync.close()
+
+
+def test_a_rank_without_the_batch_that_others_discard_keeps_its_gradients():
+    model, sync = after_a_step()
+    if RANK != 1:
+        model.backward(RANK, 1)
+        model.clear()
+    with sync.no_sync():
+        model.backward(RANK, 2)
+    sync.wait()
+    assert_averaged(model, lambda rank: [(2, STRAIGHT)])
     sync.close()
 
 
@@ -248,7 +278,7 @@ def test_a_loop_that_changes_gradients_is_synced_after_the_backward_pass():
     sync.close()
 
 
-def test_a_resumed_step_has_the_bits_of_an_overlapped_one(backend):
+def test_a_resumed_step_has_the_bits_of_an_overlapped_one():
     config = {**EACH_LAYER_A_BUCKET, "codec": "int4"}
     (first, sync), second = after_a_step(config), Chain()
     resumed = qcomm.GradSync(second, config)

@@ -1,0 +1,30 @@
+"""Lets the test device pass for an NVIDIA GPU, whose driver is our stand-in."""
+
+import ctypes
+import os
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import paddle
+
+from paddle_qcomm.codecs import backends
+
+
+@contextmanager
+def as_gpu(has_kernels=True):
+    """Without kernels, it is the GPU of a user who lacks the extra `cuda`."""
+    device = ctypes.CDLL(f"{os.environ['CUSTOM_DEVICE_ROOT']}/testdev.so")
+    ctypes.CDLL("libcuda.so.1").use_streams(device.testdev_enqueue)
+    stand_ins = {
+        "cuda_device": lambda tensor: 0,
+        "cuda_stream": lambda device: paddle.device.current_stream().stream_base.raw_stream,
+        "cuda_tensor": lambda array, device: paddle.to_tensor(array),
+    }
+    if not has_kernels:
+        stand_ins["_load_cuda"] = lambda device: (None, "no NVRTC")
+    device.testdev_use_a_pool_for_each_stream(not paddle.__version__.startswith("2."))
+    try:
+        with patch.multiple(backends, **stand_ins):
+            yield
+    finally:
+        device.testdev_use_a_pool_for_each_stream(False)
