@@ -66,7 +66,7 @@ def fleetrun(ranks, command, folder, timeout=600, device_lacks=None, **environme
 
 
 def _wait_for(job, folder):
-    """Returns any conflict in the ranks' order of calls. One may hang the job, which is then ended."""
+    """Returns any conflict in the ranks' order of calls, and ends a job that hangs on one."""
     progress = 0
     while True:
         try:

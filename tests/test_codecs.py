@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
 from paddle_qcomm import Codec, Config, get_codec, register_codec, registry
+from paddle_qcomm.codecs.base import FlatCodec
+from paddle_qcomm.kernels.formats import MARKING_FORMATS
 
 ROUNDING = {"float32": 1e-6, "float16": 5e-4, "bfloat16": 4e-3}
 GOLDEN = Path(__file__).with_name("golden")
@@ -85,8 +87,6 @@ def test_any_magnitude(name, portable, exponent, seed):
 def test_zeros_and_constants(name, portable, count, constant):
     if name == "fp16" and constant:
         constant = np.sign(constant) * np.clip(abs(constant), 1e-4, 65504)
-    elif name in ("int4", "adaptive"):  # One value may be off by several times the mean error.
-        constant = min(constant, 1e38)
     values = np.full(count, constant, np.float32)
     decoded = round_trip(name, values, portable)
     assert distance(decoded, values) <= ERROR_LIMITS[name] if constant else not decoded.any()
@@ -107,6 +107,51 @@ def test_zeros_beside_other_blocks_stay_zero(name, portable):
     values = gaussian(1024) + 3
     values[256:512] = 0
     assert not round_trip(name, values, portable)[256:512].any()
+
+
+@pytest.mark.parametrize("name", sorted(set(registry.BUILT_IN) - {"scaled-fp16"}))
+@both_versions
+@given(counts, seeds, st.sampled_from([0.01, 0.5, 0.99]))
+def test_zeros_among_other_values_stay_zero(name, portable, count, seed, share):
+    values = gaussian(count + 999, seed) * (
+        np.random.default_rng(seed + 1).random(count + 999) > share
+    )
+    payload = encode(name, values, portable)
+    decoded = decode(name, payload, len(values), portable)
+    assert not decoded[values == 0].any()
+    other = decode(name, payload, len(values), not portable)
+    assert not other[values == 0].any() and distance(other, decoded) < 1e-6
+    if name in MARKING_FORMATS:
+        assert distance(decoded, values) <= 1.25 * ERROR_LIMITS[name]
+
+
+@pytest.mark.parametrize("name", MARKING_FORMATS)
+def test_tiles_without_zeros_decode_to_the_bits_of_version_1(name):
+    golden = load_file(GOLDEN / "payloads_v1.safetensors")
+    values = golden["values"]
+    dense = ~np.isin(np.arange(len(values)) // 128, np.flatnonzero(values == 0) // 128)
+    old = decode(name, paddle.to_tensor(golden[name]), len(values), False)
+    assert dense.sum() > 500 and np.array_equal(round_trip(name, values, False)[dense], old[dense])
+
+
+@pytest.mark.parametrize("name", registry.BUILT_IN)
+@pytest.mark.parametrize("has_kernels", [True, False], ids=["kernels", "portable"])
+@pytest.mark.parametrize(("dtype", "largest"), [("float16", 65504), ("bfloat16", 3.38e38)])
+def test_the_largest_values_stay_finite(name, has_kernels, dtype, largest, monkeypatch):
+    if not has_kernels:
+        monkeypatch.setattr(FlatCodec, "has_kernels", lambda self, tensor: False)
+    codec, values = get_codec(name), np.sign(gaussian(4096)) * np.float32(largest)
+    values[:2048] = abs(values[:2048])
+    payload = codec.encode(paddle.to_tensor(values).astype(dtype))
+    decoded = codec.decode(payload, [4096], dtype).astype("float32").numpy()
+    assert np.isfinite(decoded).all() != (name == "fp16" and dtype == "bfloat16")
+
+
+@pytest.mark.parametrize("name", ["int8", "int4", "bf16"])
+def test_a_value_beyond_fp16_still_decodes_to_inf(name):
+    codec = get_codec(name)
+    decoded = codec.decode(codec.encode(paddle.full([128], 1e6)), [128], "float16")
+    assert np.isposinf(decoded.numpy()).all()
 
 
 @both_versions

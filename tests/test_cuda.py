@@ -1,5 +1,6 @@
 """The CUDA kernels without a GPU: compiled by NVRTC, and run in a host build."""
 
+import json
 import os
 import re
 import subprocess
@@ -9,12 +10,13 @@ from ctypes.util import find_library
 
 import pytest
 from builds import TESTS, cuda_driver_folder
-from kernel_checks import cases, expected, non_finite_survives, results_of
+from kernel_checks import GOLDEN, cases, expected, non_finite_survives, results_of
 
 from paddle_qcomm.codecs import backends
 from paddle_qcomm.kernels.cpu import run_on_cpu
 from paddle_qcomm.kernels.cuda import nvrtc
 from paddle_qcomm.kernels.cuda.source import FORMATS, calls_of, entry_point, source_of
+from paddle_qcomm.kernels.formats import MARKING_FORMATS
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -44,6 +46,13 @@ def test_the_digests_are_those_of_the_cpu_kernels(case):
     name = cases()[case][0]
     assert results_of(run_on_cpu, *cases()[case]) == expected(case)
     assert name == "level" or non_finite_survives(run_on_cpu, name)
+
+
+def test_formats_without_marks_have_the_digests_of_version_1():
+    golden = json.loads(GOLDEN.with_name("kernel_digests.json").read_text())
+    for case, (name, element, feedback) in cases().items():
+        if name not in MARKING_FORMATS and not feedback:
+            assert results_of(run_on_cpu, name, element, False, has_zeros=False) == golden[case]
 
 
 @pytest.mark.parametrize(

@@ -125,6 +125,18 @@ def test_golden_file():
         assert json.loads(file.metadata()["paddle_qcomm"])["version"] == 1
 
 
+def test_golden_file_with_zeros():
+    state = unpack(GOLDEN.with_name("pack_v2.safetensors").read_bytes(), "numpy")
+    for name, limit in [("int8", 0.009), ("int4", 0.15), ("adaptive", 0.25)]:
+        assert not state[name][state["exact"] == 0].any()
+        assert np.linalg.norm(state[name] - state["exact"]) < limit * np.linalg.norm(state["exact"])
+
+
+@pytest.mark.parametrize(("codec", "version"), [("int8", 2), ("fp8", 1), ("none", 1)])
+def test_only_what_older_releases_would_misread_has_a_newer_version(codec, version):
+    assert rb"version\": %d" % version in pack({"w": WEIGHT}, codec)
+
+
 @given(st.floats(0, 1, exclude_max=True))
 def test_truncated(fraction):
     data = GOLDEN.read_bytes()
@@ -144,8 +156,8 @@ def test_no_altered_byte_goes_unnoticed():
 
 
 def test_newer_and_foreign_data():
-    with pytest.raises(ValueError, match="version 2, which is newer"):
-        unpack(GOLDEN.read_bytes().replace(rb"version\": 1", rb"version\": 2"))
+    with pytest.raises(ValueError, match="version 3, which is newer"):
+        unpack(GOLDEN.read_bytes().replace(rb"version\": 1", rb"version\": 3"))
     for foreign in (safetensors.numpy.save({"w": WEIGHT}), b"\x80\x04 a pickle, say"):
         with pytest.raises(ValueError, match=r"not written by paddle_qcomm\.pack"):
             unpack(foreign)

@@ -8,10 +8,9 @@ from pathlib import Path
 sys.path += [str(Path(__file__).parents[1] / folder) for folder in ("", "benchmarks", "tests/cuda")]
 import numpy as np
 from cupy_kernels import GpuBuffer, run_with_cupy, why_no_gpu
-from kernel_checks import cases, expected, noise, non_finite_survives, results_of
+from kernel_checks import FORMATS, cases, expected, noise, non_finite_survives, results_of
 
 from paddle_qcomm.kernels.cuda.driver import CudaKernels
-from paddle_qcomm.kernels.cuda.source import FORMATS
 from paddle_qcomm.kernels.formats import FP16, TILE, TILE_BYTES
 from paddle_qcomm.kernels.tasks import Call, Task
 

@@ -14,8 +14,9 @@ from . import tensors
 from .base import FlatCodec, FusedCodec, TileCodec
 from .bit_map import MOST_BITS, bit_map, budget_for, layout_of
 from .blocks import as_blocks, as_bytes, is_zero, peak_of
+from .marks import needs_mark, with_mark, zeros_in
 from .pieces import Piece
-from .rotated import restore, rotate, zero_if_smallest
+from .rotated import in_steps, restore, rotate, zero_if_smallest
 from .tensors import reinterpret
 
 _FULL_TILE = 2 + MOST_BITS * PLANE_BYTES
@@ -34,7 +35,7 @@ class Adaptive(FlatCodec):
         return budget_for(tiles_for(count), self.budget)
 
     def for_piece(self, piece: Piece) -> FlatCodec:
-        return self if piece.layout is None else Mapped(piece.layout)
+        return self if piece.layout is None else Mapped(piece.layout, piece.padded_row_width)
 
     def encode_portable(self, values: Tensor) -> Tensor:
         bits = bit_map(tensors.to_host(LEVELS.encode_portable(values)), self.budget)
@@ -78,8 +79,12 @@ class Mapped(FusedCodec):
     name = tile_format = "adaptive"
     layout: np.ndarray
 
-    def __init__(self, layout: np.ndarray) -> None:
-        self.layout = layout
+    def __init__(self, layout: np.ndarray, row_width: int = 0) -> None:
+        self.layout, self.row_width = layout, row_width
+
+    @property
+    def bits(self) -> float:
+        return 8 * self.nbytes(0) / (TILE * (len(self.layout) - 1))
 
     def nbytes(self, count: int) -> int:
         return int(self.layout[-1] - self.layout[0])
@@ -89,14 +94,17 @@ class Mapped(FusedCodec):
             return tensors.empty(0, paddle.uint8, values)
         rotated, poison = rotate(as_blocks(values))
         top = self._column(lambda bits: (2.0**bits - 1) / 2, values)
-        step = _rounded_up_to_bf16(self._step(rotated, top))
+        zeros, step = zeros_in(values, self.row_width), self._step(rotated, top)
+        needed = needs_mark(zeros, zero_if_smallest(step))
+        step = _rounded_up_to_bf16(step, unit=needed * 15 + 1)
         codes = paddle.minimum(paddle.round(rotated / step + top).clip(min=0), top * 2)
+        upper_half = as_bytes(zero_if_smallest(step) + poison)[:, 2:].astype("float32")
+        upper_half = with_mark(upper_half, needed, in_steps(codes - top) * zeros)
         planes, weights = [], _bit_weights(values)
         for _ in range(MOST_BITS):
             rest = paddle.floor(codes * 0.5)
             planes.append(((codes - rest * 2).reshape([-1, PLANE_BYTES, 8]) * weights).sum(axis=2))
             codes = rest
-        upper_half = as_bytes(zero_if_smallest(step) + poison)[:, 2:].astype("float32")
         full = paddle.concat([upper_half, *planes], axis=1).reshape([-1])
         kept = np.flatnonzero(self._kept_bytes()).astype(np.int32)
         return paddle.gather(full, tensors.to_device(kept, values)).astype("uint8")
@@ -109,14 +117,13 @@ class Mapped(FusedCodec):
         origins = tensors.to_device(np.cumsum(kept, dtype=np.int32) * kept, payload)
         source = [tensors.zeros(1, paddle.float32, payload), payload.astype("float32")]
         full = paddle.gather(paddle.concat(source), origins).reshape([-1, _FULL_TILE])
-        step = paddle.concat([paddle.zeros_like(full[:, :2]), full[:, :2]], axis=1).astype("uint8")
         codes, weights = 0.0, _bit_weights(payload)
         for plane in range(MOST_BITS):
             start = 2 + plane * PLANE_BYTES
             shifted = paddle.floor(full[:, start : start + PLANE_BYTES].unsqueeze(2) / weights)
             codes += (shifted - paddle.floor(shifted * 0.5) * 2).reshape([-1, TILE]) * 2.0**plane
         top = self._column(lambda bits: (2.0**bits - 1) / 2, payload)
-        return restore(codes - top, reinterpret(step, paddle.float32)).reshape([-1])[:count]
+        return restore(codes - top, full[:, :2]).reshape([-1])[:count]
 
     def _step(self, rotated: Tensor, top: Tensor) -> Tensor:
         factors = np.array([formats.COARSE_STEPS.get(bits, 0) for bits in range(MOST_BITS + 1)])
@@ -159,11 +166,14 @@ def _bit_weights(beside: Tensor) -> Tensor:
     return tensors.constant("bit weights", lambda: 2.0 ** np.arange(8), beside)
 
 
-def _rounded_up_to_bf16(step: Tensor) -> Tensor:
-    largest = 2.0**127 * (2 - 2.0**-7)
-    octets = as_bytes(step.clip(SMALLEST_STEP, largest)).astype("float32")
+def _rounded_up_to_bf16(step: Tensor, unit: Tensor) -> Tensor:
+    """To a multiple of `unit` in its last place."""
+    octets = as_bytes(step.clip(SMALLEST_STEP, formats.BF16_LARGEST)).astype("float32")
     lower_half = octets[:, :1] + octets[:, 1:2]
     upper_half = octets[:, 2:3] + octets[:, 3:] * 256 + lower_half.clip(max=1)
+    upper_half = paddle.minimum(
+        paddle.floor((upper_half + unit - 1) / unit) * unit, unit * -1 + 0x7F80
+    )
     high = paddle.floor(upper_half * (1 / 256))
     parts = [paddle.zeros_like(octets[:, :2]), upper_half - high * 256, high]
     return reinterpret(paddle.concat(parts, axis=1).astype("uint8"), paddle.float32)

@@ -11,11 +11,11 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..kernels.formats import TILE_BYTES, tiles_for
+from ..kernels.formats import FP16_LARGEST, TILE, TILE_BYTES, tiles_for
 from ..kernels.tasks import Call
 from . import backends, tensors
 from .blocks import as_blocks
-from .pieces import Piece
+from .pieces import Matrix, Piece
 
 
 class Codec(ABC):
@@ -46,6 +46,11 @@ class FlatCodec(Codec):
     def bits(self) -> float:
         """Sent for each value of a large tensor."""
         return 8 * self.nbytes(1 << 20) / (1 << 20)
+
+    @property
+    def fp16_ceiling(self) -> float:
+        """The most that the codec's error can make of a finite fp16 value."""
+        return FP16_LARGEST * (1 + 2 ** (6 - self.bits))
 
     def for_piece(self, piece: Piece) -> FlatCodec:
         return self
@@ -90,7 +95,8 @@ class FlatCodec(Codec):
                 payload = tensors.copy_of(payload) if payload.data_ptr() % 4 else payload
                 values = self.decode_with_kernels(payload, count, dtype)
             else:
-                values = self.decode_portable(tensors.dense(payload), count).astype(dtype)
+                values = self.decode_portable(tensors.dense(payload), count)
+                values = tensors.narrowed(values, dtype, self.fp16_ceiling)
             return values.reshape(list(shape))
 
     @abstractmethod
@@ -115,10 +121,16 @@ class FusedCodec(FlatCodec):
 
     tile_format: str
     layout: np.ndarray | None = None
+    row_width: int = 0
+    """Where the values are rows that are padded to whole tiles: a row's own width."""
 
     def encode_with_kernels(self, values: Tensor) -> Tensor:
         piece = Piece.whole(tensors.count_of(values), self.layout)
         payload = tensors.empty(self.nbytes(piece.count), paddle.uint8, values)
+        if self.row_width:
+            padded = tiles_for(self.row_width) * TILE
+            rows = piece.count // padded
+            piece = Piece(0, Matrix(rows, padded), 0, rows, 0, self.row_width, 0, self.layout)
         backends.run(
             Call("encode", self.tile_format), [piece.task(values, payload.data_ptr())], values
         )
@@ -126,9 +138,8 @@ class FusedCodec(FlatCodec):
 
     def decode_with_kernels(self, payload: Tensor, count: int, dtype: Any) -> Tensor:
         piece, values = Piece.whole(count, self.layout), tensors.empty(count, dtype, payload)
-        backends.run(
-            Call("decode", self.tile_format), [piece.task(values, payload.data_ptr())], values
-        )
+        call = Call("decode", self.tile_format, ceiling=self.fp16_ceiling)
+        backends.run(call, [piece.task(values, payload.data_ptr())], values)
         return values
 
 

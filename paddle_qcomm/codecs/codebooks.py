@@ -68,7 +68,7 @@ class ByteCodebook(FlatCodec):
         if dtype == paddle.float32:
             return values
         narrow = tensors.empty(count, dtype, payload)
-        Piece.whole(count).write(narrow, values)
+        Piece.whole(count).write(narrow, values, self.fp16_ceiling)
         return narrow
 
     def _arrays_in(self, payload: Tensor, count: int) -> tuple[np.ndarray, np.ndarray]:

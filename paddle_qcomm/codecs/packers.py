@@ -5,6 +5,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import paddle
@@ -15,11 +16,18 @@ from ..kernels.tasks import Call
 from . import backends, tensors
 from .adaptive import LEVELS, Adaptive
 from .base import FlatCodec, FusedCodec, TileCodec
+from .blocks import as_blocks, is_zero
+from .marks import zeros_in
 from .pieces import Piece
 from .rotated import Int8
 
-RESIDUAL = Int8("int8")
-"""How error feedback is stored: as a payload of this codec, over the tensor's whole matrix."""
+RESIDUAL = Int8("residual")
+"""How error feedback is stored: as int8 without marks, over the tensor's whole matrix."""
+
+
+def ceiling_for(weight: float) -> float:
+    """A `Call`'s ceiling. An average of finite values cannot overflow, but a sum can."""
+    return math.inf if weight < 1 else 0.0
 
 
 class Packer:
@@ -41,7 +49,8 @@ class Packer:
             codec, values = self.codec.for_piece(piece), self.read(piece)
             parts.append(codec.encode(values))
             if self.residuals and codec is not LEVELS:
-                self._keep(piece, values - codec.decode(parts[-1], [piece.count]))
+                lost = values - codec.decode(parts[-1], [piece.count])
+                self._keep(piece, lost, self._has_gradient(piece))
         return self._join(pieces, parts, nbytes)
 
     def merge(
@@ -59,11 +68,17 @@ class Packer:
         return self._join(pieces, parts, payloads.shape[0] // sources)
 
     def decode(
-        self, pieces: Sequence[Piece], payloads: Tensor, sources: int, weight: float
+        self,
+        pieces: Sequence[Piece],
+        payloads: Tensor,
+        sources: int,
+        weight: float,
+        ceiling: float = 0.0,
     ) -> None:
         """Store the weighted sum of the payloads in the tensors."""
         for piece in pieces:
-            piece.write(self.values[piece.index], self.total(piece, payloads, sources, weight))
+            total = self.total(piece, payloads, sources, weight)
+            piece.write(self.values[piece.index], total, ceiling)
 
     def collect(
         self, pieces: Sequence[Piece], payloads: Tensor, sources: int, weight: float
@@ -72,12 +87,15 @@ class Packer:
         for piece in pieces:
             tensor = self.values[piece.index]
             total = self.total(piece, payloads, sources, weight)
-            piece.write(tensor, piece.read(tensor) * weight + total)
+            piece.write(tensor, piece.read(tensor) * weight + total, ceiling_for(weight))
 
     def read(self, piece: Piece) -> Tensor:
-        """What this rank means to send."""
+        """What this rank means to send. An exact zero takes no residual."""
         values = piece.read(self.values[piece.index])
-        return values + self._kept(piece) if self.residuals else values
+        if not self.residuals:
+            return values
+        kept = RESIDUAL.decode(self.residual_of(piece), [piece.tiles, TILE])
+        return values + _without_zeros(kept, values, piece)
 
     def round_trip(self, piece: Piece) -> tuple[Tensor, Tensor]:
         """What this rank means to send, and what would arrive. Changes nothing."""
@@ -108,8 +126,16 @@ class Packer:
     def _kept(self, piece: Piece) -> Tensor:
         return RESIDUAL.decode(self.residual_of(piece), [piece.count])
 
-    def _keep(self, piece: Piece, lost: Tensor) -> None:
-        tensors.copy_into(self.residual_of(piece), RESIDUAL.encode(lost))
+    def _has_gradient(self, piece: Piece) -> Tensor:
+        return _not_all_zero(piece.read(self.values[piece.index]))
+
+    def _keep(self, piece: Piece, lost: Tensor, is_new: Tensor | None = None) -> None:
+        """`is_new` is 0 for a tile of zeros, which keeps its residual for its next gradient."""
+        residual, new = self.residual_of(piece), RESIDUAL.encode(lost)
+        if is_new is not None:
+            old, new = (one.astype("float32").reshape([piece.tiles, -1]) for one in (residual, new))
+            new = (old + (new - old) * is_new).astype("uint8").reshape([-1])
+        tensors.copy_into(residual, new)
 
     def _join(self, pieces: Sequence[Piece], parts: Sequence[Tensor], nbytes: int) -> Tensor:
         """Put each part at its piece's offset, with zeros between them."""
@@ -143,16 +169,34 @@ class FusedPacker(Packer):
         return merged
 
     def decode(
-        self, pieces: Sequence[Piece], payloads: Tensor, sources: int, weight: float
+        self,
+        pieces: Sequence[Piece],
+        payloads: Tensor,
+        sources: int,
+        weight: float,
+        ceiling: float = 0.0,
     ) -> None:
         stride = payloads.shape[0] // sources
-        self._run(Call("decode", self._format, False, sources, stride, weight), pieces, payloads)
+        call = Call("decode", self._format, False, sources, stride, weight, ceiling)
+        self._run(call, pieces, payloads)
 
     def collect(
         self, pieces: Sequence[Piece], payloads: Tensor, sources: int, weight: float
     ) -> None:
         stride = payloads.shape[0] // sources
-        self._run(Call("collect", self._format, False, sources, stride, weight), pieces, payloads)
+        call = Call("collect", self._format, False, sources, stride, weight, ceiling_for(weight))
+        self._run(call, pieces, payloads)
+
+    def read(self, piece: Piece) -> Tensor:
+        """By the kernels alone, since it may run on a second stream."""
+        tensor = self.values[piece.index]
+        if not self.residuals:
+            return piece.read(tensor)
+        values = tensors.empty(piece.tiles * TILE, paddle.float32, tensor)
+        residual = tensors.copy_of(self.residual_of(piece))  # The kernel would update it.
+        task = piece.task(tensor, values.data_ptr(), residual.data_ptr())
+        backends.run(Call("encode", "fp32", True), [task], tensor)
+        return values._slice(0, piece.count)
 
     @property
     def _format(self) -> str:
@@ -176,6 +220,16 @@ class FusedPacker(Packer):
         if used != nbytes:
             tensors.as_numpy(payload).fill(0)
         return payload
+
+
+def _not_all_zero(values: Tensor) -> Tensor:
+    """1 or 0 for each tile."""
+    return 1 - is_zero(as_blocks(values)).astype("float32").min(axis=1, keepdim=True)
+
+
+def _without_zeros(kept: Tensor, values: Tensor, piece: Piece) -> Tensor:
+    is_used = (1 - zeros_in(values, piece.padded_row_width)) * _not_all_zero(values)
+    return (kept * is_used).reshape([-1])[: piece.count]
 
 
 def packer_for(

@@ -70,6 +70,11 @@ class Piece:
         return self.width if self.rows == 1 else self.tiles * TILE
 
     @property
+    def padded_row_width(self) -> int:
+        """The width, if there are such zeros, and else 0."""
+        return self.width if self.rows > 1 and self.width % TILE else 0
+
+    @property
     def span(self) -> tuple[int, int]:
         """Where its values start and stop, if its payload is fp32."""
         return self.offset // 4, self.offset // 4 + self.count
@@ -96,15 +101,15 @@ class Piece:
             values = paddle.concat([values, filler.reshape([self.rows, gap])], axis=1)
         return values.reshape([-1])
 
-    def write(self, tensor: Tensor, values: Tensor) -> None:
-        """The reverse of `read`."""
+    def write(self, tensor: Tensor, values: Tensor, ceiling: float = 0.0) -> None:
+        """The reverse of `read`. `ceiling` is that of a `Call`."""
         if kernels := backends.kernels_for(tensor):
             whole = tensors.dense(tensors.padded(values, self.tiles * TILE))
-            kernels(Call("decode", "fp32"), [self.task(tensor, whole.data_ptr())])
+            kernels(Call("decode", "fp32", ceiling=ceiling), [self.task(tensor, whole.data_ptr())])
         else:
             rows = values.reshape([self.rows, -1])[:, : self.width]
             matrix = self._as_matrix(tensor)
-            matrix[self._slices()] = self._turned(rows).astype(tensor.dtype)
+            matrix[self._slices()] = tensors.narrowed(self._turned(rows), tensor.dtype, ceiling)
             if matrix.data_ptr() != tensor.data_ptr():  # reshape() copies a 0-d tensor.
                 paddle.assign(matrix.reshape(tensor.shape), tensor)
 
@@ -135,13 +140,15 @@ def read_pieces(pieces: Sequence[Piece], values: Sequence[Tensor], count: int) -
     )
 
 
-def write_pieces(pieces: Sequence[Piece], values: Sequence[Tensor], flat: Tensor) -> None:
+def write_pieces(
+    pieces: Sequence[Piece], values: Sequence[Tensor], flat: Tensor, ceiling: float
+) -> None:
     """The reverse of `read_pieces`."""
     if kernels := backends.kernels_for(flat):
-        kernels(Call("decode", "fp32"), _tasks(pieces, values, flat))
+        kernels(Call("decode", "fp32", ceiling=ceiling), _tasks(pieces, values, flat))
         return
     for piece in pieces:
-        piece.write(values[piece.index], flat._slice(*piece.span))
+        piece.write(values[piece.index], flat._slice(*piece.span), ceiling)
 
 
 def _tasks(pieces: Sequence[Piece], values: Sequence[Tensor], flat: Tensor) -> list[Task]:

@@ -2,41 +2,82 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
+from copy import copy
+
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..kernels.formats import SIGNS, SMALLEST_STEP, TILE
-from .base import TileCodec
-from .blocks import as_bytes, pack_nibbles, peak_of, split_off_poison, unpack_nibbles
+from ..kernels.formats import BF16_LARGEST, MARKING_FORMATS, SIGNS, SMALLEST_STEP, TILE
+from .base import FlatCodec, TileCodec
+from .blocks import as_blocks, as_bytes, pack_nibbles, peak_of, split_off_poison, unpack_nibbles
+from .marks import needs_mark, split_off_mark, with_mark, zeros_in
+from .pieces import Piece
 from .tensors import constant, reinterpret
 
 
-class Int8(TileCodec):
+class Rotated(TileCodec):
+    """An fp32 step, then the codes."""
+
     aligns_rows = True
 
-    def pack_tiles(self, tiles: Tensor) -> Tensor:
+    @abstractmethod
+    def quantize(self, rotated: Tensor) -> tuple[Tensor, Tensor]:
+        """The step, and each value in steps."""
+
+    @abstractmethod
+    def pack_levels(self, levels: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def unpack_levels(self, codes: Tensor) -> Tensor: ...
+
+    def for_piece(self, piece: Piece) -> FlatCodec:
+        if not piece.padded_row_width:
+            return self
+        codec = copy(self)
+        codec.row_width = piece.padded_row_width
+        return codec
+
+    def encode_portable(self, values: Tensor) -> Tensor:
+        zeros = zeros_in(values, self.row_width) if self.tile_format in MARKING_FORMATS else None
+        return self.pack_tiles(as_blocks(values), zeros).reshape([-1])
+
+    def pack_tiles(self, tiles: Tensor, zeros: Tensor | None = None) -> Tensor:
         rotated, poison = rotate(tiles)
+        step, levels = self.quantize(rotated)
+        octets = as_bytes(step + poison)
+        if zeros is not None:
+            needed = needs_mark(zeros, zero_if_smallest(step))
+            octets = with_mark(octets.astype("float32"), needed, in_steps(levels) * zeros)
+        return as_bytes(octets.astype("uint8"), self.pack_levels(levels))
+
+    def unpack_tiles(self, packed: Tensor) -> Tensor:
+        return restore(self.unpack_levels(packed[:, 4:]), packed[:, :4].astype("float32"))
+
+
+class Int8(Rotated):
+    def quantize(self, rotated: Tensor) -> tuple[Tensor, Tensor]:
         step = (peak_of(rotated) * (1 / 127)).clip(min=SMALLEST_STEP)
-        return as_bytes(step + poison, paddle.round(rotated / step).astype("int8"))
+        return step, paddle.round(rotated / step)
 
-    def unpack_tiles(self, packed: Tensor) -> Tensor:
-        codes = reinterpret(packed[:, 4:], paddle.int8).astype("float32")
-        return restore(codes, reinterpret(packed[:, :4], paddle.float32))
+    def pack_levels(self, levels: Tensor) -> Tensor:
+        return levels.astype("int8")
+
+    def unpack_levels(self, codes: Tensor) -> Tensor:
+        return reinterpret(codes, paddle.int8).astype("float32")
 
 
-class Int4(TileCodec):
-    aligns_rows = True
-
-    def pack_tiles(self, tiles: Tensor) -> Tensor:
-        rotated, poison = rotate(tiles)
+class Int4(Rotated):
+    def quantize(self, rotated: Tensor) -> tuple[Tensor, Tensor]:
         step = (peak_of(rotated) * (1 / 7.5)).clip(min=SMALLEST_STEP)
-        codes = paddle.round(rotated / step + 7.5).clip(0, 15)
-        return as_bytes(zero_if_smallest(step) + poison, pack_nibbles(codes))
+        return zero_if_smallest(step), paddle.round(rotated / step + 7.5).clip(0, 15) - 7.5
 
-    def unpack_tiles(self, packed: Tensor) -> Tensor:
-        levels = unpack_nibbles(packed[:, 4:]) - 7.5
-        return restore(levels, reinterpret(packed[:, :4], paddle.float32))
+    def pack_levels(self, levels: Tensor) -> Tensor:
+        return pack_nibbles(levels + 7.5)
+
+    def unpack_levels(self, codes: Tensor) -> Tensor:
+        return unpack_nibbles(codes) - 7.5
 
 
 def rotate(tiles: Tensor) -> tuple[Tensor, Tensor]:
@@ -47,8 +88,20 @@ def rotate(tiles: Tensor) -> tuple[Tensor, Tensor]:
     return paddle.matmul(tiles / size, _rotation(tiles)) * (1 / TILE) * size, poison
 
 
-def restore(levels: Tensor, step: Tensor) -> Tensor:
-    return paddle.matmul(levels, _rotation(levels), transpose_y=True) * step
+def in_steps(levels: Tensor) -> Tensor:
+    """The values that rotated levels stand for. They are whole numbers."""
+    return paddle.matmul(levels, _rotation(levels), transpose_y=True)
+
+
+def restore(levels: Tensor, octets: Tensor) -> Tensor:
+    """`octets` are the bytes of an fp32 or bf16 step, as floats."""
+    octets, threshold = split_off_mark(octets)
+    if octets.shape[1] == 2:
+        octets = paddle.concat([paddle.zeros_like(octets), octets], axis=1)
+    step, values = reinterpret(octets.astype("uint8"), paddle.float32), in_steps(levels)
+    values = paddle.where(values.abs() < threshold, paddle.zeros_like(values), values)
+    # Not every device's clip keeps a NaN.
+    return (values * step).clip(-BF16_LARGEST, BF16_LARGEST) + step * 0.0
 
 
 def zero_if_smallest(step: Tensor) -> Tensor:

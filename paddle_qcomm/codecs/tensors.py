@@ -116,6 +116,14 @@ def zeros(count: int, dtype: Any, beside: Tensor) -> Tensor:
     return paddle._C_ops.full([count], 0, dtype, beside.place)
 
 
+def narrowed(values: Tensor, dtype: Any, ceiling: float) -> Tensor:
+    """fp32 values as `dtype`. In fp16, magnitudes below `ceiling` stay finite."""
+    if dtype == paddle.float16 and ceiling:
+        clamped = values.clip(-formats.FP16_LARGEST, formats.FP16_LARGEST)
+        values = paddle.where(values.abs() < min(ceiling, formats.BF16_LARGEST), clamped, values)
+    return values.astype(dtype)
+
+
 def copy_into(target: Tensor, source: Tensor) -> None:
     """Copy bytes into a slice, in stream order."""
     target.copy_(source, False)

@@ -15,7 +15,7 @@ from paddle.distributed import ReduceOp
 
 from ..codecs import tensors
 from ..codecs.catalog import get_codec
-from ..codecs.packers import Packer, packer_for
+from ..codecs.packers import Packer, ceiling_for, packer_for
 from ..codecs.pieces import Matrix, Piece, read_pieces, write_pieces
 from ..config import Config
 from ..kernels.formats import TILE
@@ -187,7 +187,7 @@ class _Shares:
         values = self._sum if is_own else tensors.empty(_count_in(share), paddle.float32, beside)
         if to_others and hosts.inside:
             hosts.inside.broadcast(values, lane)
-        write_pieces(wanted, self._source.values, values)
+        write_pieces(wanted, self._source.values, values, ceiling_for(self.weight))
 
 
 def _count_in(share: Sequence[Piece]) -> int:

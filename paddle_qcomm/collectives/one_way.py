@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
@@ -13,7 +14,7 @@ from paddle.distributed import ReduceOp
 from ..codecs import tensors
 from ..codecs.adaptive import Adaptive
 from ..codecs.base import FlatCodec
-from ..codecs.packers import Packer, packer_for
+from ..codecs.packers import Packer, ceiling_for, packer_for
 from ..codecs.pieces import Matrix
 from ..config import ConfigLike
 from . import exact
@@ -149,10 +150,13 @@ def _send_once(
             incoming, task = collective(outgoing)
             yield task
             if len(receivers) == 1:
-                receivers[0].decode(chunk.pieces, incoming, transport.size, request.weight)
+                weight = request.weight
+                receivers[0].decode(
+                    chunk.pieces, incoming, transport.size, weight, ceiling_for(weight)
+                )
                 return
             for rank, receiver in enumerate(receivers):
-                receiver.decode(chunk.pieces, transport.shard(incoming, rank), 1, 1.0)
+                receiver.decode(chunk.pieces, transport.shard(incoming, rank), 1, 1.0, math.inf)
 
         run_pipelined([job(chunk) for chunk in chunks], 3, transport.blocks)
 

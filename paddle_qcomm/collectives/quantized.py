@@ -10,7 +10,7 @@ import numpy as np
 from ..codecs.adaptive import LEVELS, Adaptive
 from ..codecs.base import FlatCodec
 from ..codecs.bit_map import bit_map, layout_of
-from ..codecs.packers import Packer, packer_for
+from ..codecs.packers import Packer, ceiling_for, packer_for
 from ..codecs.pieces import Matrix, Piece
 from ..kernels.formats import TILE
 from .flags import largest_bytes
@@ -88,7 +88,7 @@ def _send(
         yield task
         # Each rank decodes its own payload too, so that all end with the same bits.
         sources, factor = (2, weight) if ranks == 2 else (1, 1.0)
-        packer.decode(chunk.pieces, gathered, sources, factor)
+        packer.decode(chunk.pieces, gathered, sources, factor, ceiling_for(weight))
 
     jobs = list(map(job, chunks, observers_for(len(chunks), observer)))
     run_pipelined(jobs, 3 if ranks == 2 else 5, transport.blocks)

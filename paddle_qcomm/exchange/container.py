@@ -11,17 +11,19 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
-VERSION = 1
+VERSION = 2
+"""Version 2 may hold marked tiles, which a reader of version 1 would decode wrongly."""
 _KEY = "paddle_qcomm"
 _BLANK = "0" * 64
 _HEADER_START = 8
 _NOT_OURS = "the data was not written by paddle_qcomm.pack, or its header is altered"
 
 
-def seal(description: Any, blobs: Sequence[np.ndarray]) -> bytes:
+def seal(description: Any, blobs: Sequence[np.ndarray], may_have_marks: bool) -> bytes:
     """`description` is JSON, and `blobs` are flat uint8 arrays."""
+    version = VERSION if may_have_marks else 1
     # One key, since safetensors writes several in any order.
-    note = json.dumps({"version": VERSION, "sha256": _BLANK, "state": description})
+    note = json.dumps({"version": version, "sha256": _BLANK, "state": description})
     data = save({str(number): blob for number, blob in enumerate(blobs)}, {_KEY: note})
     at, view = data.index(_BLANK.encode()), memoryview(data)
     return b"".join([view[:at], _checksum(data, at).encode(), view[at + len(_BLANK) :]])

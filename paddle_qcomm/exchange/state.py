@@ -12,6 +12,7 @@ from paddle import Tensor
 
 from ..codecs.catalog import get_codec
 from ..config import ConfigLike, to_config
+from ..kernels.formats import MARKING_FORMATS
 from ..registry import MAX_GRAD, canonical_name, suggest
 from ..rules import targets_for
 from . import container, leaves
@@ -46,7 +47,8 @@ def pack(state: Mapping[Any, Any], codec: ConfigLike = "int8") -> bytes:
         entry.update(blob=len(blobs), codec=value.codec, dtype=value.dtype, shape=value.shape)
         entry.update({"bits": value.bits} if value.codec == "adaptive" else {})
         blobs.append(value.payload)
-    return container.seal(description, blobs)
+    may_have_marks = any(entry["codec"] in MARKING_FORMATS for _, _, entry in found)
+    return container.seal(description, blobs, may_have_marks)
 
 
 def unpack(data: bytes, exchange_format: str = "paddle") -> dict[Any, Any]:

@@ -10,18 +10,24 @@ import numba
 import numpy as np
 
 from .compiler import compile_kernel
-from .formats import FP16, FP32, TILE, TILE_BYTES
+from .formats import FP16, FP32, MARKING_FORMATS, TILE, TILE_BYTES
 from .intrinsics import (
     add,
+    count_zeros,
+    fit_fp16,
     forward,
     from_rotated,
     inverse,
+    keep_zeros,
+    must_unpack_alone,
     pack,
+    pack_with_zeros,
     pointer,
     prefetch_tile,
     scale,
     to_rotated,
     unpack,
+    unpack_alone,
 )
 from .tasks import Call, Task
 
@@ -29,11 +35,12 @@ Window = tuple[int, int, int, int, int, int]
 Payload = tuple[int, int]
 _WINDOW, _PAYLOAD = "UniTuple(int64, 6)", "UniTuple(int64, 2)"
 _SUM = f"{_PAYLOAD}, int64, int64, float32"
+_DECODER = f"void({_SUM}, {_WINDOW}, float32)"
 # Rows that are staged together, so that a transposed window uses whole cache lines.
 _STRIP = 16
 # Packing a tile is a long chain of dependent steps, which keeps the CPU from reading ahead.
 _PREFETCH_BYTES = 4096
-_RESIDUAL_BYTES = TILE_BYTES["int8"]
+_RESIDUAL_BYTES = TILE_BYTES["residual"]
 _ONE = np.float32(1)
 
 _inlined = numba.njit(inline="always")
@@ -52,14 +59,14 @@ class TileKernels:
         return compile_kernel(kernel, f"void({_WINDOW}, {_PAYLOAD}, int64)", self._variant)
 
     @cached_property
-    def decode(self) -> Callable[[Payload, int, int, float, Window], None]:
+    def decode(self) -> Callable[[Payload, int, int, float, Window, float], None]:
         kernel = _decoder(self._name, False)
-        return compile_kernel(kernel, f"void({_SUM}, {_WINDOW})", self._variant)
+        return compile_kernel(kernel, _DECODER, self._variant)
 
     @cached_property
-    def collect(self) -> Callable[[Payload, int, int, float, Window], None]:
+    def collect(self) -> Callable[[Payload, int, int, float, Window, float], None]:
         kernel = _decoder(self._name, True)
-        return compile_kernel(kernel, f"void({_SUM}, {_WINDOW})", f"{self._variant}_collect")
+        return compile_kernel(kernel, _DECODER, f"{self._variant}_collect")
 
     @cached_property
     def merge(self) -> Callable[[Payload, int, int, float, int, int, int], None]:
@@ -79,7 +86,7 @@ def run_on_cpu(call: Call, tasks: Sequence[Task]) -> None:
         if call.kernel == "encode":
             kernel(window, payload, task.residual)
         elif call.kernel in ("decode", "collect"):
-            kernel(payload, call.sources, call.stride, call.weight, window)
+            kernel(payload, call.sources, call.stride, call.weight, window, call.ceiling)
         else:
             kernel(
                 payload, call.sources, call.stride, call.weight, task.tiles, task.out, task.residual
@@ -95,12 +102,12 @@ def _load(address: int, element: int) -> Any:
 
 
 @_inlined
-def _store(tile: Any, address: int, element: int) -> None:
+def _store(tile: Any, address: int, element: int, ceiling: float) -> None:
     place = (address, 0)
     if element == FP32:
         pack("fp32", tile, place)
     elif element == FP16:
-        pack("fp16", tile, place)
+        pack("fp16", fit_fp16(tile, ceiling), place)
     else:
         pack("bf16", tile, place)
 
@@ -112,6 +119,36 @@ def _place(address: int, layout: int, tile: int, tile_bytes: int) -> tuple[int, 
         return address + tile * tile_bytes, tile_bytes
     starts = numba.carray(pointer(layout), tile + 2, np.int64)
     return address + starts[tile] - starts[0], starts[tile + 1] - starts[tile]
+
+
+@_inlined
+def _residual_at(place: tuple[int, int]) -> Any:
+    return inverse("residual", unpack("residual", place, _ONE))
+
+
+@_inlined
+def _sum(name: str, first: int, nbytes: int, sources: int, stride: int, weight: float) -> Any:
+    """Before `inverse`, which then serves all sources at once."""
+    total = unpack(name, (first, nbytes), weight)
+    for source in range(1, sources):
+        total = add(total, unpack(name, (first + source * stride, nbytes), weight))
+    return total
+
+
+@_inlined
+def _sum_alone(name: str, first: int, nbytes: int, sources: int, stride: int, weight: float) -> Any:
+    total = unpack_alone(name, (first, nbytes), weight)
+    for source in range(1, sources):
+        total = add(total, unpack_alone(name, (first + source * stride, nbytes), weight))
+    return total
+
+
+@_inlined
+def _must_sum_alone(name: str, first: int, nbytes: int, sources: int, stride: int) -> bool:
+    found = False
+    for source in range(sources):
+        found |= must_unpack_alone(name, (first + source * stride, nbytes))
+    return found
 
 
 @_inlined
@@ -136,6 +173,7 @@ def _copy_rows(source: Any, target: Any, rows: int, width: int, size: int) -> No
 def _encoder(name: str, feedback: bool) -> Any:
     tile_bytes = TILE_BYTES.get(name, 0)
     updates_residual = feedback and name != "level"
+    minds_zeros = feedback or name in MARKING_FORMATS
 
     def encode(window: Window, payload: Payload, residual: int) -> None:
         address, element, rows, width, row_step, column_step = window
@@ -148,30 +186,45 @@ def _encoder(name: str, feedback: bool) -> Any:
             height = min(strip, rows - top)
             for left in range(0, width, TILE):
                 source: Any = (address + top * row_step + left * column_step, row_step, column_step)
-                if width - left < TILE or column_step != size:
+                count = min(TILE, width - left)
+                if count < TILE or column_step != size:
                     scratch[: height * TILE] = 0
-                    _copy_rows(source, staged, height, min(TILE, width - left), size)
+                    _copy_rows(source, staged, height, count, size)
                     source = staged
                 for row in range(height):
                     number = (top + row) * per_row + left // TILE
                     out = _place(payload[0], payload[1], number, tile_bytes)
                     kept = (residual + number * _RESIDUAL_BYTES, 0)
                     prefetch_tile(source[0] + row * source[1] + _PREFETCH_BYTES)
-                    tile = forward(name, _load(source[0] + row * source[1], element))
-                    if feedback:
-                        tile = add(tile, from_rotated(name, unpack("int8", kept, _ONE)))
+                    tile = raw = _load(source[0] + row * source[1], element)
+                    zeros = count_zeros(raw) - (TILE - count)
+                    if minds_zeros and 0 < zeros < count:
+                        if feedback:
+                            tile = keep_zeros(add(raw, _residual_at(kept)), raw, count)
+                        pack_with_zeros(name, tile, raw, count, out)
+                        if updates_residual:
+                            lost = add(tile, scale(unpack_alone(name, out, _ONE), -_ONE))
+                            pack("residual", forward("residual", lost), kept)
+                        continue
+                    tile = forward(name, raw)
+                    # A tile of zeros keeps its residual for when it has a gradient again.
+                    if feedback and not zeros:
+                        tile = add(tile, from_rotated(name, unpack("residual", kept, _ONE)))
                     pack(name, tile, out)
-                    if updates_residual:
-                        pack("int8", to_rotated(name, add(tile, unpack(name, out, -_ONE))), kept)
+                    if updates_residual and not zeros:
+                        lost = add(tile, unpack(name, out, -_ONE))
+                        pack("residual", to_rotated(name, lost), kept)
         scratch[0] = 0  # Numba frees an array after its last use by name.
 
     return encode
 
 
 def _decoder(name: str, collects: bool) -> Any:
-    tile_bytes = TILE_BYTES.get(name, 0)
+    tile_bytes, has_marks = TILE_BYTES.get(name, 0), name in MARKING_FORMATS
 
-    def decode(payload: Payload, sources: int, stride: int, weight: float, window: Window) -> None:
+    def decode(
+        payload: Payload, sources: int, stride: int, weight: float, window: Window, ceiling: float
+    ) -> None:
         address, element, rows, width, row_step, column_step = window
         size = 4 if element == FP32 else 2
         per_row = -(-width // TILE)
@@ -189,13 +242,14 @@ def _decoder(name: str, collects: bool) -> Any:
                 for row in range(height):
                     number = (top + row) * per_row + left // TILE
                     first, nbytes = _place(payload[0], payload[1], number, tile_bytes)
-                    total = unpack(name, (first, nbytes), weight)
-                    for source in range(1, sources):
-                        total = add(total, unpack(name, (first + source * stride, nbytes), weight))
-                    total, place = inverse(name, total), out[0] + row * out[1]
+                    if has_marks and _must_sum_alone(name, first, nbytes, sources, stride):
+                        total = _sum_alone(name, first, nbytes, sources, stride, weight)
+                    else:
+                        total = inverse(name, _sum(name, first, nbytes, sources, stride, weight))
+                    place = out[0] + row * out[1]
                     if collects:
                         total = add(scale(_load(place, element), weight), total)
-                    _store(total, place, element)
+                    _store(total, place, element, ceiling)
                 if is_staged:
                     _copy_rows(staged, target, height, min(TILE, width - left), size)
         scratch[0] = 0
@@ -204,22 +258,30 @@ def _decoder(name: str, collects: bool) -> Any:
 
 
 def _merger(name: str, feedback: bool) -> Any:
-    tile_bytes = TILE_BYTES.get(name, 0)
+    tile_bytes, has_marks = TILE_BYTES.get(name, 0), name in MARKING_FORMATS
 
     def merge(
         payload: Payload, sources: int, stride: int, weight: float, tiles: int, out: int, kept: int
     ) -> None:
         for number in range(tiles):
             first, nbytes = _place(payload[0], payload[1], number, tile_bytes)
-            total = unpack(name, (first, nbytes), weight)
-            for source in range(1, sources):
-                total = add(total, unpack(name, (first + source * stride, nbytes), weight))
-            merged = (out + first - payload[0], nbytes)
-            pack(name, total, merged)
+            merged, has_zeros = (out + first - payload[0], nbytes), False
+            if has_marks and _must_sum_alone(name, first, nbytes, sources, stride):
+                total = _sum_alone(name, first, nbytes, sources, stride, weight)
+                has_zeros = 0 < count_zeros(total) < TILE
+                total = total if has_zeros else forward(name, total)
+            else:
+                total = _sum(name, first, nbytes, sources, stride, weight)
+            if has_marks and has_zeros:
+                pack_with_zeros(name, total, total, TILE, merged)
+                lost = forward(name, add(total, scale(unpack_alone(name, merged, _ONE), -_ONE)))
+            else:
+                pack(name, total, merged)
+                lost = add(total, unpack(name, merged, -_ONE))
             if feedback:
                 # It will be weighted again, as a part of this rank's next gradient.
-                lost = scale(add(total, unpack(name, merged, -_ONE)), _ONE / weight)
+                lost = to_rotated(name, scale(lost, _ONE / weight))
                 residual = (kept + number * _RESIDUAL_BYTES, 0)
-                pack("int8", add(to_rotated(name, lost), unpack("int8", residual, _ONE)), residual)
+                pack("residual", add(lost, unpack("residual", residual, _ONE)), residual)
 
     return merge

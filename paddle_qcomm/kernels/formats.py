@@ -14,6 +14,7 @@ TILE_BYTES = {
     "scaled-fp16": 8 + 2 * TILE,
     "fp8": 4 + TILE,
     "int8": 4 + TILE,
+    "residual": 4 + TILE,
     "int4": 4 + TILE // 2,
     "float4": 8 + TILE // 2,
     "normfloat4": 8 + TILE // 2,
@@ -39,7 +40,19 @@ Without it, a block's mean would land on one coefficient and coarsen the step fo
 SMALLEST_STEP = 2.0**-126
 """The smallest normal fp32. Its reciprocal is finite."""
 
-FP8_LARGEST = 448.0
+MARKING_FORMATS = ("int8", "int4", "adaptive")
+"""They mark a tile that holds exact zeros beside other values, by the sign of its step."""
+
+ZERO_THRESHOLDS = (*range(1, 9), *(8 + 2**power for power in range(8)))
+"""By the code in a marked step's last four bits: how many steps from zero a value decodes as zero.
+
+The last one is beyond any rounding error, which is at most one step for each of 128 levels.
+"""
+
+HUGE_STEP_BITS = 0x76800000
+"""From a step of 2^110 on, a finite value's error could take it past fp32's range."""
+
+FP8_LARGEST, FP16_LARGEST, BF16_LARGEST = 448.0, 65504.0, 2.0**127 * (2 - 2.0**-7)
 
 _FP4 = (1 / 192, 1 / 6, 1 / 4, 1 / 3, 1 / 2, 2 / 3, 1.0)
 FOUR_BIT_LEVELS = {

@@ -10,8 +10,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from .formats import TILE
-from .simd import F32, Memory, Vector
+from .formats import FP16_LARGEST, HUGE_STEP_BITS, TILE
+from .simd import F32, I32, Memory, Vector
 from .tile_formats import TILE_FORMATS
 
 _LLVM_TILE = ir.VectorType(F32, TILE)
@@ -46,9 +46,24 @@ def _with_format(name: Any, returns: Any, takes: tuple[Any, ...], emit: Callable
             for kind, value in zip(takes, arguments[1:])
         ]
         result = emit(TILE_FORMATS[name.literal_value], *operands)
-        return context.get_dummy_value() if result is None else result.value
+        if result is None:
+            return context.get_dummy_value()
+        return result.value if returns == _tile else builder.extract_element(result.value, I32(0))
 
     return returns(name, *takes), generate
+
+
+def _on_vectors(returns: Any, takes: tuple[Any, ...], emit: Callable[..., Vector]) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        result = emit(*(Vector(builder, value) for value in arguments)).value
+        return result if returns == _tile else builder.extract_element(result, I32(0))
+
+    return returns(*takes), generate
+
+
+def _is_zero(tile: Vector, count: Vector) -> Vector:
+    """After the first `count` values comes padding."""
+    return tile.is_zero() & (tile.bits().like(range(TILE)) < count)
 
 
 @intrinsic(prefer_literal=True)
@@ -83,6 +98,55 @@ def unpack(typing: Any, name: Any, place: Any, weight: Any) -> Any:
     return _with_format(name, _tile, takes, lambda form, at, weight: form.unpack(at, weight))
 
 
+@intrinsic(prefer_literal=True)
+def pack_with_zeros(typing: Any, name: Any, tile: Any, raw: Any, count: Any, place: Any) -> Any:
+    """The zeros are those among the first `count` values of `raw`."""
+
+    def emit(form: Any, tile: Vector, raw: Vector, count: Vector, to: Memory) -> None:
+        form.pack_with_zeros(tile, _is_zero(raw, count), to)
+
+    return _with_format(name, types.none, (_tile, _tile, types.int32, _place), emit)
+
+
+@intrinsic(prefer_literal=True)
+def unpack_alone(typing: Any, name: Any, place: Any, weight: Any) -> Any:
+    takes = (_place, types.float32)
+    return _with_format(name, _tile, takes, lambda form, at, weight: form.unpack_alone(at, weight))
+
+
+@intrinsic(prefer_literal=True)
+def must_unpack_alone(typing: Any, name: Any, place: Any) -> Any:
+    def emit(form: Any, at: Memory) -> Vector:
+        header = form.header(at)
+        return header.like(HUGE_STEP_BITS - 1) < header  # As an integer, a marked one is larger.
+
+    return _with_format(name, types.boolean, (_place,), emit)
+
+
+@intrinsic
+def count_zeros(typing: Any, tile: Any) -> Any:
+    return _on_vectors(types.int32, (_tile,), lambda tile: tile.is_zero().count())
+
+
+@intrinsic
+def keep_zeros(typing: Any, tile: Any, raw: Any, count: Any) -> Any:
+    """`tile`, with a zero wherever the first `count` values of `raw` have one."""
+
+    def emit(tile: Vector, raw: Vector, count: Vector) -> Vector:
+        return _is_zero(raw, count).where(raw, tile)
+
+    return _on_vectors(_tile, (_tile, _tile, types.int32), emit)
+
+
+@intrinsic
+def fit_fp16(typing: Any, tile: Any, ceiling: Any) -> Any:
+    def emit(tile: Vector, ceiling: Vector) -> Vector:
+        clamped = tile.at_most(FP16_LARGEST).at_least(-FP16_LARGEST)
+        return (tile.magnitude_bits().floats() < ceiling).where(clamped, tile)
+
+    return _on_vectors(_tile, (_tile, types.float32), emit)
+
+
 @intrinsic
 def prefetch_tile(typing: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -100,10 +164,7 @@ def add(typing: Any, left: Any, right: Any) -> Any:
 
 @intrinsic
 def scale(typing: Any, tile: Any, factor: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        return (Vector(builder, arguments[0]) * Vector(builder, arguments[1])).value
-
-    return _tile(_tile, types.float32), generate
+    return _on_vectors(_tile, (_tile, types.float32), lambda tile, factor: tile * factor)
 
 
 @intrinsic

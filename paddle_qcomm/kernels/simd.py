@@ -84,6 +84,9 @@ class Vector:
         """The bits of |x|. They order like the floats, with inf and then NaN on top."""
         return self.bits() & 0x7FFFFFFF
 
+    def is_zero(self) -> Vector:
+        return self._new(self.builder.fcmp_ordered("==", self.value, self.like(0.0).value))
+
     def where(self, if_true: Vector, if_false: Any) -> Vector:
         choices = if_true.value, if_true.like(if_false).value
         return self._new(self.builder.select(if_true.like(self).value, *choices))
@@ -91,6 +94,12 @@ class Vector:
     def largest(self) -> Vector:
         """The largest of the int32 lanes, as a one-lane vector."""
         return self._call(f"llvm.vector.reduce.umax.v{self.lanes}i32", I32, self)
+
+    def count(self) -> Vector:
+        """How many lanes of a comparison are true, as a one-lane vector."""
+        return self._call(
+            f"llvm.vector.reduce.add.v{self.lanes}i32", I32, self.convert("zext", I32)
+        )
 
     def mean(self) -> Vector:
         """As a one-lane vector. The order of the additions is fixed, and none overflows."""

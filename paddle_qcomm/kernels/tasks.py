@@ -19,6 +19,8 @@ class Call(NamedTuple):
     stride: int = 0
     """The bytes from one source's payload to the next."""
     weight: float = 1.0
+    ceiling: float = 0.0
+    """An fp16 window stores magnitudes from its largest one up to this as the largest, not inf."""
 
 
 class Task(NamedTuple):
@@ -35,7 +37,7 @@ class Task(NamedTuple):
     layout: int = 0
     """Where tiles differ in size: int64 positions of each tile, and of the last one's end."""
     residual: int = 0
-    """The window's error feedback, which is an int8 payload."""
+    """The window's error feedback, in the format `residual`."""
     out: int = 0
 
     @property

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .formats import (
+    BF16_LARGEST,
     COARSE_STEPS,
     FOUR_BIT_LEVELS,
     FP8_LARGEST,
@@ -15,6 +16,7 @@ from .formats import (
     SMALLEST_STEP,
     TILE,
     TOP_LEVEL,
+    ZERO_THRESHOLDS,
     borders_of,
 )
 from .simd import F16, F32, I8, I16, I32, Memory, Vector
@@ -46,6 +48,14 @@ class TileFormat:
 
     def unpack(self, payload: Memory, weight: Vector) -> Vector:
         raise NotImplementedError
+
+    def pack_with_zeros(self, values: Vector, is_zero: Vector, payload: Memory) -> None:
+        """`forward` and `pack`, for a tile in which some values must come back as exact zeros."""
+        self.pack(self.forward(values), payload)
+
+    def unpack_alone(self, payload: Memory, weight: Vector) -> Vector:
+        """`unpack` and `inverse`, for any tile."""
+        return self.inverse(self.unpack(payload, weight))
 
 
 class Fp32(TileFormat):
@@ -147,33 +157,85 @@ class Rotated(TileFormat):
     from_rotated = to_rotated
 
 
-class Int8(Rotated):
+class Marking(Rotated):
+    """`unpack` is for tiles that are not marked. See `MARKING_FORMATS`."""
+
+    code_shift = 0
+    """Where a mark's code starts, in the step's bits as an fp32."""
+
+    def levels(self, payload: Memory) -> Vector:
+        raise NotImplementedError
+
+    def header(self, payload: Memory) -> Vector:
+        """The step's bits as an fp32, with any mark."""
+        return payload.load(I32, 1)
+
+    def unpack(self, payload: Memory, weight: Vector) -> Vector:
+        return self.levels(payload) * (self.header(payload).floats() * weight)
+
+    def pack_with_zeros(self, values: Vector, is_zero: Vector, payload: Memory) -> None:
+        self.pack(_rotate(values), payload)
+        payload.store(self._marked_header(is_zero, payload))
+
+    def unpack_alone(self, payload: Memory, weight: Vector) -> Vector:
+        header = self.header(payload)
+        is_marked, code = header.like(0x7FFFFFFF) < header, header >> self.code_shift & 15
+        threshold = header.floats().like(0.0)
+        for number, steps in enumerate(ZERO_THRESHOLDS):
+            threshold = (code < number).where(threshold, steps)
+        threshold = is_marked.where(threshold + 0.5, 0.0)
+        step = is_marked.where(header & 0x7FFFFFFF - (15 << self.code_shift), header).floats()
+        in_steps = _rotate_back(self.levels(payload))  # Whole numbers, so they are exact.
+        is_zero = in_steps.magnitude_bits().floats() < threshold
+        in_steps = is_zero.where(in_steps.like(0.0), in_steps)
+        largest = weight * BF16_LARGEST
+        return (in_steps * (step * weight)).at_most(largest).at_least(largest * -1.0)
+
+    def _marked_header(self, is_zero: Vector, payload: Memory) -> Vector:
+        errors = is_zero.where(_hadamard(self.levels(payload)).magnitude_bits(), 0)
+        worst, header = errors.largest().floats(), self.header(payload)
+        code = header.like(0)
+        for number, steps in enumerate(ZERO_THRESHOLDS[:-1], 1):
+            code = (worst.like(steps) < worst).where(code.like(number), code)
+        marked = header & 0x7FFFFFFF - (15 << self.code_shift) | code << self.code_shift | 1 << 31
+        # A step of zero or NaN decides the whole tile.
+        return (header - 1 < INFINITY_BITS - 1).where(marked, header)
+
+
+class Int8(Marking):
     def pack(self, values: Vector, payload: Memory) -> None:
         step, finite = _step_for(values, 127.0)
         codes = (values * (step.like(1.0) / step) + ROUNDER).bits().convert("trunc", I8)
         payload.store(step)
         payload.store(finite.where(codes, 0), 4)
 
-    def unpack(self, payload: Memory, weight: Vector) -> Vector:
-        return payload.load(I8, TILE, 4).convert("sitofp", F32) * (payload.load(F32, 1) * weight)
+    def levels(self, payload: Memory) -> Vector:
+        return payload.load(I8, TILE, 4).convert("sitofp", F32)
 
 
-class Int4(Rotated):
+class Int4(Marking):
     def pack(self, values: Vector, payload: Memory) -> None:
         step, finite = _step_for(values, 7.5)
         codes = (values * (step.like(1.0) / step) + 7.5 + ROUNDER).bits() & 15
         payload.store(_zero_if_smallest(step))
         _store_nibbles(finite.where(codes, 0), payload, 4)
 
-    def unpack(self, payload: Memory, weight: Vector) -> Vector:
-        levels = _load_nibbles(payload, 4).convert("sitofp", F32) - 7.5
-        return levels * (payload.load(F32, 1) * weight)
+    def levels(self, payload: Memory) -> Vector:
+        return _load_nibbles(payload, 4).convert("sitofp", F32) - 7.5
 
 
-class Adaptive(Rotated):
+class Adaptive(Marking):
     """Has as many bits for a value as the payload has room for planes."""
 
-    def pack(self, values: Vector, payload: Memory) -> None:
+    code_shift = 16
+
+    def pack_with_zeros(self, values: Vector, is_zero: Vector, payload: Memory) -> None:
+        self.pack(_rotate(values), payload, clear_bits=self.code_shift + 4)
+        header = self._marked_header(is_zero, payload)
+        self._open(payload)[0].store((header >> 16).convert("trunc", I16))
+
+    def pack(self, values: Vector, payload: Memory, clear_bits: int = 16) -> None:
+        """The step is rounded up until its last `clear_bits` are zero."""
         payload, bits, top = self._open(payload)
         step, finite = _step_for(values, top.at_least(1.0))
         mean = values.magnitude_bits().floats().mean()
@@ -182,8 +244,8 @@ class Adaptive(Rotated):
             step = (bits - few < 1).where(coarse, step)
         # If the peak could lose more than a step, error feedback would pile up in it.
         step = step.at_least(_step_for(values, top + 1.0)[0])
-        upper_half = (step.bits() + 0xFFFF).at_most(0x7F7F0000) >> 16
-        step = finite.where((upper_half << 16).floats(), NAN)
+        upper = (step.bits() + (1 << clear_bits) - 1).at_most(INFINITY_BITS - 1) >> clear_bits
+        step = finite.where((upper << clear_bits).floats(), NAN)
         levels = (values * (step.like(1.0) / step) + top).at_least(0.0).at_most(top * 2.0)
         codes = finite.where((levels + ROUNDER).bits().convert("trunc", I8), 0)
         payload.store((_zero_if_smallest(step).bits() >> 16).convert("trunc", I16))
@@ -191,7 +253,10 @@ class Adaptive(Rotated):
             is_set = codes.like(0) < (codes & 1 << plane)
             self._plane(payload, bits, plane).store(is_set.regroup(I8), 2)
 
-    def unpack(self, payload: Memory, weight: Vector) -> Vector:
+    def header(self, payload: Memory) -> Vector:
+        return self._open(payload)[0].load(I16, 1).convert("zext", I32) << 16
+
+    def levels(self, payload: Memory) -> Vector:
         payload, bits, top = self._open(payload)
         codes = payload.load(I8, 1).pick([0] * TILE).like(0)
         for plane in range(8):
@@ -201,8 +266,7 @@ class Adaptive(Rotated):
             is_clear = (spread & [1 << lane % 8 for lane in range(TILE)]) < 1
             codes = is_clear.where(codes, codes | 1 << plane)
         codes = codes & ((bits.like(1) << bits) - 1).convert("trunc", I8)
-        step = (payload.load(I16, 1).convert("zext", I32) << 16).floats()
-        return (codes.convert("zext", I32).convert("sitofp", F32) - top) * (step * weight)
+        return codes.convert("zext", I32).convert("sitofp", F32) - top
 
     def _open(self, payload: Memory) -> tuple[Memory, Vector, Vector]:
         """Memory that is not empty, its bits for a value, and the top level in steps."""
@@ -270,6 +334,7 @@ TILE_FORMATS: dict[str, TileFormat] = {
     "scaled-fp16": ScaledFp16(),
     "fp8": Fp8(),
     "int8": Int8(),
+    "residual": Int8(),
     "int4": Int4(),
     "adaptive": Adaptive(),
     "level": Level(),

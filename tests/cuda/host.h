@@ -93,3 +93,12 @@ T __shfl_xor_sync(unsigned, T value, int distance) {
   warp::yield();
   return bit_cast<T>(row[lane ^ distance]);
 }
+
+inline unsigned __ballot_sync(unsigned, bool flag) {
+  int lane = threadIdx.x % warp::SIZE;
+  unsigned *row = warp::offered[warp::shuffles[lane]++ % 2], votes = 0;
+  row[lane] = flag;
+  warp::yield();
+  for (int voter = 0; voter < warp::SIZE; voter++) votes |= row[voter] << voter;
+  return votes;
+}

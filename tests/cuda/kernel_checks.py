@@ -1,6 +1,7 @@
 """What every set of fused kernels must compute, bit for bit. Needs NumPy only.
 
-`golden/kernel_digests.json` holds the results of the CPU kernels.
+`golden/kernel_digests_v2.json` holds the results of the CPU kernels. `kernel_digests.json` has
+those of version 1, which had no marks, and still holds for the formats that have none.
 """
 
 import hashlib
@@ -9,11 +10,13 @@ from pathlib import Path
 
 import numpy as np
 
-from paddle_qcomm.kernels.cuda.source import FORMATS, TASKS_PER_LAUNCH
-from paddle_qcomm.kernels.formats import BF16, FP16, FP32, TILE_BYTES, tiles_for
+from paddle_qcomm.kernels.cuda.source import FORMATS as ALL_FORMATS
+from paddle_qcomm.kernels.cuda.source import TASKS_PER_LAUNCH
+from paddle_qcomm.kernels.formats import BF16, FP16, FP32, MARKING_FORMATS, TILE_BYTES, tiles_for
 from paddle_qcomm.kernels.tasks import Call, Task
 
-GOLDEN = Path(__file__).parents[1] / "golden" / "kernel_digests.json"
+GOLDEN = Path(__file__).parents[1] / "golden" / "kernel_digests_v2.json"
+FORMATS = [name for name in ALL_FORMATS if name != "residual"]  # The feedback cases cover it.
 GUARD = 256
 # Rows, width, whether transposed, and the values before the first, which misalign it.
 WINDOWS = [(1, 4500, False, 0), (1, 300, False, 1), (5, 200, False, 0), (37, 130, True, 0)]
@@ -29,7 +32,7 @@ class HostBuffer:
         return self.array.copy()
 
 
-def noise(count, seed, element=FP32):
+def noise(count, seed, element=FP32, has_zeros=False, huge=1):
     """By integer arithmetic, which no NumPy release will change. Some tiles are zero or extreme."""
     state = (np.arange(count, dtype=np.uint64) + np.uint64(seed << 20)) * np.uint64(
         0x9E3779B97F4A7C15
@@ -38,6 +41,10 @@ def noise(count, seed, element=FP32):
     uniform = (state >> np.uint64(40)).astype(np.float32) / np.float32(2**23) - np.float32(1)
     sizes = np.float32([1, 300, 0, 1e-3, 1, 1e-30 if element != FP16 else 1e-6, 7])
     values = uniform * uniform * uniform * sizes[np.arange(count) // 128 % len(sizes)]
+    if has_zeros:  # In every third tile: some on all ranks, and some on this one.
+        at = np.arange(count)
+        values[(at // 128 % 3 == 1) & ((at % 5 == 0) | (abs(uniform) < 0.2))] = 0
+        values[at // 128 == 14] *= np.float32(65504 if element == FP16 else huge)
     if element == BF16:
         return (values.view(np.uint32) >> np.uint32(16)).astype(np.uint16)
     return values.astype(np.float16) if element == FP16 else values
@@ -46,8 +53,9 @@ def noise(count, seed, element=FP32):
 class Job:
     """Three ranks' tensors, and the buffers of a sum, with guard bytes after each."""
 
-    def __init__(self, name, element, put):
-        self.put, self.element = put, element
+    def __init__(self, name, element, put, has_zeros):
+        self.put, self.element, self.has_zeros = put, element, has_zeros
+        self.huge = 3e38 if name in MARKING_FORMATS else 1
         self.tiles = [rows * tiles_for(width) for rows, width, *_ in WINDOWS]
         bits = np.arange(sum(self.tiles)) % 9
         sizes = (
@@ -67,7 +75,8 @@ class Job:
     def tensors(self, seed):
         counts = [skipped + rows * width + GUARD for rows, width, _, skipped in WINDOWS]
         return [
-            self.put(noise(count, 99 * seed + at, self.element)) for at, count in enumerate(counts)
+            self.put(noise(count, 99 * seed + at, self.element, self.has_zeros, self.huge))
+            for at, count in enumerate(counts)
         ]
 
     def tasks(self, tensors, payload):
@@ -90,20 +99,20 @@ class Job:
         return tasks
 
 
-def results_of(kernels, name, element, feedback, put=HostBuffer, decoder=None):
+def results_of(kernels, name, element, feedback, put=HostBuffer, decoder=None, has_zeros=True):
     """A digest of each stage of a sum. `decoder` may be other kernels, for the last stage."""
-    job = Job(name, element, put)
+    job = Job(name, element, put, has_zeros)
     if feedback:
-        earlier = Job("int8", element, put)
+        earlier = Job("int8", element, put, False)
         earlier_tensors = earlier.tensors(7)
-        kernels(Call("encode", "int8"), earlier.tasks(earlier_tensors, job.residual.address))
+        kernels(Call("encode", "residual"), earlier.tasks(earlier_tensors, job.residual.address))
     ranks = [job.tensors(rank) for rank in range(3)]
     for rank, tensors in enumerate(ranks):
         payload = job.payloads.address + rank * job.stride
         kernels(Call("encode", name, feedback), job.tasks(tensors, payload))
     stages = {"encode": _digest(job.payloads, job.residual)}
     if name != "level":
-        total = 3, job.stride, 1 / 3
+        total = 3, job.stride, 1 / 3, np.inf if has_zeros else 0
         kernels(Call("merge", name, feedback, *total), job.tasks(ranks[0], job.payloads.address))
         stages["merge"] = _digest(job.merged, job.residual)
         decoder = decoder or kernels

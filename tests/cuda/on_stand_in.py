@@ -6,12 +6,11 @@ import threading
 import numpy as np
 import paddle
 import pytest
-from kernel_checks import cases, expected, non_finite_survives, results_of
+from kernel_checks import FORMATS, cases, expected, non_finite_survives, results_of
 
 from paddle_qcomm.codecs import backends
 from paddle_qcomm.kernels.cpu import run_on_cpu
 from paddle_qcomm.kernels.cuda.driver import CudaKernels
-from paddle_qcomm.kernels.cuda.source import FORMATS
 
 KERNELS = CudaKernels(0, lambda: 0)
 

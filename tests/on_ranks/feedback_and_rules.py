@@ -115,7 +115,7 @@ def test_feedback_is_state_and_does_not_depend_on_buckets(backend):
 def test_golden_state():
     sync, model = start({"codec": "int4", "warmup_steps": 2})
     sync.set_state_dict(qcomm.unpack(GOLDEN.read_bytes()))
-    step(sync, model, odd=np.zeros(131, np.float32))
+    step(sync, model, odd=np.full(131, 1e-9, np.float32))
     assert 0.01 < relative_error(as_numpy(model.odd.grad), np.sin(np.arange(131) ** 2)) < 0.2
 
 

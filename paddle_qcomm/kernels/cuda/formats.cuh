@@ -3,6 +3,7 @@
 // A format holds this thread's share of a packed tile, and has:
 //   BYTES, ROTATED         its size (0 if it varies), and whether it takes rotated values
 //   pack, values           from a tile and back, with shuffles
+//   MARKS                  whether it marks tiles with zeros. zeros.cuh lists what that takes.
 //   store, load            to memory and back. `store` has no shuffles, so a thread may skip it.
 // Payloads are aligned to 4 bytes only, and adaptive tiles to 2.
 
@@ -20,8 +21,13 @@ struct Place {
 template <int HEADER, int WORDS>
 struct Words {
   static constexpr int BYTES = 4 * (HEADER + LANES * WORDS), PER_RUN = WORDS > 4 ? WORDS / 4 : 1;
+  static constexpr bool MARKS = false;
+  static constexpr int CODE_SHIFT = 0;
   float header[HEADER + 1];
   u32 words[WORDS];
+
+  INLINE u32 step_bits() const { return bits_of(header[0]); }
+  INLINE void set_step_bits(u32 bits) { header[0] = float_of(bits); }
 
   static INLINE int offset(int word) {
     return 4 * (HEADER + (word / PER_RUN * LANES + lane()) * PER_RUN + word % PER_RUN);
@@ -56,6 +62,10 @@ INLINE Tile tile_of(Function value_of) {
   Tile tile;
   EACH(i, HELD) tile.at[i] = value_of(i);
   return tile;
+}
+
+INLINE Tile either(bool takes_first, const Tile& first, const Tile& second) {
+  return tile_of([&](int i) { return takes_first ? first.at[i] : second.at[i]; });
 }
 
 // For formats with no level at zero, where only a step of zero keeps a tile of zeros.
@@ -160,42 +170,44 @@ struct FourBitCodebook : Words<2, 2> {
 };
 
 struct Int8 : Words<1, 4> {
-  static constexpr bool ROTATED = true;
+  static constexpr bool ROTATED = true, MARKS = true;
   INLINE void pack(const Tile& tile, int) {
     u32 peak = peak_of(tile.at, HELD);
     header[0] = step_for(peak, 127.0f);
     float inverse = 1.0f / header[0];
     set_codes(peak < INFINITY_BITS, [&](int i) { return rounded(tile.at[i] * inverse); });
   }
-  INLINE Tile values(float weight) const {
-    float step = header[0] * weight;
+  INLINE Tile levels() const {
     // Through the bits, since GPUs convert integers to floats at a fraction of their usual rate.
     return tile_of([&](int i) {
-      return (float_of(bits_of(ROUNDER) | (code(i) ^ 0x80)) - (ROUNDER + 128.0f)) * step;
+      return float_of(bits_of(ROUNDER) | (code(i) ^ 0x80)) - (ROUNDER + 128.0f);
     });
   }
+  INLINE Tile values(float weight) const { return levels() * (header[0] * weight); }
+};
+
+struct Residual : Int8 {
+  static constexpr bool MARKS = false;
 };
 
 struct Int4 : Words<1, 2> {
-  static constexpr bool ROTATED = true;
+  static constexpr bool ROTATED = true, MARKS = true;
   INLINE void pack(const Tile& tile, int) {
     u32 peak = peak_of(tile.at, HELD);
     float step = step_for(peak, 7.5f), inverse = 1.0f / step;
     header[0] = zero_if_smallest(step);
     set_codes(peak < INFINITY_BITS, [&](int i) { return rounded(tile.at[i] * inverse + 7.5f); });
   }
-  INLINE Tile values(float weight) const {
-    float step = header[0] * weight;
-    return tile_of([&](int i) {
-      return (float_of(bits_of(ROUNDER) | code(i)) - ROUNDER - 7.5f) * step;
-    });
+  INLINE Tile levels() const {
+    return tile_of([&](int i) { return float_of(bits_of(ROUNDER) | code(i)) - ROUNDER - 7.5f; });
   }
+  INLINE Tile values(float weight) const { return levels() * (header[0] * weight); }
 };
 
 // Thread number k holds plane number k.
 struct Adaptive {
-  static constexpr int BYTES = 0;
-  static constexpr bool ROTATED = true;
+  static constexpr int BYTES = 0, CODE_SHIFT = 16;
+  static constexpr bool ROTATED = true, MARKS = true;
   int bits;
   u16 step;
   u32 plane[4];
@@ -224,7 +236,11 @@ struct Adaptive {
   }
   INLINE float top() const { return float((1 << max(bits, 1)) - 1) * 0.5f; }
 
-  INLINE void pack(const Tile& tile, int size) {
+  INLINE u32 step_bits() const { return u32(step) << 16; }
+  INLINE void set_step_bits(u32 bits) { step = bits >> 16; }
+
+  // The step is rounded up until its last `clear_bits` are zero.
+  INLINE void pack(const Tile& tile, int size, int clear_bits = 16) {
     bits = size / 16;
     u32 peak = peak_of(tile.at, HELD);
     bool finite = peak < INFINITY_BITS;
@@ -234,7 +250,8 @@ struct Adaptive {
     if (bits == 2) exact = at_most(mean * COARSE_STEP_2, exact);
     if (bits == 3) exact = at_most(mean * COARSE_STEP_3, exact);
     exact = at_least(exact, step_for(peak, top() + 1.0f));
-    float rounded_up = from_bf16(min(bits_of(exact) + 0xffffu, 0x7f7f0000u) >> 16);
+    u32 last = (1u << clear_bits) - 1;
+    float rounded_up = float_of(min(bits_of(exact) + last, INFINITY_BITS - 1) & ~last);
     step = (finite ? bits_of(zero_if_smallest(rounded_up)) : NAN_BITS) >> 16;
     step = bits ? step : 0;
     float inverse = 1.0f / rounded_up;
@@ -248,13 +265,12 @@ struct Adaptive {
       plane[run] = transposed(nibbles);
     }
   }
-  INLINE Tile values(float weight) const {
+  INLINE Tile values(float weight) const { return levels() * (from_bf16(step) * weight); }
+  INLINE Tile levels() const {
     Tile tile;
     EACH(run, 4) {
       u32 nibbles = transposed(plane[run]);
-      EACH(i, 4) {
-        tile.at[4 * run + i] = (float(gathered(nibbles >> i)) - top()) * (from_bf16(step) * weight);
-      }
+      EACH(i, 4) tile.at[4 * run + i] = float(gathered(nibbles >> i)) - top();
     }
     return tile;
   }
@@ -275,7 +291,7 @@ struct Adaptive {
 // Keeps only how large the tile is, which is what ranks agree on for Adaptive.
 struct Level {
   static constexpr int BYTES = 1;
-  static constexpr bool ROTATED = true;
+  static constexpr bool ROTATED = true, MARKS = false;
   u8 level;
 
   INLINE void pack(const Tile& tile, int) {

@@ -1,5 +1,5 @@
 // Encode, merge, decode and collect, each one pass over memory, for many pieces of tensors at once.
-// source.py puts the constants and the two headers before this file, and the entry points after.
+// source.py puts the constants and the headers before this file, and the entry points after.
 
 constexpr int TILES_PER_BLOCK = THREADS / LANES;
 enum Element { FP32, FP16, BF16 };
@@ -17,7 +17,7 @@ struct Task {
 // Passed by value, so that a launch copies nothing else to the device.
 struct Launch {
   i64 count, sources, stride;
-  double weight;
+  double weight, ceiling;
   Task tasks[TASKS_PER_LAUNCH];
 };
 static_assert(sizeof(Launch) <= 4096, "a kernel's arguments may take 4 KiB");
@@ -100,80 +100,142 @@ struct Work {
     if (task.element == FP16) return read_as<u16>([](u16 half) { return from_fp16(half); });
     return read_as<u16>([](u16 half) { return from_bf16(half); });
   }
-  INLINE void write(const Tile& tile) const {
+  INLINE void write(const Tile& tile, float ceiling) const {
     if (is_spare) return;
     if (task.element == FP32) return write_as<float>(tile, [](float value) { return value; });
-    if (task.element == FP16) return write_as<u16>(tile, [](float one) { return to_fp16(one); });
+    if (task.element == FP16) {
+      return write_as<u16>(tile, [&](float value) {
+        float clamped = at_least(at_most(value, FP16_LARGEST), -FP16_LARGEST);
+        return to_fp16(fabsf(value) < ceiling ? clamped : value);
+      });
+    }
     write_as<u16>(tile, [](float value) { return to_bf16(value); });
   }
 
   template <class Format>
-  INLINE Tile unpack(u8* payload, float weight) const {
+  INLINE Format load(u8* payload) const {
     Format packed;
     packed.load(place<Format>(payload));
-    return packed.values(weight);
-  }
-  template <class Format>
-  INLINE Format pack(const Tile& tile, u8* payload) const {
-    Place target = place<Format>(payload);
-    Format packed;
-    packed.pack(tile, target.size);
-    if (!is_spare) packed.store(target);
     return packed;
   }
   template <class Format>
-  INLINE Tile weighted_sum(const Launch& launch) const {
-    Tile total = unpack<Format>(task.payload, float(launch.weight));
-    for (i64 source = 1; source < launch.sources; source++) {
-      total = total + unpack<Format>(task.payload + source * launch.stride, float(launch.weight));
-    }
+  INLINE Format pack(const Tile& tile, u8* payload, bool stores) const {
+    Place target = place<Format>(payload);
+    Format packed;
+    packed.pack(tile, target.size);
+    if (stores && !is_spare) packed.store(target);
+    return packed;
+  }
+  // Stores only a tile that has some zeros.
+  template <class Format>
+  INLINE Format pack(const Tile& tile, const Zeros& zeros, u8* payload) const {
+    Place target = place<Format>(payload);
+    Format packed = pack_with_zeros<Format>(tile, zeros, target.size);
+    if (zeros.are_some && !is_spare) packed.store(target);
+    return packed;
+  }
+  INLINE Tile residual() const { return load<Residual>(task.residual).values(1.0f); }
+
+  // Not rotated back. It is of no use if a source is marked or huge, which sets `needs_sum_alone`.
+  template <class Format>
+  INLINE Tile weighted_sum(const Launch& launch, bool& needs_sum_alone) const {
+    auto term = [&](i64 source) {
+      Format packed = load<Format>(task.payload + source * launch.stride);
+      if constexpr (Format::MARKS) needs_sum_alone |= packed.step_bits() >= HUGE_STEP_BITS;
+      return packed.values(float(launch.weight));
+    };
+    Tile total = term(0);
+    for (i64 source = 1; source < launch.sources; source++) total = total + term(source);
+    return total;
+  }
+  template <class Format>
+  INLINE Tile sum_alone(const Launch& launch) const {
+    auto term = [&](i64 source) {
+      return values_alone(load<Format>(task.payload + source * launch.stride), float(launch.weight));
+    };
+    Tile total = term(0);
+    for (i64 source = 1; source < launch.sources; source++) total = total + term(source);
+    return total;
+  }
+  template <class Format>
+  INLINE Tile decoded_sum(const Launch& launch) const {
+    bool is_alone = false;
+    Tile total = weighted_sum<Format>(launch, is_alone);
+    if (Format::ROTATED) total = rotate_back(total);
+    if (Format::MARKS && any_in_warp(is_alone)) total = either(is_alone, sum_alone<Format>(launch), total);
     return total;
   }
 };
 
-// Error feedback is kept as rotated int8, whatever the format.
+// Error feedback is kept rotated, whatever the format.
 template <class Format>
 INLINE Tile as_residual(const Tile& tile) {
   return Format::ROTATED ? tile : rotate(tile);
 }
 
+// A warp has four tiles, and shuffles as one. So if any of them has zeros, the warp takes both
+// paths, and each tile stores the result of its own.
 template <class Format, bool FEEDBACK>
 INLINE void encode(const Launch& launch) {
+  constexpr bool UPDATES = FEEDBACK && Format::BYTES != Level::BYTES;
   Work work(launch);
-  Tile tile = Format::ROTATED ? rotate(work.read()) : work.read();
+  Tile tile = work.read();
+  Zeros zeros(tile, work.task.width - work.left);
+  bool has_zeros = (FEEDBACK || Format::MARKS) && zeros.are_some;
+  if (Format::ROTATED) tile = rotate(tile);
   if (FEEDBACK) {
-    Tile kept = work.unpack<Int8>(work.task.residual, 1.0f);
-    tile = tile + (Format::ROTATED ? kept : rotate_back(kept));
+    // A tile of zeros keeps its residual for when it has a gradient again.
+    Tile kept = Format::ROTATED ? work.residual() : rotate_back(work.residual());
+    tile = either(zeros.are_all, tile, tile + kept);
   }
-  Format packed = work.pack<Format>(tile, work.task.payload);
-  if constexpr (FEEDBACK && Format::BYTES != Level::BYTES) {
-    work.pack<Int8>(as_residual<Format>(tile + packed.values(-1.0f)), work.task.residual);
+  Format packed = work.pack<Format>(tile, work.task.payload, !has_zeros);
+  if constexpr (UPDATES) {
+    Tile lost = as_residual<Format>(tile + packed.values(-1.0f));
+    work.pack<Residual>(lost, work.task.residual, !has_zeros && !zeros.are_all);
+  }
+  if (!(FEEDBACK || Format::MARKS) || !any_in_warp(has_zeros)) return;
+  tile = work.read();
+  if (FEEDBACK) {
+    Tile kept = rotate_back(work.residual());
+    EACH(i, HELD) tile.at[i] = zeros.has(i) ? tile.at[i] : tile.at[i] + kept.at[i];
+  }
+  packed = work.pack<Format>(tile, zeros, work.task.payload);
+  if constexpr (UPDATES) {
+    Tile lost = rotate(tile + values_alone(packed, 1.0f) * -1.0f);
+    work.pack<Residual>(lost, work.task.residual, has_zeros);
   }
 }
 
 template <class Format, bool FEEDBACK>
 INLINE void merge(const Launch& launch) {
   Work work(launch);
-  Tile total = work.weighted_sum<Format>(launch);
-  Format packed = work.pack<Format>(total, work.task.out);
+  bool is_alone = false, has_zeros = false;
+  Tile total = work.weighted_sum<Format>(launch, is_alone), lost = total;
+  if (Format::MARKS && any_in_warp(is_alone)) {
+    Tile values = work.sum_alone<Format>(launch);
+    Zeros zeros(values, TILE);
+    has_zeros = zeros.are_some = zeros.are_some && is_alone;
+    total = either(is_alone, rotate(values), total);
+    Format marked = work.pack<Format>(values, zeros, work.task.out);
+    if (FEEDBACK) lost = rotate(values + values_alone(marked, 1.0f) * -1.0f);
+  }
+  Format packed = work.pack<Format>(total, work.task.out, !has_zeros);
   if (FEEDBACK) {
     // It will be weighted again, as a part of this rank's next gradient.
-    Tile lost = (total + packed.values(-1.0f)) * (1.0f / float(launch.weight));
-    Tile kept = work.unpack<Int8>(work.task.residual, 1.0f);
-    work.pack<Int8>(as_residual<Format>(lost) + kept, work.task.residual);
+    lost = either(has_zeros, lost, total + packed.values(-1.0f)) * (1.0f / float(launch.weight));
+    work.pack<Residual>(as_residual<Format>(lost) + work.residual(), work.task.residual, true);
   }
 }
 
 template <class Format, bool>
 INLINE void decode(const Launch& launch) {
   Work work(launch);
-  Tile total = work.weighted_sum<Format>(launch);
-  work.write(Format::ROTATED ? rotate_back(total) : total);
+  work.write(work.decoded_sum<Format>(launch), float(launch.ceiling));
 }
 
 template <class Format, bool>
 INLINE void collect(const Launch& launch) {
   Work work(launch);
-  Tile own = work.read() * float(launch.weight), total = work.weighted_sum<Format>(launch);
-  work.write(own + (Format::ROTATED ? rotate_back(total) : total));
+  Tile own = work.read() * float(launch.weight);
+  work.write(own + work.decoded_sum<Format>(launch), float(launch.ceiling));
 }

@@ -17,7 +17,7 @@ OPTIONS = ("--std=c++17", "--fmad=false")
 
 FORMATS = (*formats.TILE_BYTES, "adaptive")
 _TILES_PER_BLOCK = THREADS // 8
-_HEAD, _TASK = struct.Struct("<3qd"), struct.Struct(f"<{len(Task._fields) + 1}q")
+_HEAD, _TASK = struct.Struct("<3q2d"), struct.Struct(f"<{len(Task._fields) + 1}q")
 LAUNCH_BYTES = _HEAD.size + TASKS_PER_LAUNCH * _TASK.size
 
 
@@ -27,6 +27,8 @@ def entry_point(call: Call) -> str:
 
 def calls_of(name: str) -> list[Call]:
     """One for each kernel of a format."""
+    if name == "residual":
+        return [Call("encode", name), Call("decode", name)]
     calls = [Call("encode", name, feedback) for feedback in (False, True)]
     if name != "level":
         calls += [Call("merge", name, feedback) for feedback in (False, True)]
@@ -36,7 +38,8 @@ def calls_of(name: str) -> list[Call]:
 
 @cache
 def source_of(*names: str) -> str:
-    files = [Path(__file__).with_name(name) for name in ("tile.cuh", "formats.cuh", "kernels.cu")]
+    order = "tile.cuh", "formats.cuh", "zeros.cuh", "kernels.cu"
+    files = [Path(__file__).with_name(name) for name in order]
     parts = [*_constants(), *(file.read_text(encoding="utf-8") for file in files)]
     parts += [_levels(name) for name in names if name in formats.FOUR_BIT_LEVELS]
     for call in (call for name in names for call in calls_of(name)):
@@ -52,7 +55,7 @@ def launches(call: Call, tasks: Sequence[Task]) -> Iterator[tuple[int, bytes]]:
     """The number of blocks, and the `Launch` struct, of each launch that the tasks need."""
     for start in range(0, len(tasks), TASKS_PER_LAUNCH):
         batch, blocks = tasks[start : start + TASKS_PER_LAUNCH], 0
-        parts = [_HEAD.pack(len(batch), call.sources, call.stride, call.weight)]
+        parts = [_HEAD.pack(len(batch), call.sources, call.stride, call.weight, call.ceiling)]
         for task in batch:
             parts.append(_TASK.pack(*task, blocks))
             blocks += -(-task.tiles // _TILES_PER_BLOCK)
@@ -61,8 +64,10 @@ def launches(call: Call, tasks: Sequence[Task]) -> Iterator[tuple[int, bytes]]:
 
 def _constants() -> Iterator[str]:
     yield f"constexpr int THREADS = {THREADS}, TASKS_PER_LAUNCH = {TASKS_PER_LAUNCH};"
-    for name in ("LEVEL_SHIFT", "LEVEL_OFFSET", "TOP_LEVEL"):
+    for name in ("LEVEL_SHIFT", "LEVEL_OFFSET", "TOP_LEVEL", "HUGE_STEP_BITS"):
         yield f"constexpr unsigned {name} = {getattr(formats, name)};"
+    for name in ("FP16_LARGEST", "BF16_LARGEST"):
+        yield f"constexpr float {name} = {getattr(formats, name)};"
     for bits, factor in formats.COARSE_STEPS.items():
         yield f"constexpr float COARSE_STEP_{bits} = {factor};"
 

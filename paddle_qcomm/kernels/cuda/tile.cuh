@@ -62,6 +62,12 @@ INLINE T from_partner(T value, int distance) {
   return __shfl_xor_sync(WHOLE_WARP, value, distance);
 }
 
+INLINE bool any_in_warp(bool flag) { return __ballot_sync(WHOLE_WARP, flag); }
+
+INLINE bool any_in_tile(bool flag) {
+  return __ballot_sync(WHOLE_WARP, flag) >> (threadIdx.x % 32 - lane()) & 0xffu;
+}
+
 // The bits of the largest magnitude among `count` of each thread's values.
 INLINE u32 peak_of(const float* values, int count) {
   u32 peak = 0;
