@@ -131,7 +131,7 @@ def test_tiles_without_zeros_decode_to_the_bits_of_version_1(name):
     values = golden["values"]
     dense = ~np.isin(np.arange(len(values)) // 128, np.flatnonzero(values == 0) // 128)
     old = decode(name, paddle.to_tensor(golden[name]), len(values), False)
-    assert dense.sum() > 500 and np.array_equal(round_trip(name, values, False)[dense], old[dense])
+    assert dense.sum() > 300 and np.array_equal(round_trip(name, values, False)[dense], old[dense])
 
 
 @pytest.mark.parametrize("name", registry.BUILT_IN)

@@ -114,3 +114,35 @@ def test_adaptive_with_almost_nothing_to_send(touched):
     qcomm.all_reduce(tensor, codec="adaptive")
     assert np.abs(tensor.numpy() - (np.arange(20_000) >= 20_000 - touched)).max() < 0.05
     assert not tensor.numpy()[:19_800].any()
+
+
+@on_both_backends
+@pytest.mark.parametrize("codec", ["int8", "int4", "adaptive", "bf16"])
+def test_a_finite_average_stays_finite_and_an_overflow_reaches_all(codec):
+    def reduced(value, op):
+        tensor = paddle.full([4096], value, "float16")
+        qcomm.all_reduce(tensor, op, codec=codec)
+        return as_numpy(tensor)
+
+    for value in (50_000, 65_504):
+        assert abs(reduced(value, dist.ReduceOp.AVG).mean() / value - 1) < 0.1
+    assert np.isinf(reduced(50_000, dist.ReduceOp.SUM)).mean() > 0.9
+    assert not np.isfinite(reduced(1 if RANK else np.inf, dist.ReduceOp.AVG)).any()
+
+
+@on_both_backends
+@pytest.mark.parametrize("codec", ["int8", "int4", "adaptive", "fp8"])
+def test_zeros_on_all_ranks_stay_zero_with_error_feedback(codec):
+    model = Weights({"table": (9, 96)})
+    sync = qcomm.GradSync(model, {"codec": codec, "error_feedback": True})
+    for step in range(4):
+        # The first step is dense, and leaves residuals. Ranks also have zeros of their own.
+        is_used = (draws(9, (9, 96), step) > 0) & (np.arange(9)[:, None] < 5) | (step == 0)
+        gradients = [draws(rank, (9, 96), step).clip(-0.5) + 0.5 for rank in range(WORLD)]
+        model.backward(table=gradients[RANK] * is_used)
+        sync.wait()
+        got = as_numpy(model.table.grad)
+        assert not got[~is_used].any()
+        assert relative_error(got, np.mean(gradients, 0) * is_used) < 0.35
+        model.clear_gradients()
+    sync.close()

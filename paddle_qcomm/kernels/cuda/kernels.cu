@@ -150,19 +150,11 @@ struct Work {
   }
   template <class Format>
   INLINE Tile sum_alone(const Launch& launch) const {
-    auto term = [&](i64 source) {
-      return values_alone(load<Format>(task.payload + source * launch.stride), float(launch.weight));
-    };
-    Tile total = term(0);
-    for (i64 source = 1; source < launch.sources; source++) total = total + term(source);
-    return total;
-  }
-  template <class Format>
-  INLINE Tile decoded_sum(const Launch& launch) const {
-    bool is_alone = false;
-    Tile total = weighted_sum<Format>(launch, is_alone);
-    if (Format::ROTATED) total = rotate_back(total);
-    if (Format::MARKS && any_in_warp(is_alone)) total = either(is_alone, sum_alone<Format>(launch), total);
+    Tile total = tile_of([](int) { return -0.0f; });
+    _Pragma("unroll 1") for (i64 source = 0; source < launch.sources; source++) {
+      Format packed = load<Format>(task.payload + source * launch.stride);
+      total = total + values_alone(packed, float(launch.weight));
+    }
     return total;
   }
 };
@@ -209,33 +201,48 @@ INLINE void encode(const Launch& launch) {
 template <class Format, bool FEEDBACK>
 INLINE void merge(const Launch& launch) {
   Work work(launch);
-  bool is_alone = false, has_zeros = false;
-  Tile total = work.weighted_sum<Format>(launch, is_alone), lost = total;
-  if (Format::MARKS && any_in_warp(is_alone)) {
-    Tile values = work.sum_alone<Format>(launch);
-    Zeros zeros(values, TILE);
-    has_zeros = zeros.are_some = zeros.are_some && is_alone;
-    total = either(is_alone, rotate(values), total);
-    Format marked = work.pack<Format>(values, zeros, work.task.out);
-    if (FEEDBACK) lost = rotate(values + values_alone(marked, 1.0f) * -1.0f);
-  }
-  Format packed = work.pack<Format>(total, work.task.out, !has_zeros);
-  if (FEEDBACK) {
-    // It will be weighted again, as a part of this rank's next gradient.
-    lost = either(has_zeros, lost, total + packed.values(-1.0f)) * (1.0f / float(launch.weight));
-    work.pack<Residual>(as_residual<Format>(lost) + work.residual(), work.task.residual, true);
-  }
+  // What is lost will be weighted again, as a part of this rank's next gradient.
+  auto keep = [&](const Tile& lost, bool stores) {
+    Tile added = as_residual<Format>(lost * (1.0f / float(launch.weight)));
+    work.pack<Residual>(added + work.residual(), work.task.residual, stores);
+  };
+  auto pack = [&](const Tile& total, bool stores) {
+    Format packed = work.pack<Format>(total, work.task.out, stores);
+    if (FEEDBACK) keep(total + packed.values(-1.0f), stores);
+  };
+  bool is_alone = false;
+  Tile total = work.weighted_sum<Format>(launch, is_alone);
+  pack(total, !is_alone);
+  if (!Format::MARKS || !any_in_warp(is_alone)) return;
+  total = work.sum_alone<Format>(launch);
+  Zeros zeros(total, TILE);
+  zeros.are_some = zeros.are_some && is_alone;
+  Format marked = work.pack<Format>(total, zeros, work.task.out);
+  if (FEEDBACK) keep(rotate(total + values_alone(marked, 1.0f) * -1.0f), zeros.are_some);
+  pack(rotate(total), is_alone && !zeros.are_some);
+}
+
+template <class Format, bool COLLECTS>
+INLINE void store_sum(const Launch& launch) {
+  Work work(launch);
+  auto store = [&](const Tile& total) {
+    work.write(COLLECTS ? work.read() * float(launch.weight) + total : total, float(launch.ceiling));
+  };
+  bool is_alone = false;
+  Tile total = work.weighted_sum<Format>(launch, is_alone);
+  if (Format::ROTATED) total = rotate_back(total);
+  if (!is_alone) store(total);
+  if (!Format::MARKS || !any_in_warp(is_alone)) return;
+  total = work.sum_alone<Format>(launch);
+  if (is_alone) store(total);
 }
 
 template <class Format, bool>
 INLINE void decode(const Launch& launch) {
-  Work work(launch);
-  work.write(work.decoded_sum<Format>(launch), float(launch.ceiling));
+  store_sum<Format, false>(launch);
 }
 
 template <class Format, bool>
 INLINE void collect(const Launch& launch) {
-  Work work(launch);
-  Tile own = work.read() * float(launch.weight);
-  work.write(own + work.decoded_sum<Format>(launch), float(launch.ceiling));
+  store_sum<Format, true>(launch);
 }

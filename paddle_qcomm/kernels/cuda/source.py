@@ -17,6 +17,8 @@ OPTIONS = ("--std=c++17", "--fmad=false")
 
 FORMATS = (*formats.TILE_BYTES, "adaptive")
 _TILES_PER_BLOCK = THREADS // 8
+_BLOCKS_PER_SM = 4
+"""Caps a thread at 64 registers, or the rare path for zeros would halve every tile's occupancy."""
 _HEAD, _TASK = struct.Struct("<3q2d"), struct.Struct(f"<{len(Task._fields) + 1}q")
 LAUNCH_BYTES = _HEAD.size + TASKS_PER_LAUNCH * _TASK.size
 
@@ -45,7 +47,8 @@ def source_of(*names: str) -> str:
     for call in (call for name in names for call in calls_of(name)):
         struct_name = call.format.title().replace("-", "")
         parts.append(
-            f'extern "C" __global__ void __launch_bounds__(THREADS) {entry_point(call)}'
+            f'extern "C" __global__ void __launch_bounds__(THREADS, {_BLOCKS_PER_SM}) '
+            f"{entry_point(call)}"
             f"(const Launch launch) {{ {call.kernel}<{struct_name}, {call.feedback:d}>(launch); }}"
         )
     return "\n".join(parts)
