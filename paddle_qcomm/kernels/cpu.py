@@ -17,6 +17,7 @@ from .intrinsics import (
     fit_fp16,
     forward,
     from_rotated,
+    has_zero,
     inverse,
     keep_zeros,
     must_unpack_alone,
@@ -24,6 +25,7 @@ from .intrinsics import (
     pack_with_zeros,
     pointer,
     prefetch_tile,
+    rarely,
     scale,
     to_rotated,
     unpack,
@@ -128,11 +130,16 @@ def _residual_at(place: tuple[int, int]) -> Any:
 
 @_inlined
 def _sum(name: str, first: int, nbytes: int, sources: int, stride: int, weight: float) -> Any:
-    """Before `inverse`, which then serves all sources at once."""
-    total = unpack(name, (first, nbytes), weight)
+    """Before `inverse`, which serves all sources at once; and whether `_sum_alone` must redo it."""
+    total, is_alone = (
+        unpack(name, (first, nbytes), weight),
+        must_unpack_alone(name, (first, nbytes)),
+    )
     for source in range(1, sources):
-        total = add(total, unpack(name, (first + source * stride, nbytes), weight))
-    return total
+        place = first + source * stride, nbytes
+        total = add(total, unpack(name, place, weight))
+        is_alone |= must_unpack_alone(name, place)
+    return total, is_alone
 
 
 @_inlined
@@ -141,14 +148,6 @@ def _sum_alone(name: str, first: int, nbytes: int, sources: int, stride: int, we
     for source in range(1, sources):
         total = add(total, unpack_alone(name, (first + source * stride, nbytes), weight))
     return total
-
-
-@_inlined
-def _must_sum_alone(name: str, first: int, nbytes: int, sources: int, stride: int) -> bool:
-    found = False
-    for source in range(sources):
-        found |= must_unpack_alone(name, (first + source * stride, nbytes))
-    return found
 
 
 @_inlined
@@ -197,7 +196,9 @@ def _encoder(name: str, feedback: bool) -> Any:
                     kept = (residual + number * _RESIDUAL_BYTES, 0)
                     prefetch_tile(source[0] + row * source[1] + _PREFETCH_BYTES)
                     tile = raw = _load(source[0] + row * source[1], element)
-                    zeros = count_zeros(raw) - (TILE - count)
+                    zeros = 0
+                    if minds_zeros and rarely(has_zero(raw)):
+                        zeros = count_zeros(raw) - (TILE - count)
                     if minds_zeros and 0 < zeros < count:
                         if feedback:
                             tile = keep_zeros(add(raw, _residual_at(kept)), raw, count)
@@ -242,10 +243,11 @@ def _decoder(name: str, collects: bool) -> Any:
                 for row in range(height):
                     number = (top + row) * per_row + left // TILE
                     first, nbytes = _place(payload[0], payload[1], number, tile_bytes)
-                    if has_marks and _must_sum_alone(name, first, nbytes, sources, stride):
+                    total, is_alone = _sum(name, first, nbytes, sources, stride, weight)
+                    if has_marks and rarely(is_alone):
                         total = _sum_alone(name, first, nbytes, sources, stride, weight)
                     else:
-                        total = inverse(name, _sum(name, first, nbytes, sources, stride, weight))
+                        total = inverse(name, total)
                     place = out[0] + row * out[1]
                     if collects:
                         total = add(scale(_load(place, element), weight), total)
@@ -266,12 +268,11 @@ def _merger(name: str, feedback: bool) -> Any:
         for number in range(tiles):
             first, nbytes = _place(payload[0], payload[1], number, tile_bytes)
             merged, has_zeros = (out + first - payload[0], nbytes), False
-            if has_marks and _must_sum_alone(name, first, nbytes, sources, stride):
+            total, is_alone = _sum(name, first, nbytes, sources, stride, weight)
+            if has_marks and rarely(is_alone):
                 total = _sum_alone(name, first, nbytes, sources, stride, weight)
                 has_zeros = 0 < count_zeros(total) < TILE
                 total = total if has_zeros else forward(name, total)
-            else:
-                total = _sum(name, first, nbytes, sources, stride, weight)
             if has_marks and has_zeros:
                 pack_with_zeros(name, total, total, TILE, merged)
                 lost = forward(name, add(total, scale(unpack_alone(name, merged, _ONE), -_ONE)))

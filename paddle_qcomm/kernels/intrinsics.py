@@ -10,8 +10,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from .formats import FP16_LARGEST, HUGE_STEP_BITS, TILE
-from .simd import F32, I32, Memory, Vector
+from .formats import FP16_LARGEST, TILE
+from .simd import F32, I1, I32, Memory, Vector
 from .tile_formats import TILE_FORMATS
 
 _LLVM_TILE = ir.VectorType(F32, TILE)
@@ -116,11 +116,24 @@ def unpack_alone(typing: Any, name: Any, place: Any, weight: Any) -> Any:
 
 @intrinsic(prefer_literal=True)
 def must_unpack_alone(typing: Any, name: Any, place: Any) -> Any:
-    def emit(form: Any, at: Memory) -> Vector:
-        header = form.header(at)
-        return header.like(HUGE_STEP_BITS - 1) < header  # As an integer, a marked one is larger.
+    return _with_format(name, types.boolean, (_place,), lambda form, at: form.must_unpack_alone(at))
 
-    return _with_format(name, types.boolean, (_place,), emit)
+
+@intrinsic
+def rarely(typing: Any, condition: Any) -> Any:
+    """Keeps the rare branch from taking registers and alignment from the usual one."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.FunctionType(I1, [I1, I1])
+        expect = cgutils.get_or_insert_function(builder.module, kind, "llvm.expect.i1")
+        return builder.call(expect, [arguments[0], I1(0)])
+
+    return types.boolean(types.boolean), generate
+
+
+@intrinsic
+def has_zero(typing: Any, tile: Any) -> Any:
+    return _on_vectors(types.boolean, (_tile,), Vector.has_zero)
 
 
 @intrinsic

@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 F16, F32 = ir.HalfType(), ir.FloatType()
-I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 
 
 class Vector:
@@ -94,6 +94,16 @@ class Vector:
     def largest(self) -> Vector:
         """The largest of the int32 lanes, as a one-lane vector."""
         return self._call(f"llvm.vector.reduce.umax.v{self.lanes}i32", I32, self)
+
+    def has_zero(self) -> Vector:
+        """As a one-lane vector. In this order, x86 chains its compares through one mask."""
+        none = self.pick(range(16)).like(0.0).is_zero()
+        for start in range(0, self.lanes, 16):
+            run = self.pick(range(start, start + 16))
+            none = none & self._new(
+                self.builder.fcmp_unordered("!=", run.value, run.like(0.0).value)
+            )
+        return none.regroup(I16) < 0xFFFF
 
     def count(self) -> Vector:
         """How many lanes of a comparison are true, as a one-lane vector."""
@@ -184,9 +194,13 @@ class Memory:
         step = self.builder.extract_element(distance.convert("zext", I64).value, I32(0))
         return Memory(self.builder, self.builder.add(self.address, step))
 
-    def or_scratch(self, nbytes: int) -> Memory:
-        """This memory, or if it is empty, `nbytes` zeros that are safe to read and write."""
-        scratch = cgutils.alloca_once(self.builder, ir.ArrayType(I8, nbytes), zfill=True)
+    def or_scratch(self, nbytes: int, writes: bool) -> Memory:
+        """This memory, or if it is empty, `nbytes` that are safe to write, or zeros to read."""
+        zeros = ir.Constant(ir.ArrayType(I8, nbytes), None)
+        if writes:
+            scratch = cgutils.alloca_once(self.builder, zeros.type)
+        elif not (scratch := self.builder.module.globals.get(f"zeros{nbytes}")):
+            scratch = cgutils.global_constant(self.builder.module, f"zeros{nbytes}", zeros)
         is_empty = self.builder.icmp_signed("==", self._size, I64(0))
         address = self.builder.select(is_empty, self.builder.ptrtoint(scratch, I64), self.address)
         return Memory(self.builder, address, self.builder.select(is_empty, I64(nbytes), self._size))

@@ -9,6 +9,7 @@ from .formats import (
     COARSE_STEPS,
     FOUR_BIT_LEVELS,
     FP8_LARGEST,
+    HUGE_STEP_BITS,
     LEVEL_OFFSET,
     LEVEL_SHIFT,
     PLANE_BYTES,
@@ -19,7 +20,7 @@ from .formats import (
     ZERO_THRESHOLDS,
     borders_of,
 )
-from .simd import F16, F32, I8, I16, I32, Memory, Vector
+from .simd import F16, F32, I1, I8, I16, I32, Memory, Vector
 
 INFINITY_BITS = 0x7F800000
 # Adding 1.5 * 2^23 rounds to the nearest integer, and leaves that in the low bits.
@@ -56,6 +57,9 @@ class TileFormat:
     def unpack_alone(self, payload: Memory, weight: Vector) -> Vector:
         """`unpack` and `inverse`, for any tile."""
         return self.inverse(self.unpack(payload, weight))
+
+    def must_unpack_alone(self, payload: Memory) -> Vector:
+        return Vector(payload.builder, I1(0))
 
 
 class Fp32(TileFormat):
@@ -191,6 +195,10 @@ class Marking(Rotated):
         largest = weight * BF16_LARGEST
         return (in_steps * (step * weight)).at_most(largest).at_least(largest * -1.0)
 
+    def must_unpack_alone(self, payload: Memory) -> Vector:
+        header = self.header(payload)
+        return header.like(HUGE_STEP_BITS - 1) < header  # As an integer, a marked one is larger.
+
     def _marked_header(self, is_zero: Vector, payload: Memory) -> Vector:
         errors = is_zero.where(_hadamard(self.levels(payload)).magnitude_bits(), 0)
         worst, header = errors.largest().floats(), self.header(payload)
@@ -232,11 +240,11 @@ class Adaptive(Marking):
     def pack_with_zeros(self, values: Vector, is_zero: Vector, payload: Memory) -> None:
         self.pack(_rotate(values), payload, clear_bits=self.code_shift + 4)
         header = self._marked_header(is_zero, payload)
-        self._open(payload)[0].store((header >> 16).convert("trunc", I16))
+        self._open(payload, writes=True)[0].store((header >> 16).convert("trunc", I16))
 
     def pack(self, values: Vector, payload: Memory, clear_bits: int = 16) -> None:
         """The step is rounded up until its last `clear_bits` are zero."""
-        payload, bits, top = self._open(payload)
+        payload, bits, top = self._open(payload, writes=True)
         step, finite = _step_for(values, top.at_least(1.0))
         mean = values.magnitude_bits().floats().mean()
         for few, factor in reversed(COARSE_STEPS.items()):
@@ -268,9 +276,9 @@ class Adaptive(Marking):
         codes = codes & ((bits.like(1) << bits) - 1).convert("trunc", I8)
         return codes.convert("zext", I32).convert("sitofp", F32) - top
 
-    def _open(self, payload: Memory) -> tuple[Memory, Vector, Vector]:
+    def _open(self, payload: Memory, writes: bool = False) -> tuple[Memory, Vector, Vector]:
         """Memory that is not empty, its bits for a value, and the top level in steps."""
-        payload = payload.or_scratch(2 + PLANE_BYTES)
+        payload = payload.or_scratch(2 + PLANE_BYTES, writes)
         bits = payload.size >> PLANE_BYTES.bit_length() - 1
         return payload, bits, ((bits.like(1) << bits) - 1).convert("sitofp", F32) * 0.5
 
