@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 import paddle
 import pytest
+from interface import breaks, describe, released
 from paddle.distributed.fleet.utils import tensor_fusion_helper
 from paddleformers.trainer import Trainer, TrainerCallback, TrainingArguments
 from paddleformers.transformers import LlamaConfig, LlamaForCausalLM
@@ -97,3 +98,7 @@ def test_diloco_resumes_between_outer_steps(backend):
     unbroken = train("callback", config, save_strategy="steps", save_steps=2)
     resumed = train("mixin", config, f"{unbroken.args.output_dir}/checkpoint-2")
     assert resumed.weights == unbroken.weights and unbroken.log["qcomm/ratio"] > 7
+
+
+def test_the_released_interface_is_kept(backend):
+    assert breaks(released("paddleformers"), describe("paddleformers")) == []
