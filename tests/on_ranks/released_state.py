@@ -10,6 +10,7 @@ from released_jobs import FILE, GOLDEN, JOBS, resume
 from support import relative_error
 
 import paddle_qcomm as qcomm
+from paddle_qcomm.config import to_config
 from paddle_qcomm.trainer.frames import calling_trainer
 
 
@@ -35,11 +36,11 @@ def lost(saved, loaded, path=""):
 def test_a_released_checkpoint_opens_whole_and_trains_on(name, backend):
     saved = qcomm.unpack((GOLDEN / name / FILE).read_bytes(), "numpy")
     trainer = resume(name, [loaded := Loaded()])
-    assert qcomm.Config(**saved.pop("config")).codec in ("int4", "adaptive")
+    assert qcomm.Config(**saved.pop("config")) == to_config(JOBS[name][0])
+    assert loaded.state["stats"]["seconds"] >= saved["stats"].pop("seconds")  # Loading counts too.
     assert lost(saved, loaded.state) == []
     # An encoder may change, so these are not the same bits. Without the state they are far off.
     error = relative_error(trainer.weights, np.load(GOLDEN / name / "last_weights.npy"))
-    print("RES", name, error)
     assert error < 0.05
     logged = {key for log in trainer.watch.logs for key in log}
     assert set(json.loads((GOLDEN / name / "log_keys.json").read_text())) <= logged
