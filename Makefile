@@ -9,8 +9,11 @@ SELECTION = short
 MARKS = not thorough
 # Modules are compiled at first use and not at install, so that has to be kept.
 unexport PYTHONDONTWRITEBYTECODE
+# Each pytest process, also a rank's, notes here what it ran and what it skipped.
+OUTCOMES = build/outcomes
+export QCOMM_TEST_OUTCOMES = $(CURDIR)/$(OUTCOMES)
 
-.PHONY: demo environments test test-all test-main test-ranks bench
+.PHONY: demo environments test test-all test-main test-ranks clear-outcomes bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -18,21 +21,25 @@ demo: $(READY)
 environments: $(READY) $(OTHER_SETS:%=$(VENV)-%/.ready)
 
 test: test-ranks test-main $(OTHER_SETS:%=test-on-%)
+	$(BIN)/python tests/outcomes.py
 
 test-all: SELECTION = test
 test-all: MARKS =
 test-all: test
 
-test-main: $(READY)
+clear-outcomes:
+	rm -rf $(OUTCOMES)
+
+test-main: $(READY) clear-outcomes
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest --durations=10 -m "$(MARKS)" --ignore=tests/test_on_ranks.py
 
-test-ranks: $(READY)
+test-ranks: $(READY) clear-outcomes
 	$(BIN)/pytest --durations=10 -m "$(MARKS)" tests/test_on_ranks.py
 
-test-on-%: $(VENV)-%/.ready
+test-on-%: $(VENV)-%/.ready clear-outcomes
 	$(VENV)-$*/bin/pytest -k $(SELECTION) tests/version_sets/test_$*.py
 
 bench: $(READY)

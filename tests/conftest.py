@@ -2,6 +2,7 @@ import os
 from pathlib import Path
 
 from hypothesis import settings
+from outcomes import pytest_configure  # noqa: F401  Pytest finds the hook here.
 
 os.environ["QCOMM_CACHE_DIR"] = str(Path(__file__).parents[1] / "build" / "cubins")
 

@@ -4,11 +4,17 @@ import pytest
 from launch import ON_RANKS, run_on_ranks
 
 HELPERS = {"conftest", "main", "support", "training", "hybrid", "fleets", "sharded_checks"}
+HELPERS.add("released_jobs")
 EVERYWHERE = "collectives one_way grad_sync every_codec feedback_and_rules"
 TRAINER = "trainer trainer_codecs checkpoints real_loops auto_codec diloco_trainer"
 RARER_CODECS = "float4 or uniform8bit or quantile8bit or fp8"
 ON_FOUR = "hierarchy sharding_on_four pipeline_and_data tensor_and_data"
 VARIANTS = "abab or abca or (quarter and sharding_on_four and (data or overlap))"
+# Other jobs run the rest of these files. They come first, as they must run before `fleet.init`.
+PARTLY_ON_FOUR = "collectives one_way diloco grad_sync"
+NEED_FOUR = "test_subgroup or dst_is_a_global_rank or test_islands or a_sharded_model_is_refused"
+OTHER_FILES = " and ".join(f"not {name}.py" for name in PARTLY_ON_FOUR.split())
+ON_THE_DEVICE = "device_itself device_route device_ops overlap diloco device_trainer zeros"
 # Ranks; files; None for Gloo, or what the test device's CCL lacks; and which tests to take.
 JOBS = [
     (1, f"{EVERYWHERE} trainer_alone", None, ""),
@@ -16,8 +22,13 @@ JOBS = [
     (3, "collectives one_way", None, ""),
     (2, TRAINER, None, f"not ({RARER_CODECS})"),
     (2, "trainer_under_fleet", None, ""),
-    (2, "device_route device_ops overlap diloco device_trainer precision sharding", "bool", ""),
-    (4, ON_FOUR, "bool", f"not ({VARIANTS})"),
+    (2, f"{ON_THE_DEVICE} precision sharding released_state", "bool", ""),
+    (
+        4,
+        f"{PARTLY_ON_FOUR} {ON_FOUR} released_state",
+        "bool",
+        f"{NEED_FOUR} or ({OTHER_FILES} and not ({VARIANTS}))",
+    ),
     (3, "device_route", "bool all_to_all send reduce_scatter", ""),
 ]
 # The same tests on further sizes, codecs and back ends, for which CI has no time.
