@@ -47,12 +47,13 @@ def bytes_sent() -> int:
     raise RuntimeError(f"this host has no interface named {INTERFACE}")
 
 
-def results_of(hosts: int, link: Link, ranks_per_host: int = 1) -> Any:
+def results_of(hosts: int, link: Link, ranks_per_host: int = 1, timeout: float = 900) -> Any:
     """Run this very script on the hosts, with its arguments. Returns what it gave to `report`."""
     with tempfile.NamedTemporaryFile() as file:
         os.environ[_REPORT] = file.name
+        command = [os.path.abspath(sys.argv[0]), *sys.argv[1:]]
         try:
-            run_on_hosts([os.path.abspath(sys.argv[0]), *sys.argv[1:]], hosts, link, ranks_per_host)
+            run_on_hosts(command, hosts, link, ranks_per_host, timeout)
         finally:
             del os.environ[_REPORT]
         return json.load(file)
@@ -121,6 +122,7 @@ def _start_host(
         "PADDLE_DISTRI_BACKEND": "gloo",
         "GLOO_SOCKET_IFNAME": INTERFACE,
         "POD_IP": _address(number),
+        "QCOMM_HOST_ID": f"host{number}",  # The namespaces share a host name and a kernel.
         "FLAGS_tcp_store_using_libuv": "0",
         "OMP_NUM_THREADS": "1",
     }

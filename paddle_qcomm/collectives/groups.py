@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import socket
 from collections.abc import Sequence
 
@@ -13,6 +12,7 @@ from paddle.distributed.communication.group import Group
 
 from ..versions import require
 from .flags import gather_json
+from .network import host_id, store_address
 from .transport import Transport
 
 _FIRST_ID = 1 << 20
@@ -20,16 +20,23 @@ _FIRST_ID = 1 << 20
 _made = 0
 
 
-def own_address() -> str:
-    """Of this rank's endpoint. Host names can repeat across containers."""
-    return os.environ.get("PADDLE_CURRENT_ENDPOINT", "").rpartition(":")[0]
-
-
 def ranks_by_host(transport: Transport) -> list[list[int]]:
-    hosts: dict[str, list[int]] = {}
-    for rank, address in enumerate(gather_json(own_address(), transport)):
-        hosts.setdefault(address, []).append(rank)
-    return list(hosts.values())
+    """At a group's first call, all its ranks must take part."""
+    if "ranks by host" not in transport.agreed:
+        hosts: dict[str, list[int]] = {}
+        for rank, host in enumerate(gather_json(host_id(), transport)):
+            hosts.setdefault(host, []).append(rank)
+        transport.agreed["ranks by host"] = list(hosts.values())
+    return transport.agreed["ranks by host"]
+
+
+def describe_ranks(transport: Transport) -> str:
+    """What `ranks_by_host` has found. It calls no other rank."""
+    sizes = [len(ranks) for ranks in transport.agreed["ranks by host"]]
+    if len(sizes) == 1:
+        return f"{transport.size} ranks on 1 host"
+    each = f"{min(sizes)} to " * (min(sizes) < max(sizes)) + str(max(sizes))
+    return f"{transport.size} ranks on {len(sizes)} hosts ({each} on each)"
 
 
 def subgroup(parent: Transport, members: Sequence[int], inline: bool = False) -> Transport | None:
@@ -44,7 +51,8 @@ def subgroup(parent: Transport, members: Sequence[int], inline: bool = False) ->
     with socket.socket() as reserved:
         if is_gloo:
             reserved.bind(("", 0))
-        offers = gather_json([_made, own_address(), reserved.getsockname()[1]], parent)
+        address = store_address() if is_gloo else None
+        offers = gather_json([_made, address, reserved.getsockname()[1]], parent)
     _made = max(made for made, _, _ in offers) + 1
     if len(members) < 2:
         return None
@@ -52,6 +60,11 @@ def subgroup(parent: Transport, members: Sequence[int], inline: bool = False) ->
     number, store = _FIRST_ID + _made * dist.get_world_size() + ranks[0], collective._default_store
     if is_gloo:
         _, address, port = offers[members[0]]
+        if address is None:
+            raise RuntimeError(
+                f"qcomm finds no address at which other ranks can reach rank {ranks[0]}. Set "
+                "GLOO_SOCKET_IFNAME there to an interface that has an IPv4 address."
+            )
         store = paddle.base.core.TCPStore(address, port, rank == 0, len(ranks))
     name = f"qcomm{number}"
     process_group = collective._new_process_group_impl(

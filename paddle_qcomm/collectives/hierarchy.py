@@ -63,11 +63,16 @@ def arranged(transport: Transport, members: list[list[int]]) -> Hosts:
 
 
 def route_name(transport: Transport, config: Config, to_owners: bool = False) -> str:
-    hosts = hosts_of(transport, config)
+    """Of what `hosts_of` has found. It calls no other rank."""
+    hosts = transport.agreed.get("hosts") if config.hierarchy else None
     peers = len(hosts.members) if hosts else transport.size
     name = "all-gather" if peers == 2 else "all-to-all + all-gather"
     name = "all-to-all to the owners" if to_owners else name
-    return f"{name} between {peers} hosts, exact inside each" if hosts else name
+    if hosts is None:
+        return name
+    # DiLoCo takes this route between its islands too.
+    units = "hosts" if hosts.members == transport.agreed["ranks by host"] else "islands"
+    return f"{name} between {peers} {units}, exact inside each"
 
 
 def sum_to_all(

@@ -17,6 +17,7 @@ from ..codecs.catalog import get_codec
 from ..codecs.packers import Packer, packer_for
 from ..codecs.pieces import Matrix
 from ..collectives.calls import choose_codec
+from ..collectives.groups import describe_ranks, ranks_by_host
 from ..collectives.hierarchy import hosts_of, route_name, sum_to_all, sum_to_owners
 from ..collectives.pipeline import InFlight
 from ..collectives.preparation import agree_on_kernels, rehearse
@@ -75,6 +76,7 @@ class Compressor:
             self._beside = self.parameters[0].tensor
         self.voters = self.voters or transport
         agree_on_kernels(self._beside, transport)
+        ranks_by_host(transport)  # `describe` gives them, also where the route needs none.
         hosts = hosts_of(transport, self.config)
         if (slow := hosts.between if hosts else transport) is None:
             return
@@ -208,6 +210,7 @@ class Compressor:
         self.step = step
 
     def describe(self, transport: Transport, to_owners: bool = False) -> str:
+        """Of a transport that `prepare` was given. One rank may call it alone."""
         config, rules, warmup = self.config, len(self.config.rules), self.config.warmup_steps
         ways = {route.codec.backend_for(self._beside) for route in self._every_route()}
         problem = backends.cuda_problem(self._beside)
@@ -225,7 +228,7 @@ class Compressor:
             + f" under {self._layout}" * bool(self._layout),
             f"back end {transport.backend} with {' and '.join(sorted(ways)) or 'no kernels'}"
             + f" (no CUDA kernels: {problem})" * bool(problem),
-            f"{transport.size} ranks",
+            describe_ranks(transport),
         ]
         if not (is_exact or is_open) and (share := self._exact_share()) >= 0.01:
             facts.append(f"{share:.0%} of the values exact")

@@ -1,4 +1,4 @@
-"""Four ranks whose endpoints put them on several hosts."""
+"""Four ranks whose QCOMM_HOST_ID puts them on several hosts."""
 
 import numpy as np
 import paddle
@@ -13,6 +13,7 @@ from support import (
     assert_same_on_all_ranks,
     draws,
     gather,
+    gloo_subgroup,
     on_hosts,
     relative_error,
     traced,
@@ -93,6 +94,25 @@ def test_sums_in_flight_keep_their_owners_values_exact(group, backend):
     assert not in_flight.is_completed() and in_flight.wait()
     got = as_numpy(values[RANK]) - (1e4 - 1) * draws(RANK, 3000).astype(float)
     assert relative_error(got, total(3000)) < 0.008
+
+
+@pytest.mark.parametrize("hierarchy", [True, False])
+def test_one_rank_alone_can_say_which_hosts_were_found(group, layout, hierarchy):
+    found = {"abbb": "2 hosts (1 to 3", "abca": "3 hosts (1 to 2"}.get(layout, "2 hosts (2")
+    sync = qcomm.GradSync(Weights(), {"hierarchy": hierarchy}, group=group)
+    if RANK == 2:  # A collective call would now hang, or meet the wrong one.
+        assert f", 4 ranks on {found} on each)" in str(sync)
+        assert ("exact inside each" in str(sync)) == hierarchy
+    sync.close()
+
+
+def test_endpoints_do_not_tell_hosts_apart(monkeypatch):
+    monkeypatch.setenv("PADDLE_CURRENT_ENDPOINT", f"127.0.0.{1 + RANK // 2}:6000")
+    monkeypatch.delenv("QCOMM_HOST_ID", raising=False)
+    group = (dist.new_group if ON_DEVICE else gloo_subgroup)(list(range(4)))
+    sync = qcomm.GradSync(Weights(), {"overlap": False}, group=group)
+    assert str(sync).endswith("4 ranks on 1 host") and "between" not in str(sync)
+    sync.close()
 
 
 def test_grad_sync_with_feedback_and_an_overflow(group, layout):

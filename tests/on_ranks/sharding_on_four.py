@@ -71,12 +71,14 @@ def test_beside_tensor_parallel_only_the_sharding_group_carries_payloads(
 def test_on_two_hosts(options, layout, backend, monkeypatch, capsys):
     flat = run("callback", "none", options, sgd=0.05)
     transport = Transport(fleet.get_hybrid_communicate_group().get_sharding_parallel_group())
-    monkeypatch.setenv("PADDLE_CURRENT_ENDPOINT", f"127.0.0.{ord(layout[RANK])}:6000")
-    monkeypatch.delitem(transport.agreed, "hosts")
+    monkeypatch.setenv("QCOMM_HOST_ID", layout[RANK])
+    for found in ("hosts", "ranks by host"):
+        monkeypatch.delitem(transport.agreed, found)
     ours = run("callback", {"error_feedback": True}, options, sgd=0.05)
     assert 1e-7 < relative_error(ours.weights, flat.weights) < 1e-3
     assert ours.watch.loss == pytest.approx(flat.watch.loss, rel=1e-4)
-    assert RANK or "to the owners between 2 hosts" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert RANK or ("to the owners between 2 hosts" in said and "4 ranks on 2 hosts" in said)
 
 
 @numba

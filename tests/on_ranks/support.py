@@ -136,5 +136,5 @@ def gloo_subgroup(ranks):
 def on_hosts(layout):
     """A new group of all ranks, whose hosts are named by one letter for each rank."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PADDLE_CURRENT_ENDPOINT", f"127.0.0.{ord(layout[RANK])}:{6000 + RANK}")
+        patch.setenv("QCOMM_HOST_ID", layout[RANK])
         yield (dist.new_group if ON_DEVICE else gloo_subgroup)(list(range(WORLD)))
