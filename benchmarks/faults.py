@@ -87,6 +87,7 @@ class Job:
             "PADDLE_TRAINER_ID": str(rank),
             "PADDLE_TRAINERS_NUM": str(RANKS),
             "PADDLE_RANK_IN_NODE": str(rank * (self.setup not in ("hosts", "sharded"))),
+            "QCOMM_HOST_ID": str(rank * (self.setup in ("hosts", "sharded"))),
             "PADDLE_MASTER": endpoints[0],
             "PADDLE_CURRENT_ENDPOINT": endpoints[rank],
             "PADDLE_TRAINER_ENDPOINTS": ",".join(endpoints),

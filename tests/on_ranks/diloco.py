@@ -118,7 +118,7 @@ def test_islands(island, layout, islands):
     expected = in_numpy(SHAPES["big"], 6, islands=islands)
     assert relative_error(as_numpy(job.model.big), expected[RANK]) < 0.02
     assert len(set(gather(digest(job.model.big)))) == (len(islands) or 4)
-    assert "between 2 hosts" in str(job.end().sync)
+    assert f"between 2 {'islands' if island == 2 else 'hosts'}" in str(job.end().sync)
 
 
 @pytest.mark.parametrize("island", ["host", WORLD, 100])
