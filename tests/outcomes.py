@@ -35,9 +35,11 @@ class Recorder:
     def pytest_runtest_logreport(self, report):
         name = self.names[report.nodeid]
         if report.skipped and not hasattr(report, "wasxfail"):
-            self.skipped[name] = report.longrepr[2]
+            why = report.longrepr[2]
+            # A test whose cases depend on the launch may have none in this one.
+            self.skipped[name.partition("[")[0] if "empty parameter set" in why else name] = why
         elif report.when == "call" or report.failed:
-            self.ran.update([name, name.partition("::")[0]])
+            self.ran.update([name, name.partition("[")[0], name.partition("::")[0]])
 
     def pytest_sessionfinish(self):
         self.folder.mkdir(parents=True, exist_ok=True)

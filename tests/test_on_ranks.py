@@ -11,13 +11,14 @@ RARER_CODECS = "float4 or uniform8bit or quantile8bit or fp8"
 ON_FOUR = "hierarchy sharding_on_four pipeline_and_data tensor_and_data"
 VARIANTS = "abab or abca or (quarter and sharding_on_four and (data or overlap))"
 # Other jobs run the rest of these files. They come first, as they must run before `fleet.init`.
-PARTLY_ON_FOUR = "collectives one_way diloco grad_sync"
+PARTLY_ON_FOUR = "collectives one_way device_route diloco grad_sync"
 NEED_FOUR = "test_subgroup or dst_is_a_global_rank or test_islands or a_sharded_model_is_refused"
+NEED_FOUR += " or a_way_that_fails_on_one_rank"
 OTHER_FILES = " and ".join(f"not {name}.py" for name in PARTLY_ON_FOUR.split())
 ON_THE_DEVICE = "device_itself device_route device_ops overlap diloco device_trainer zeros"
 # Ranks; files; None for Gloo, or what the test device's CCL lacks; and which tests to take.
 JOBS = [
-    (1, f"{EVERYWHERE} trainer_alone", None, ""),
+    (1, f"{EVERYWHERE} trainer_alone", None, f"not ({RARER_CODECS})"),
     (2, f"{EVERYWHERE} overlap diloco", None, f"not ({RARER_CODECS})"),
     (3, "collectives one_way", None, ""),
     (2, TRAINER, None, f"not ({RARER_CODECS})"),

@@ -31,6 +31,8 @@ def test_cases(case): pass
 @on_four
 @pytest.mark.parametrize("backend", ["numba" if RANKS == "4" else "cuda"])
 def test_backends(backend): pass
+@pytest.mark.parametrize("size", range(3, int(RANKS) + 1))
+def test_sizes(size): pass
 @pytest.mark.xfail
 def test_known_to_fail(): assert False
 """,
@@ -62,10 +64,11 @@ def test_a_test_must_run_in_some_launch(python):
     assert python("-m", "pytest", ranks=2).returncode == 0
     check = python("-m", "outcomes")
     assert check.returncode == 1
-    assert check.stderr.splitlines()[:-1] == [
+    assert [line.partition(" for ")[0] for line in check.stderr.splitlines()[:-1]] == [
         "tests/on_ranks/test_job.py::test_backends never ran. Skipped: needs four",
         "tests/on_ranks/test_job.py::test_cases[hard] never ran. Skipped: needs four",
         "tests/on_ranks/test_job.py::test_marked never ran. Skipped: needs four",
+        "tests/on_ranks/test_job.py::test_sizes never ran. Skipped: got empty parameter set",
         "tests/on_ranks/test_job.py::test_skips_inside never ran. Skipped: found out late",
         "tests/test_whole_file.py never ran. Skipped: the file needs four",
     ]
