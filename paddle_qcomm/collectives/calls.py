@@ -16,6 +16,7 @@ from ..codecs.catalog import get_codec
 from ..codecs.pieces import Matrix
 from ..config import Config, ConfigLike, to_config
 from ..registry import canonical_name
+from .same_config import compare_if_new
 from .transport import Transport, ranks_of
 
 _NEED_GRAD_SYNC = {"warmup_steps": 0, "rules": (), "error_feedback": None, "diloco": None}
@@ -35,6 +36,9 @@ class Request:
         """None if nothing needs to travel."""
         wanted = get_codec(self.config.codec, bits=self.config.bits)
         is_sum = op in (ReduceOp.SUM, ReduceOp.AVG)
+        # At any size, since the codec decides which sizes travel exact.
+        if self.transport and is_sum and tensor.dtype in tensors.ELEMENTS:
+            compare_if_new(self.config, self.transport)
         self.codec = choose_codec(wanted, tensor, Matrix(1, count)) if is_sum else None
         self.weight = 1 / len(self.ranks) if op == ReduceOp.AVG else 1.0
 

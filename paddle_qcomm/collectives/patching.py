@@ -17,6 +17,8 @@ from ..config import ConfigLike
 from .all_reduce import all_reduce
 from .calls import stateless_config
 from .exact import sendable
+from .same_config import compare
+from .transport import Transport
 
 SMALL = 1024
 """Tensors of fewer values are losses, norms or flags, which `patch` keeps exact."""
@@ -40,12 +42,18 @@ def patch(config: ConfigLike = "int8") -> Iterator[None]:
     """Make `paddle.distributed.all_reduce` quantize, until the block ends in any way.
 
     Code that imported the function by name keeps the stock one, as does `paddle.DataParallel`.
+    The block's first call on each group checks that all its ranks have the same config.
     """
     settings = stateless_config(config)
+    compared: set[Any] = set()
 
     def patched(
         tensor: Tensor, op: Any = ReduceOp.SUM, group: Any = None, sync_op: bool = True
     ) -> Any:
+        transport = Transport.of(group)
+        if transport and transport.group not in compared:
+            compare(settings, transport)
+            compared.add(transport.group)
         codec: ConfigLike = "none" if tensors.count_of(tensor) < SMALL else settings
         return all_reduce(tensor, op, group, sync_op, codec=codec)
 

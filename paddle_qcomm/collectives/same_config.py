@@ -1,0 +1,104 @@
+"""Makes sure that the ranks of a single collective encode and decode alike."""
+
+from __future__ import annotations
+
+import json
+import os
+import time
+import warnings
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+from paddle.distributed import collective
+
+from .._version import __version__
+from ..config import Config
+from ..versions import require
+from .flags import by_rank, gather_json, largest
+from .transport import Transport
+
+_ON_THE_WIRE = ("codec", "bits", "bucket_mb", "hierarchy")
+_SECONDS_UNTIL_A_WARNING = 10.0
+_GLOO_SECONDS = 30.0
+
+
+@dataclass
+class _History:
+    """Of one group. It is the same on all its ranks."""
+
+    calls: int = 0
+    compared: set[tuple[object, ...]] = field(default_factory=set)
+
+
+def compare_if_new(config: Config, transport: Transport) -> None:
+    """Before each call whose config matters. A config that the group knows costs no call."""
+    history = _history_of(transport)
+    history.calls += 1
+    if _settings(config) in history.compared:
+        return
+    if history.compared:
+        _await_peers(config, history.calls, transport)
+    compare(config, transport)
+
+
+def compare(config: Config, transport: Transport) -> None:
+    """All ranks of the group must call it. If they differ, all raise."""
+    facts = [f"paddle_qcomm {__version__}", *_facts(config)]
+    digest = zlib.crc32(json.dumps(facts).encode()) >> 1
+    most, minus_least = largest([digest, -digest], transport)
+    if most != -minus_least:
+        rows = [row for row in zip(*gather_json(facts, transport)) if len(set(row)) > 1]
+        told = by_rank([", ".join(own) for own in zip(*rows)], transport.group.ranks)
+        raise ValueError(f"qcomm needs the same config on all ranks. {told}")
+    _history_of(transport).compared.add(_settings(config))
+
+
+def _await_peers(config: Config, call: int, transport: Transport) -> None:
+    """A peer that passes a known config starts to send at once, and never joins a comparison.
+
+    Our call would meet its payload, and hang. So ranks first meet in the job's store.
+    """
+    require(collective, "_default_store")
+    store, ranks = collective._default_store, transport.group.ranks
+    key, own = f"qcomm/config/{transport.group.id}/{ranks[0]}/{call}", ranks[transport.rank]
+    limit, start, has_warned = _seconds_to_wait(transport), time.monotonic(), False
+
+    def absence() -> str:
+        new, old = f"a new one ({', '.join(_facts(config))})", "an earlier one, or is late"
+        told = [new if rank == own else old * (not store.add(f"{key}/{rank}", 0)) for rank in ranks]
+        return f"qcomm needs the same config on all ranks. {by_rank(told, ranks)}"
+
+    # The store ends with rank 0, which a subgroup may outlive. `compare` runs all the same.
+    with suppress(RuntimeError, OSError):
+        store.add(f"{key}/{own}", 1)
+        store.add(key, 1)
+        while store.add(key, 0) < transport.size:
+            waited = time.monotonic() - start
+            if waited > limit:
+                raise ValueError(absence())
+            if waited > _SECONDS_UNTIL_A_WARNING and not has_warned:
+                has_warned = True
+                warnings.warn(f"{absence()}. Rank {own} waits up to {limit:g} s.", stacklevel=5)
+            time.sleep(min(0.1, 0.001 + waited / 10))
+
+
+def _seconds_to_wait(transport: Transport) -> float:
+    """As long as the CCL would, so that a late rank fails no sooner than in the call itself."""
+    if transport.blocks:
+        return _GLOO_SECONDS
+    return int(os.environ.get("PADDLE_PG_TIMEOUT", 30 * 60 * 1000)) / 1000
+
+
+def _history_of(transport: Transport) -> _History:
+    if "configs" not in transport.agreed:
+        transport.agreed["configs"] = _History()
+    return transport.agreed["configs"]
+
+
+def _settings(config: Config) -> tuple[object, ...]:
+    return tuple(getattr(config, key) for key in _ON_THE_WIRE)
+
+
+def _facts(config: Config) -> list[str]:
+    return [f"{key} = {value}" for key, value in zip(_ON_THE_WIRE, _settings(config))]
