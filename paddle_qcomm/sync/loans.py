@@ -56,7 +56,7 @@ class _PlainLoan(Loan):
         # A slice is a tensor of its own, and keeps the memory that clearing lets go of.
         self.gradient = self.gradient._slice(0, self.gradient.shape[0])
         self._stock_clear = self._tensor.clear_gradient
-        self._stock_clear(False)
+        self._take_off()
         self._marker = paddle._C_ops.full([1], math.nan, self.gradient.dtype, self.gradient.place)
         self._tensor._copy_gradient_from(self._marker)
         self._address, self._undo = self._marker.data_ptr(), ExitStack()
@@ -74,11 +74,15 @@ class _PlainLoan(Loan):
             self.was_cleared = True
         elif found.inplace_version or found.data_ptr() != self._address:
             self.was_changed = True
-        self._stock_clear(False)
+        self._take_off()
 
     def end(self) -> None:
         self._undo.close()
         super().end()
+
+    def _take_off(self) -> None:
+        # Not the parameter's own method, which reports a clear as the loop's.
+        Tensor.clear_gradient(self._tensor, False)
 
     def _clear(self, *args: Any, **kwargs: Any) -> None:
         self.remove_marker()
