@@ -1,19 +1,25 @@
-"""The start-up check: all ranks have the same package, config and parameters, or all raise."""
+"""The start-up checks: all ranks have the same package, config, parameters and state."""
 
 from __future__ import annotations
 
 import hashlib
 import json
+import warnings
+import zlib
 from itertools import zip_longest
 
-from paddle import nn
+from paddle import Tensor, nn
 
 from .._version import __version__
+from ..codecs import tensors
 from ..collectives.flags import by_rank, gather_json
 from ..collectives.transport import Transport
 from ..config import Config, ConfigLike, to_config
+from .compressor import Compressor
 from .gradients import shared_state
 from .topology import data_group, hybrid_groups, is_sharded, model_is_split, refuse_beside_diloco
+
+_SAMPLE = 1024
 
 
 def agree_on_job(model: nn.Layer, source: ConfigLike) -> Config:
@@ -34,8 +40,7 @@ def agree_on_setup(model: nn.Layer, source: ConfigLike, transport: Transport | N
         facts = _facts(model, config)
     except ValueError as error:
         problem = str(error)
-    digest = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
-    problems, digests = zip(*gather_json([problem, digest], transport))
+    problems, digests = zip(*gather_json([problem, _digest(facts)], transport))
     ranks = transport.group.ranks
     if any(problems):
         raise ValueError(f"qcomm cannot load its config. {by_rank(problems, ranks)}")
@@ -46,6 +51,44 @@ def agree_on_setup(model: nn.Layer, source: ConfigLike, transport: Transport | N
     if config.diloco:
         refuse_beside_diloco()
     return config
+
+
+def agree_on_state(compressor: Compressor, transport: Transport) -> None:
+    """At the first sync, since only then is it sure that all has been loaded."""
+    position = f"{max(0, compressor.config.warmup_steps - compressor.step)} steps of warm-up left"
+    if compressor.choice:
+        position += f", auto has chosen {compressor.choice.chosen or 'nothing'}"
+    with tensors.plain_ops():
+        checksums = [_checksum(one.tensor) for one in compressor.parameters]
+    positions, digests = zip(*gather_json([position, _digest(checksums)], transport))
+    ranks = transport.group.ranks
+    if len(set(positions)) > 1:
+        raise ValueError(
+            f"qcomm needs the same state on all ranks. {by_rank(positions, ranks)}. "
+            "Call set_state_dict() on every rank, with states of the same step, or on none."
+        )
+    if len(set(digests)) > 1:
+        rows = zip(compressor.parameters, zip(*gather_json(checksums, transport)))
+        name, row = next((one.name, row) for one, row in rows if len(set(row)) > 1)
+        warnings.warn(
+            f"ranks start from different weights, which averaged gradients never mend. {name} "
+            f"has these checksums: {by_rank([f'{one:08x}' for one in row], ranks)}. Load the "
+            "weights on every rank, or before GradSync copies the first rank's.",
+            stacklevel=3,
+        )
+
+
+def _checksum(weight: Tensor) -> int:
+    """Of the first values. A copy of a whole model to the host would take long."""
+    if not weight._is_initialized():
+        return 0
+    flat = tensors.dense(weight.detach()).reshape([-1])
+    sample = tensors.copy_of(flat._slice(0, min(_SAMPLE, flat.shape[0])))
+    return zlib.crc32(tensors.to_host(sample).tobytes())
+
+
+def _digest(values: object) -> str:
+    return hashlib.sha256(json.dumps(values).encode()).hexdigest()
 
 
 def _facts(model: nn.Layer, config: Config) -> list[str]:

@@ -17,26 +17,25 @@ from ..collectives.patching import swapped
 from ..collectives.transport import Transport
 from ..config import ConfigLike
 from ..versions import require, warn_if_untested
-from .agreement import agree_on_setup
+from .agreement import agree_on_setup, agree_on_state
 from .averager import Averager
 from .compressor import Compressor
 from .diloco import OuterLoop
 from .gradients import shared_parameters, shared_state
 from .islands import Islands
+from .loop_guard import STEPS_WITHOUT_A_COUNT, LoopGuard
 from .loss_scale import following
-from .reducer import refuse_sparse_reducer
+from .reducer import reducer_turned_off, refuse_sparse_reducer
 from .replica import Replica
 from .stats import Stats
 from .topology import copies_in_other_data_groups, refuse_unsupported
-
-_WAITS_WITHOUT_A_STEP = 3
 
 
 class GradSync:
     """Call `wait()` between the backward pass and the optimizer's step.
 
     Gradients start to travel during a backward pass outside `no_sync()`, and are off their
-    parameters until `wait()` returns.
+    parameters until `wait()` returns. An optimizer that steps on them before then raises.
 
     Every rank must create it at the same point: it checks that ranks have the same config and
     parameters, and copies the first rank's weights to the others unless `broadcast` is false.
@@ -80,19 +79,24 @@ class GradSync:
         self._frozen = [one for one in parameters if one.tensor.stop_gradient]
         self._outer: OuterLoop | None = None
         self._waits, self._closed = 0, False
+        self._is_agreed = False
         with ExitStack() as undo:
             self._averager = Averager(config, parameters, exact, inside, undo)
             self._compressor = self._averager.compressor
             if scaler is not None:
                 undo.enter_context(following(scaler, self._compressor, sums_come_first=True))
             if world and wrapper is not None:
-                undo.enter_context(swapped(wrapper, "grad_need_sync", False))
+                undo.enter_context(reducer_turned_off(wrapper))
             if world and islands:
                 trainable = [one for one in parameters if not one.tensor.stop_gradient]
                 replica = Replica(trainable, optimizer, scaler)
                 self._outer = OuterLoop(self.config, trainable, replica, world, islands)
                 undo.callback(self._outer.close)
+            self._guard = LoopGuard(model, parameters, inside is not None, self._hold_or_release)
+            if world:  # One rank alone trains right whatever its loop leaves out.
+                undo.enter_context(self._guard.watching())
             self._undo = undo.pop_all()
+        self._guard.counts_updates = self._outer is not None
 
     @property
     def stats(self) -> Stats:
@@ -101,21 +105,30 @@ class GradSync:
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Let gradients accumulate on this rank. Inside, `wait()` does nothing."""
-        with swapped(self._averager, "is_accumulating", True):
-            yield
+        try:
+            with swapped(self._guard, "is_accumulating", True):
+                self._hold_or_release()
+                yield
+        finally:
+            self._hold_or_release()
 
     def wait(self) -> None:
         """Average the gradients. A parameter that no rank used keeps `grad is None`."""
         if self._closed:
             raise RuntimeError("this GradSync is closed, so it no longer averages gradients")
-        if self._averager.is_accumulating:
+        if self._guard.is_accumulating:
             return
         self._waits += 1
         if self._outer:
-            if not self._outer.steps and self._waits > _WAITS_WITHOUT_A_STEP:
+            if not self._outer.steps and self._waits > STEPS_WITHOUT_A_COUNT:
                 raise RuntimeError("with `diloco`, call sync.step() after each optimizer step")
             self._outer.before_update()
-        self._averager.average()
+        elif self._averager.transport and not self._is_agreed:
+            agree_on_state(self._compressor, self._averager.transport)
+            self._is_agreed = True
+        self._guard.note_wait()
+        with swapped(self._averager, "is_accumulating", False):
+            self._averager.average()
 
     def step(self) -> None:
         """With `diloco`, call it after each optimizer step, also a skipped one."""
@@ -126,12 +139,14 @@ class GradSync:
                 "a weight was unfrozen, and DiLoCo has no anchor for it. Call finish() and close() "
                 "before you unfreeze it, and then make a new GradSync."
             )
+        self._guard.count_updates_anew()
         self._outer.step()
 
     def finish(self) -> None:
         """With `diloco`, give all ranks the same weights. Call it before you save the model."""
         if self._outer:
             self._outer.finish()
+            self._guard.counts_updates = False  # A rank may now go on alone.
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's own. With `diloco`, it includes the rank's weights and optimizer state."""
@@ -160,7 +175,13 @@ class GradSync:
         self._undo.close()
 
     def __str__(self) -> str:
-        return str(self._outer or self._averager)
+        line = str(self._outer or self._averager)
+        held = ", no overlap (another GradSync is open on these parameters)"
+        return line.replace(", overlap", held) if self._guard.is_shared else line
+
+    def _hold_or_release(self) -> None:
+        # Overlap takes gradients off their parameters, where another GradSync would miss them.
+        self._averager.is_accumulating = self._guard.is_accumulating or self._guard.is_shared
 
     @property
     def _reporter(self) -> Compressor:

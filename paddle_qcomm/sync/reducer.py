@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,9 @@ import paddle
 
 from ..collectives.patching import swapped
 from ..versions import require
+
+_blocks: Counter[int] = Counter()
+_was_on: dict[int, bool] = {}
 
 
 class _Unbuilt:
@@ -32,6 +36,22 @@ def reducers_built_on_demand() -> Iterator[None]:
 
     with swapped(paddle.DataParallel, "init_reducer", put_off):
         yield
+
+
+@contextmanager
+def reducer_turned_off(wrapper: Any) -> Iterator[None]:
+    """Until the last of the blocks for this wrapper has ended, in whatever order they do."""
+    key = id(wrapper)
+    _was_on.setdefault(key, wrapper.grad_need_sync)
+    _blocks[key] += 1
+    wrapper.grad_need_sync = False
+    try:
+        yield
+    finally:
+        _blocks[key] -= 1
+        if not _blocks[key]:
+            del _blocks[key]
+            wrapper.grad_need_sync = _was_on.pop(key)
 
 
 def refuse_sparse_reducer(wrapper: Any) -> None:

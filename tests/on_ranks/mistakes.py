@@ -1,0 +1,398 @@
+"""Ordinary mistakes are named, and the correct loops that look like them still run."""
+
+import copy
+import re
+import time
+import warnings
+from contextlib import ExitStack, closing, contextmanager
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+import pytest
+from paddle import nn
+from paddle.base.framework import EagerParamBase
+from paddle.distributed.fleet.utils.mix_precision_utils import (
+    MixPrecisionLayer,
+    MixPrecisionOptimizer,
+)
+from paddle.optimizer import SGD, Adam, AdamW, Optimizer
+from support import RANK, WORLD, assert_same_on_all_ranks, cpu_only, draws, recorded_calls
+
+import paddle_qcomm as qcomm
+from paddle_qcomm.collectives import same_config
+from paddle_qcomm.collectives.transport import Transport
+from paddle_qcomm.sync import loop_guard
+
+dist.init_parallel_env()
+WIDTH = 16
+OVERLAPPED = {"codec": "none", "bucket_mb": WIDTH * WIDTH * 4 / 2**20}
+DILOCO = {"codec": "none", "diloco": {"local_steps": 8}}
+NOT_AVERAGED = r"gradient of 0\.weight that qcomm has not averaged.*GradSync\.wait\(\)"
+HALVES = "rank 0: codec = fp16; rank 1: codec = bf16"
+
+
+@contextmanager
+def silence():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        yield
+
+
+@contextmanager
+def one_warning(text):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    told = [str(one.message) for one in caught if one.category is UserWarning]
+    assert len(told) == 1 and text in told[0], told
+
+
+@pytest.fixture
+def no_known_config():
+    Transport.of().agreed.get("configs", same_config._History()).compared.clear()
+
+
+@pytest.fixture
+def synced():
+    with ExitStack() as stack:
+        yield lambda model, config=OVERLAPPED, **options: stack.enter_context(
+            closing(qcomm.GradSync(model, config, **options))
+        )
+
+
+def chain():
+    return nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(4)))
+
+
+def loss_of(model):
+    return model(paddle.to_tensor(draws(RANK, (2, WIDTH)))).sum()
+
+
+def train(model, sync, optimizer, steps=2):
+    for _ in range(steps):
+        loss_of(model).backward()
+        sync.wait()
+        optimizer.step()
+        optimizer.clear_grad()
+
+
+def sgd(model):
+    return SGD(0.01, model.parameters())
+
+
+@pytest.mark.parametrize("count", [1, 4096])
+def test_patch_compares_configs_in_each_block_even_if_one_is_known(count):
+    with qcomm.patch("fp16"):
+        dist.all_reduce(paddle.ones([4096]))
+    with qcomm.patch("bf16" if RANK else "fp16"):
+        for _ in range(2):
+            with pytest.raises(ValueError, match=HALVES):
+                dist.all_reduce(paddle.ones([count]))
+
+
+@pytest.mark.usefixtures("no_known_config")
+@pytest.mark.parametrize("is_first", [True, False])
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda ones, codec: qcomm.all_reduce(ones, codec=codec),
+        lambda ones, codec: qcomm.reduce(ones, 0, codec=codec),
+        lambda ones, codec: qcomm.reduce_scatter(ones, [ones.clone()] * WORLD, codec=codec),
+        lambda ones, codec: qcomm.all_gather([], ones, codec=codec),
+    ],
+    ids=["all_reduce", "reduce", "reduce_scatter", "all_gather"],
+)
+def test_each_collective_compares_a_new_config(call, is_first):
+    if not is_first:
+        call(paddle.ones([256]), "none")
+    with pytest.raises(ValueError, match=HALVES):
+        call(paddle.ones([256]), "bf16" if RANK else "fp16")
+    with pytest.raises(ValueError, match=r"rank 0: bucket_mb = 1\.0; rank 1: bucket_mb = 2\.0"):
+        call(paddle.ones([256]), {"bucket_mb": 1 + RANK})
+
+
+@pytest.mark.usefixtures("no_known_config")
+def test_a_known_config_costs_no_call(monkeypatch):
+    def sums():
+        with recorded_calls() as calls:
+            for codec in ("fp16", "bf16"):
+                qcomm.all_reduce(paddle.ones([4096]), codec=codec)
+            dist.all_reduce(paddle.ones([4096]))
+        return sum(dtype == "int32" for _, dtype in calls)
+
+    with qcomm.patch("fp16"):
+        assert sums() == 3
+        monkeypatch.setattr(dist.collective, "_default_store", None)
+        assert sums() == 0
+
+
+@pytest.mark.usefixtures("no_known_config")
+def test_differences_that_never_reach_the_wire_are_allowed():
+    ones = paddle.ones([256])
+    qcomm.all_reduce(ones, codec={"codec": "FP16", "overlap": False} if RANK else "fp16")
+    qcomm.all_reduce(ones, dist.ReduceOp.MAX, codec="bf16" if RANK else "int4")
+    assert set(ones.tolist()) == {WORLD}
+
+
+@pytest.mark.usefixtures("no_known_config")
+def test_a_rank_that_alone_has_a_new_config_sends_nothing_and_says_so(monkeypatch):
+    qcomm.all_reduce(paddle.ones([256]), codec="fp16")
+    monkeypatch.setattr(same_config, "_GLOO_SECONDS", 0.1)
+    monkeypatch.setenv("PADDLE_PG_TIMEOUT", "100")
+    if RANK == 0:
+        qcomm.all_reduce(paddle.ones([256]), codec="fp16")
+        return
+    told = "rank 0: an earlier one, or is late; rank 1: a new one (codec = bf16"
+    with recorded_calls() as calls, pytest.raises(ValueError, match=re.escape(told)):
+        qcomm.all_reduce(paddle.ones([256]), codec="bf16")
+    assert not calls
+    Transport.of().agreed["configs"].calls -= 1  # Takes the call back, to release the other rank.
+    qcomm.all_reduce(paddle.ones([256]), codec="fp16")
+
+
+@pytest.mark.usefixtures("no_known_config")
+def test_a_late_rank_is_waited_for(monkeypatch):
+    ones = paddle.ones([256])
+    qcomm.all_reduce(ones, codec="fp16")
+    monkeypatch.setattr(same_config, "_SECONDS_UNTIL_A_WARNING", 0.01)
+    time.sleep(0.5 * RANK)
+    with silence() if RANK else one_warning("rank 1: an earlier one, or is late"):
+        qcomm.all_reduce(ones, codec="bf16")
+    assert set(ones.tolist()) == {WORLD**2}
+
+
+def scaled(method):
+    def step(optimizer, loss):
+        scaler = paddle.amp.GradScaler()
+        return scaler.step(optimizer) if method == "step" else scaler.minimize(optimizer, loss)
+
+    return step
+
+
+def plain(optimizer, loss):
+    optimizer.step()
+
+
+def in_groups(rate, parameters):
+    return AdamW(rate, parameters=[{"params": parameters[:2]}, {"params": parameters[2:]}])
+
+
+@pytest.mark.parametrize(
+    ("kind", "step"),
+    [
+        (SGD, plain),
+        (Adam, plain),
+        (AdamW, plain),
+        (in_groups, plain),
+        (SGD, lambda optimizer, loss: optimizer.minimize(loss)),
+        (AdamW, scaled("step")),
+        (AdamW, scaled("minimize")),
+    ],
+)
+def test_a_step_without_wait_is_refused_before_it_moves_a_weight(kind, step, synced):
+    model = chain()
+    sync, optimizer = synced(model), kind(0.01, parameters=model.parameters())
+    loss = loss_of(model)
+    loss.backward()
+    with pytest.raises(RuntimeError, match=NOT_AVERAGED):
+        step(optimizer, loss)
+    assert_same_on_all_ranks(*model.parameters())
+    sync.wait()
+    with silence():
+        optimizer.step()
+
+
+@pytest.mark.parametrize("master", [False, True])
+def test_a_later_step_and_a_discarded_batch(master, synced):
+    model = chain()
+    optimizer = sgd(model)
+    if master:
+        MixPrecisionLayer(model, "bfloat16")
+        optimizer = MixPrecisionOptimizer(optimizer)
+    sync = synced(model)
+    with silence():
+        train(model, sync, optimizer, 3)
+    loss_of(model).backward()
+    with pytest.raises(RuntimeError, match=NOT_AVERAGED):
+        optimizer.step()
+    with one_warning("was cleared before GradSync.wait()"):
+        for _ in range(2):
+            optimizer.clear_grad()
+            optimizer.step()
+            loss_of(model).backward()
+        optimizer.clear_grad()
+        train(model, sync, optimizer)
+    assert_same_on_all_ranks(*model.parameters())
+
+
+@pytest.mark.parametrize(
+    "clear",
+    [
+        lambda model, optimizer: optimizer.clear_gradients(),
+        lambda model, optimizer: model.clear_gradients(),
+        lambda model, optimizer: model[3].weight.clear_grad(),
+    ],
+)
+def test_a_loop_that_updates_by_hand_is_told_when_it_clears(clear, synced):
+    model = chain()
+    optimizer = sgd(model)
+    synced(model)
+    loss_of(model).backward()
+    with one_warning("was cleared before GradSync.wait()"):
+        clear(model, optimizer)
+
+
+def test_local_steps(synced):
+    model = chain()
+    sync, optimizer = synced(model), sgd(model)
+    with silence(), sync.no_sync():
+        train(model, sync, optimizer)
+    with one_warning("made inside no_sync()"):
+        for _ in range(2):
+            with sync.no_sync():
+                loss_of(model).backward()
+                sync.wait()
+            optimizer.step()
+            optimizer.clear_grad()
+
+
+def test_gradients_that_no_optimizer_of_ours_takes_need_no_wait(synced):
+    first, second, alone = chain(), chain(), chain()
+    sync, _ = synced(first), synced(second)
+    with silence():
+        (second(first(paddle.ones([1, WIDTH]))).sum() + loss_of(alone)).backward()
+        sync.wait()
+        paddle.grad(loss_of(first), first.parameters())
+        SGD(0.01, [*first.parameters(), *alone.parameters()]).step()
+        duplicate = copy.deepcopy(first)
+        loss_of(duplicate).backward()
+        sgd(duplicate).step()
+
+
+def test_a_weight_that_is_unfrozen_later_is_watched(synced):
+    model = chain()
+    model[0].weight.stop_gradient = True
+    sync, optimizer = synced(model), SGD(0.01, [model[0].weight])
+    model[0].weight.stop_gradient = False
+    train(model, sync, optimizer, 1)
+    loss_of(model).backward()
+    with pytest.raises(RuntimeError, match=NOT_AVERAGED):
+        optimizer.step()
+
+
+def test_close_puts_paddle_back_in_any_order(monkeypatch):
+    def methods():
+        clear = EagerParamBase.clear_gradient
+        return Optimizer._apply_optimize, MixPrecisionOptimizer.clear_grad, clear
+
+    # Other files of this job leave some open.
+    monkeypatch.setattr(loop_guard, "_open", [])
+    monkeypatch.setattr(loop_guard, "_paddle_hooks", ExitStack())
+    before, models = methods(), [chain(), chain()]
+    first, second = (qcomm.GradSync(model, "none") for model in models)
+    for model in models:
+        loss_of(model).backward()
+    first.close()
+    sgd(models[0]).step()
+    with pytest.raises(RuntimeError, match=NOT_AVERAGED):
+        sgd(models[1]).step()
+    second.close()
+    assert methods() == before
+
+
+def test_diloco_without_its_step(synced):
+    model = chain()
+    optimizer = in_groups(0.01, model.parameters())
+    sync = synced(model, DILOCO, optimizer=optimizer)
+    with silence():
+        for _ in range(5):  # Ranks that are alone have no need of wait().
+            loss_of(model).backward()
+            optimizer.step()
+            optimizer.clear_grad()
+            sync.step()
+    with pytest.raises(RuntimeError, match=r"call sync\.step\(\) after each optimizer step"):
+        train(model, sync, optimizer, 4)
+    sync.finish()
+    train(model, sync, optimizer, 4)
+
+
+@pytest.mark.parametrize(
+    ("config", "state", "told"),
+    [
+        ({"warmup_steps": 5}, {"step": 3}, "rank 0: 2 steps of warm-up left; rank 1: 5 steps"),
+        ("auto", {"chosen": "int8"}, "has chosen int8; rank 1: 0 steps of warm-up left, auto has"),
+    ],
+)
+def test_a_state_that_only_one_rank_loads(config, state, told, synced):
+    model = chain()
+    sync = synced(model, config)
+    if RANK == 0:
+        sync.set_state_dict({**sync.state_dict(), **state})
+    loss_of(model).backward()
+    with pytest.raises(ValueError, match=told):
+        sync.wait()
+
+
+def test_steps_may_differ_once_the_warm_up_is_over(synced):
+    model = chain()
+    sync = synced(model, {"codec": "none", "warmup_steps": 5})
+    sync.set_state_dict({**sync.state_dict(), "step": 5 + RANK})
+    with silence():
+        train(model, sync, sgd(model))
+
+
+def test_weights_that_only_one_rank_loads(synced):
+    model = chain()
+    sync = synced(model)
+    if RANK == 0:
+        model[2].weight.set_value(np.eye(WIDTH, dtype=np.float32))
+    with one_warning("different weights, which averaged gradients never mend. 2.weight"):
+        train(model, sync, sgd(model))
+
+
+def test_parameters_that_join_the_model_later(synced):
+    model = chain()
+    sync = synced(model)
+    for name in ("added", "expert", "synced"):
+        model.add_sublayer(name, nn.Linear(WIDTH, WIDTH))
+    for weight in model.expert.parameters():
+        weight.no_sync = True
+    other, optimizer = synced(model.synced), sgd(model)
+    with one_warning("does not sync added.weight and 1 more, which joined"):
+        for _ in range(2):
+            loss_of(model).backward()
+            sync.wait()
+            other.wait()
+            optimizer.step()
+
+
+def test_a_second_open_sync_takes_over_from_one_that_overlaps(synced):
+    model = chain()
+    first, optimizer = synced(model), sgd(model)
+    train(model, first, optimizer)
+    line = str(first)
+    with one_warning("another GradSync is still open"):
+        second = synced(model)
+        train(model, second, optimizer, 3)
+    assert_same_on_all_ranks(*model.parameters())
+    assert all(np.isfinite(weight.numpy()).all() for weight in model.parameters())
+    assert ", overlap" not in str(second)
+    first.close()
+    loss_of(model).backward()
+    second.wait()
+    model.clear_gradients()
+    loss_of(model).backward()
+    assert str(second) == line and (model[3].weight.grad.shape == [1]) == (", overlap" in line)
+    second.wait()
+
+
+@cpu_only
+def test_data_parallel_syncs_again_after_the_last_close(synced):
+    wrapped = paddle.DataParallel(chain())
+    first, second = synced(wrapped), synced(wrapped)
+    first.close()
+    assert not wrapped.grad_need_sync
+    second.close()
+    loss_of(wrapped).backward()
+    assert_same_on_all_ranks(*(weight.grad for weight in wrapped.parameters()))
