@@ -2,6 +2,12 @@
 
 from __future__ import annotations
 
+import os
+import platform
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
+
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -12,47 +18,112 @@ from ..codecs import backends
 from ..codecs.base import FlatCodec
 from ..codecs.catalog import get_codec
 from ..collectives.all_reduce import all_reduce
-from ..collectives.flags import by_rank, gather_json
+from ..collectives.flags import by_rank, gather_json, largest
 from ..collectives.preparation import agree_on_kernels
 from ..collectives.transport import Transport
 from ..config import Config
 from ..registry import AUTO, AUTO_CANDIDATES, MAX_GRAD
 from ..sync.agreement import agree_on_setup
+from .check_report import CheckReport
+from .steps import DataParallelSteps, sharded_step
 from .timing import seconds_for
-from .trials import round_trip_trial, setting_for, trials_on_ranks
+from .trials import Trial, round_trip_trial, setting_for, trials_on_ranks
 
 _CCL_FOR_DEVICE = {"cpu": "gloo", "gpu": "nccl", "xpu": "bkcl"}
+_PACKAGES = ("numba", "cuda-bindings", "paddlenlp", "paddleformers")
+_SETTINGS = (
+    "QCOMM_CUDA_KERNELS",
+    "QCOMM_HOST_ID",
+    "CUDA_DEVICE_MAX_CONNECTIONS",
+    "FLAGS_use_stride_kernel",
+)
+"""The environment variables that change what qcomm does."""
 
 
-def run_check(source: str, mib: int) -> int:
+def run_check(source: str, mib: int, timeout: int) -> int:
+    report = CheckReport(dist.get_rank(), timeout)
+    report.fact("versions", _versions())
     if dist.get_world_size() > 1:
-        dist.init_parallel_env()
-    transport, beside = Transport.of(), paddle.zeros([1])
-    config = agree_on_setup(paddle.nn.Layer(), source, transport)
+        with report.stage("connecting the ranks"):
+            dist.init_parallel_env()
+    transport = Transport.of()
+    with report.time_limit("comparing the configs"):  # A bad one needs no bug report.
+        config = agree_on_setup(paddle.nn.Layer(), source, transport)
+    codecs = _codecs_of(config)
+    with report.stage("the set-up"):
+        _describe_setup(report, config, codecs, transport)
+    if transport is None:
+        with report.stage("the codecs"):
+            for codec in codecs:
+                _note(report, round_trip_trial(codec), None)
+        report.fact("overlap", "not tried, nor is any step: they need two ranks or more")
+    else:
+        with report.stage("the collectives"):
+            for trial in trials_on_ranks(codecs, config, transport):
+                _note(report, trial, transport)
+        for codec in codecs:
+            _try_steps(report, codec, config, transport)
+    lossy = [codec for codec in codecs if codec.name != "none"]
+    if lossy and not report.failures:
+        for dtype in ("float32", "bfloat16"):
+            with report.stage(f"the timing of {dtype}"):
+                _report_speed(report, lossy[0], config, mib, dtype, transport)
+    report.show()
+    if report.failures and transport:
+        # All ranks print first, since the launcher stops them as soon as one has failed.
+        with report.time_limit("the end"):
+            largest([0], transport)
+    return int(bool(report.failures))
+
+
+def _codecs_of(config: Config) -> list[FlatCodec]:
     main = reversed(AUTO_CANDIDATES) if config.codec == AUTO else [config.codec]
     names = dict.fromkeys([*main, *(rule.codec for rule in config.rules)])
-    codecs = [get_codec(name, bits=config.bits) for name in names if name != MAX_GRAD]
-    unused = set() if "adaptive" in names else {"bits"}
-    _say("config", config.model_dump_json(exclude_none=True, exclude=unused))
-    _say("versions", f"paddle_qcomm {__version__}, Paddle {paddle.__version__}")
-    _say("device", paddle.get_device())
-    _say("CCL", _describe_ccl(transport))
+    return [get_codec(name, bits=config.bits) for name in names if name != MAX_GRAD]
+
+
+def _versions() -> str:
+    found = [f"paddle_qcomm {__version__}", f"Paddle {paddle.__version__}"]
+    if paddle.is_compiled_with_cuda() and not paddle.is_compiled_with_rocm():
+        found[-1] += f" for CUDA {paddle.version.cuda()}"
+    found.append(f"Python {platform.python_version()}")
+    for package in _PACKAGES:
+        with suppress(PackageNotFoundError):
+            found.append(f"{package} {version(package)}")
+    return ", ".join(found)
+
+
+def _describe_setup(
+    report: CheckReport, config: Config, codecs: Sequence[FlatCodec], transport: Transport | None
+) -> None:
+    beside = paddle.zeros([1])
+    unused = set() if any(codec.name == "adaptive" for codec in codecs) else {"bits"}
+    report.fact("config", config.model_dump_json(exclude_none=True, exclude=unused))
+    is_gpu = beside.place.is_gpu_place()
+    model = paddle.device.cuda.get_device_name() if is_gpu else f"{platform.machine()} host"
+    report.fact("device", f"{paddle.get_device()} ({model})")
+    if settings := [f"{name}={os.environ[name]}" for name in _SETTINGS if name in os.environ]:
+        report.fact("settings", " ".join(settings))
+    if transport and len(set(told := gather_json(f"{_versions()}, {model}", transport))) > 1:
+        report.fact("warning", f"ranks differ. {by_rank(told, transport.group.ranks)}")
+    report.fact("CCL", _describe_ccl(transport))
     for codec in codecs:
-        _say("kernels", f"{codec.name}: {codec.backend_for(beside)}")
+        report.fact("kernels", f"{codec.name}: {codec.backend_for(beside)}")
     if problem := backends.cuda_problem(beside):
-        _say("warning", f"the CUDA kernels are not in use: {problem}")
-    if transport is None:
-        failed = [_report(*round_trip_trial(codec), None) for codec in codecs]
-    else:
+        report.fact("warning", f"the CUDA kernels are not in use: {problem}")
+    if transport:
         agree_on_kernels(beside, transport)
-        failed = [
-            _report(*trial, transport) for trial in trials_on_ranks(codecs, config, transport)
-        ]
-    lossy = [codec for codec in codecs if codec.name != "none"]
-    if lossy and not any(failed):
-        for dtype in ("float32", "bfloat16"):
-            _report_speed(lossy[0], config, mib, dtype, transport)
-    return int(any(failed))
+
+
+def _try_steps(report: CheckReport, codec: FlatCodec, config: Config, transport: Transport) -> None:
+    with report.stage(f"data-parallel steps with {codec.name}"):
+        steps = DataParallelSteps(codec, config, transport)
+        for trial in steps.run():
+            _note(report, trial, transport)
+        report.fact("sync", steps.sync_line)
+        report.fact("overlap", f"{codec.name}: {steps.overlap}")
+    with report.stage(f"a sharded step with {codec.name}"):
+        _note(report, sharded_step(codec, config, transport), transport)
 
 
 def _describe_ccl(transport: Transport | None) -> str:
@@ -65,25 +136,30 @@ def _describe_ccl(transport: Transport | None) -> str:
     )
 
 
-def _report(name: str, result: str, problem: str, transport: Transport | None) -> bool:
-    """Prints the outcome of a trial, and returns whether it failed on any rank."""
+def _note(report: CheckReport, trial: Trial, transport: Transport | None) -> None:
+    """A trial that failed on one rank has failed on all."""
+    name, result, problem = trial
     if transport is not None:
         problem = by_rank(gather_json(problem, transport), transport.group.ranks)
-    _say("FAILED" if problem else "ok", f"{name}: {problem or result}", everywhere=bool(problem))
-    return bool(problem)
+    report.result("FAILED" if problem else "ok", f"{name}: {problem or result}")
 
 
 def _report_speed(
-    codec: FlatCodec, config: Config, mib: int, dtype: str, transport: Transport | None
+    report: CheckReport,
+    codec: FlatCodec,
+    config: Config,
+    mib: int,
+    dtype: str,
+    transport: Transport | None,
 ) -> None:
     noise = np.random.default_rng(0).standard_normal(mib << 18, np.float32)
     values = paddle.to_tensor(noise).astype(dtype)
     saved_bits = len(noise) * (8 * values.element_size() - codec.bits)
     if saved_bits <= 0:
-        _say("speed", f"{dtype}: {codec.name} saves nothing")
+        report.result("speed", f"{dtype}: {codec.name} saves nothing")
         return
     coding = seconds_for(lambda: codec.decode(codec.encode(values), values.shape, dtype), transport)
-    _say(
+    report.result(
         "speed",
         f"{dtype}: {len(noise):,} values encode and decode in {coding * 1e3:.3g} ms, so "
         f"{codec.name} can pay on links below about {saved_bits / coding / 1e9:.3g} Gbit/s",
@@ -93,13 +169,10 @@ def _report_speed(
     setting = {**setting_for(codec, config), "bucket_mb": config.bucket_mb}
     stock = seconds_for(lambda: transport.all_reduce(values.clone(), ReduceOp.SUM), transport)
     ours = seconds_for(lambda: all_reduce(values.clone(), codec=setting), transport)
-    _say(
+    report.result(
         "speed", f"{dtype}: their all-reduce takes {ours * 1e3:.1f} ms, Paddle's {stock * 1e3:.1f}"
     )
     if ours >= stock:
-        _say("warning", f"{dtype}: {codec.name} on this device is too slow to pay on this link")
-
-
-def _say(topic: str, text: str, everywhere: bool = False) -> None:
-    if everywhere or dist.get_rank() == 0:
-        print(f"{topic:9}{text}", flush=True)
+        report.result(
+            "warning", f"{dtype}: {codec.name} on this device is too slow to pay on this link"
+        )

@@ -22,10 +22,17 @@ def main(words: Sequence[str] | None = None) -> int:
         "check",
         help="validate a config and the install",
         description="Validate a config, and print the device, CCL and kernels that it would use. "
-        "Under fleetrun, also compare each collective with the exact result, and time the link.",
+        "Under fleetrun, also compare each collective and some training steps with the exact "
+        "result, and time the link. It ends with a report to paste into a bug report.",
     )
     check.add_argument("config", nargs="?", default="int8", help="a codec, a file or inline JSON")
     check.add_argument("--mib", type=_size, default=32, help="of fp32 to time (default: 32)")
+    check.add_argument(
+        "--timeout",
+        type=_size,
+        default=300,
+        help="seconds after which a stage counts as hung (default: 300)",
+    )
     bench = commands.add_parser(
         "bench",
         help="measure each codec on this fleet",
@@ -67,7 +74,7 @@ def main(words: Sequence[str] | None = None) -> int:
             return run_bench(options.codecs, options.mib, options.dtype, options.json, options.plot)
         from .check import run_check
 
-        return run_check(options.config, options.mib)
+        return run_check(options.config, options.mib, options.timeout)
     except (ValueError, RuntimeError, OSError, ModuleNotFoundError) as error:
         print(f"qcomm {options.command}: {error}", file=sys.stderr)
         return 1

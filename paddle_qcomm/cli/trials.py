@@ -36,7 +36,7 @@ def round_trip_trial(codec: FlatCodec) -> Trial:
     """The device must lose about as much as the CPU does."""
     values = _values(0)
     restored = codec.decode(codec.encode(paddle.to_tensor(values)), values.shape)
-    return _compared(f"{codec.name} round trip", restored, values, 1.2 * _loss_on_cpu(codec) + 1e-6)
+    return _compared(f"{codec.name} round trip", restored, values, 1.2 * loss_on_cpu(codec) + 1e-6)
 
 
 def trials_on_ranks(
@@ -50,14 +50,14 @@ def trials_on_ranks(
             tensor = paddle.to_tensor(_values(rank)).astype(dtype)
             all_reduce(tensor, codec=setting)
             name = f"all_reduce of {dtype} with {codec.name}"
-            trial = _compared(name, tensor, total, 2 * _loss_on_cpu(codec) + rounding)
+            trial = _compared(name, tensor, total, 2 * loss_on_cpu(codec) + rounding)
             digests = gather_json(hashlib.sha256(tensor.numpy().tobytes()).hexdigest(), transport)
             yield trial if len(set(digests)) == 1 else trial._replace(problem="ranks differ")
         tensor = paddle.to_tensor(_values(rank))
         reduce(tensor, 0, codec=setting)  # What sharding sends.
         expected = _values(rank) if rank else total
         yield _compared(
-            f"reduce with {codec.name}", tensor, expected, 2 * _loss_on_cpu(codec) + 1e-5
+            f"reduce with {codec.name}", tensor, expected, 2 * loss_on_cpu(codec) + 1e-5
         )
         values = _values(rank)
         values[7] = np.inf if rank == ranks - 1 else 0
@@ -98,7 +98,7 @@ def _values(rank: int) -> np.ndarray:
     return np.random.default_rng(rank).standard_normal(_COUNT, np.float32)
 
 
-def _loss_on_cpu(codec: FlatCodec) -> float:
+def loss_on_cpu(codec: FlatCodec) -> float:
     values = _values(0)
     with paddle.base.framework._dygraph_place_guard(paddle.CPUPlace()):
         return _error(codec.decode(codec.encode(paddle.to_tensor(values)), values.shape), values)
@@ -110,7 +110,14 @@ def _error(got: Tensor, expected: np.ndarray) -> float:
 
 
 def _compared(name: str, got: Tensor, expected: np.ndarray, limit: float) -> Trial:
-    error = _error(got, expected)
+    return compared(name, [got], [expected], limit)
+
+
+def compared(
+    name: str, got: Sequence[Tensor], expected: Sequence[np.ndarray], limit: float
+) -> Trial:
+    """By the worst of the tensors."""
+    error = np.max(list(map(_error, got, expected)))  # Python's max could drop a NaN.
     problem = (
         "" if error <= limit else f"error {error:.3g}, where {limit:.3g} is the most to expect"
     )

@@ -1,0 +1,98 @@
+"""Each training step of `qcomm check` fails on a fault of its kind."""
+
+import paddle
+import paddle.distributed as dist
+import pytest
+from paddle.distributed import fleet
+from support import RANK, WORLD
+
+import paddle_qcomm as qcomm
+from paddle_qcomm.cli import steps
+from paddle_qcomm.collectives.transport import Transport
+from paddle_qcomm.sync import call_sites
+from paddle_qcomm.sync.gradients import Parameter
+from paddle_qcomm.sync.loans import Loan
+from paddle_qcomm.sync.overlap import Overlap
+from paddle_qcomm.sync.sharded import ShardedSync
+
+dist.init_parallel_env()
+EXACT = qcomm.get_codec("none")
+
+
+@pytest.fixture(autouse=True)
+def small_model(monkeypatch):
+    monkeypatch.setattr(steps, "_WIDTH", 16)
+
+
+def data_parallel(**changes):
+    config = qcomm.Config(bucket_mb=16 * 16 * 4 / 2**20, **changes)
+    run = steps.DataParallelSteps(EXACT, config, Transport.of())
+    trials = list(run.run())
+    return run, trials, [qcomm.any_rank(bool(trial.problem)) for trial in trials]
+
+
+def sharded():
+    return steps.sharded_step(EXACT, qcomm.Config(), Transport.of())
+
+
+def test_without_a_fault_all_pass_and_fleet_is_as_before():
+    before = dict(vars(fleet.fleet))
+    run, trials, failed = data_parallel()
+    assert not any(failed) and not sharded().problem and vars(fleet.fleet) == before
+    overlaps = ", overlap" in run.sync_line
+    assert run.overlap.startswith("ran: 3 of 4" if overlaps else "off: ")
+    assert ("an overlapped step" in trials[1].name) == overlaps
+
+
+def test_a_step_without_overlap_is_not_called_overlapped():
+    run, trials, failed = data_parallel(overlap=False)
+    assert run.overlap == "off: the config has `overlap: false`"
+    assert "without overlap" in trials[1].name and not any(failed)
+
+
+def test_a_gradient_that_is_spoiled_on_its_way(monkeypatch):
+    def end(loan, stock=Loan.end):
+        loan.gradient.scale_(1.01)
+        stock(loan)
+
+    monkeypatch.setattr(Loan, "end", end)
+    run, _, failed = data_parallel()
+    assert failed[:2] == [False, ", overlap" in run.sync_line]
+
+
+def test_an_overlap_that_never_starts(monkeypatch):
+    monkeypatch.setattr(Overlap, "_next_is_ready", lambda overlap: False)
+    run, _, failed = data_parallel()
+    assert failed == [False, ", overlap" in run.sync_line, False]
+
+
+def test_a_skipped_gradient_that_does_not_count_as_zero(monkeypatch):
+    def dense_gradient(parameter, stock=Parameter.dense_gradient):
+        was_skipped = parameter.gradient is None
+        return stock(parameter).fill_(1) if was_skipped else stock(parameter)
+
+    monkeypatch.setattr(Parameter, "dense_gradient", dense_gradient)
+    assert data_parallel()[2] == [False, False, True]
+
+
+def test_a_sharded_sum_that_reaches_the_wrong_owner(monkeypatch):
+    def reduce(sync, gradients, *args, stock=ShardedSync.reduce):
+        return stock(sync, [(one, (owner + 1) % WORLD) for one, owner in gradients], *args)
+
+    monkeypatch.setattr(ShardedSync, "reduce", reduce)
+    assert "is the most to expect" in sharded().problem
+
+
+def test_a_sharded_sum_that_qcomm_never_sees(monkeypatch):
+    monkeypatch.setitem(call_sites._MODES, "DygraphShardingOptimizer", ("", lambda *args: None))
+    assert "past qcomm" in sharded().problem
+
+
+def test_ranks_that_differ_within_the_codecs_error(monkeypatch):
+    def wait(sync, stock=qcomm.GradSync.wait):
+        stock(sync)
+        with paddle.no_grad():
+            sync._compressor.parameters[0].gradient.scale_(1 + 1e-6 * RANK)
+
+    monkeypatch.setattr(qcomm.GradSync, "wait", wait)
+    assert {trial.problem for trial in data_parallel()[1]} == {"ranks differ"}
