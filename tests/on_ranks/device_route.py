@@ -70,7 +70,7 @@ def test_a_way_that_fails_on_one_rank_is_dropped_by_all(ranks, monkeypatch):
 @pytest.mark.filterwarnings("ignore:.*usual bytes")
 def test_payloads_are_bytes_and_a_quarter_of_stock(backend):
     tensor = mine(100_000)
-    qcomm.all_reduce(mine(500))
+    qcomm.all_reduce(mine(500), codec={"bucket_mb": 0.1})
     with traced() as stock:
         dist.all_reduce(mine(100_000))
     with traced() as calls:
@@ -103,7 +103,7 @@ def test_a_steady_step_reads_only_its_flags(backend, codec):
         with traced() as calls:
             sync.wait()
         waits = [(call, size) for call, dtype, size in calls if dtype == "-"]
-        if step == 1:  # The first compressed step measures its error.
+        if step < 2:  # The first compares the ranks' states, and the next measures its error.
             assert len(waits) > 1
         else:
             assert waits == [("to_host", 256)]  # The device's smallest allocation.
