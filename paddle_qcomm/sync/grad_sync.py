@@ -126,8 +126,7 @@ class GradSync:
         elif self._averager.transport and not self._is_agreed:
             agree_on_state(self._compressor, self._averager.transport)
             self._is_agreed = True
-        self._guard.note_wait()
-        with swapped(self._averager, "is_accumulating", False):
+        with self._guard.averaging(), swapped(self._averager, "is_accumulating", False):
             self._averager.average()
 
     def step(self) -> None:

@@ -89,11 +89,12 @@ class LoopGuard:
             if not _open:
                 _paddle_hooks.close()
 
-    def note_wait(self) -> None:
-        self._unaveraged.clear()
-        for other in self._sharers:
-            for key in self._by_id:
-                other._unaveraged.pop(key, None)
+    @contextmanager
+    def averaging(self) -> Iterator[None]:
+        """Inside, we clear sparse gradients and make them anew by backward passes of our own."""
+        self._forget_gradients()
+        yield
+        self._forget_gradients()
         if self in _open:
             self._hook_trainable()
 
@@ -126,6 +127,12 @@ class LoopGuard:
                 "the backward pass. A pass inside no_sync() can be discarded without this warning.",
                 stacklevel=4,
             )
+
+    def _forget_gradients(self) -> None:
+        self._unaveraged.clear()
+        for other in self._sharers:
+            for key in self._by_id:
+                other._unaveraged.pop(key, None)
 
     def _hook_trainable(self) -> None:
         """Paddle takes no hook on a frozen parameter, which may be unfrozen later."""

@@ -1,10 +1,13 @@
 """Each training step of `qcomm check` fails on a fault of its kind."""
 
+from contextlib import nullcontext
+
 import paddle
 import paddle.distributed as dist
 import pytest
+from as_gpu import as_gpu
 from paddle.distributed import fleet
-from support import RANK, WORLD
+from support import ON_DEVICE, RANK, WORLD
 
 import paddle_qcomm as qcomm
 from paddle_qcomm.cli import steps
@@ -24,10 +27,11 @@ def small_model(monkeypatch):
     monkeypatch.setattr(steps, "_WIDTH", 16)
 
 
-def data_parallel(**changes):
+def data_parallel(has_kernels=True, **changes):
     config = qcomm.Config(bucket_mb=16 * 16 * 4 / 2**20, **changes)
     run = steps.DataParallelSteps(EXACT, config, Transport.of())
-    trials = list(run.run())
+    with as_gpu() if ON_DEVICE and has_kernels else nullcontext():
+        trials = list(run.run())
     return run, trials, [qcomm.any_rank(bool(trial.problem)) for trial in trials]
 
 
@@ -39,14 +43,13 @@ def test_without_a_fault_all_pass_and_fleet_is_as_before():
     before = dict(vars(fleet.fleet))
     run, trials, failed = data_parallel()
     assert not any(failed) and not sharded().problem and vars(fleet.fleet) == before
-    overlaps = ", overlap" in run.sync_line
-    assert run.overlap.startswith("ran: 3 of 4" if overlaps else "off: ")
-    assert ("an overlapped step" in trials[1].name) == overlaps
+    assert run.overlap.startswith("ran: ") and "an overlapped step" in trials[1].name
 
 
 def test_a_step_without_overlap_is_not_called_overlapped():
-    run, trials, failed = data_parallel(overlap=False)
-    assert run.overlap == "off: the config has `overlap: false`"
+    run, trials, failed = data_parallel(has_kernels=False, overlap=ON_DEVICE)
+    reason = "none runs on Paddle ops" if ON_DEVICE else "the config has `overlap: false`"
+    assert run.overlap.startswith(f"off: {reason}")
     assert "without overlap" in trials[1].name and not any(failed)
 
 
@@ -56,14 +59,12 @@ def test_a_gradient_that_is_spoiled_on_its_way(monkeypatch):
         stock(loan)
 
     monkeypatch.setattr(Loan, "end", end)
-    run, _, failed = data_parallel()
-    assert failed[:2] == [False, ", overlap" in run.sync_line]
+    assert data_parallel()[2][:2] == [False, True]
 
 
 def test_an_overlap_that_never_starts(monkeypatch):
     monkeypatch.setattr(Overlap, "_next_is_ready", lambda overlap: False)
-    run, _, failed = data_parallel()
-    assert failed == [False, ", overlap" in run.sync_line, False]
+    assert data_parallel()[2] == [False, True, False]
 
 
 def test_a_skipped_gradient_that_does_not_count_as_zero(monkeypatch):

@@ -10,6 +10,7 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
+from as_gpu import as_gpu
 from paddle import nn
 from paddle.base.framework import EagerParamBase
 from paddle.distributed.fleet.utils.mix_precision_utils import (
@@ -17,7 +18,15 @@ from paddle.distributed.fleet.utils.mix_precision_utils import (
     MixPrecisionOptimizer,
 )
 from paddle.optimizer import SGD, Adam, AdamW, Optimizer
-from support import RANK, WORLD, assert_same_on_all_ranks, cpu_only, draws, recorded_calls
+from support import (
+    ON_DEVICE,
+    RANK,
+    WORLD,
+    assert_same_on_all_ranks,
+    cpu_only,
+    draws,
+    recorded_calls,
+)
 
 import paddle_qcomm as qcomm
 from paddle_qcomm.collectives import same_config
@@ -56,6 +65,8 @@ def no_known_config():
 @pytest.fixture
 def synced():
     with ExitStack() as stack:
+        if ON_DEVICE:  # Only a GPU with our kernels overlaps.
+            stack.enter_context(as_gpu())
         yield lambda model, config=OVERLAPPED, **options: stack.enter_context(
             closing(qcomm.GradSync(model, config, **options))
         )
@@ -270,6 +281,16 @@ def test_gradients_that_no_optimizer_of_ours_takes_need_no_wait(synced):
         sgd(duplicate).step()
 
 
+@cpu_only
+def test_a_sparse_gradient_counts_as_averaged(synced):
+    model = nn.Embedding(8, WIDTH, sparse=True)
+    sync = synced(model)
+    with silence():
+        model(paddle.to_tensor([RANK])).sum().backward()
+        sync.wait()
+        sgd(model).step()
+
+
 def test_a_weight_that_is_unfrozen_later_is_watched(synced):
     model = chain()
     model[0].weight.stop_gradient = True
@@ -383,7 +404,7 @@ def test_a_second_open_sync_takes_over_from_one_that_overlaps(synced):
     second.wait()
     model.clear_gradients()
     loss_of(model).backward()
-    assert str(second) == line and (model[3].weight.grad.shape == [1]) == (", overlap" in line)
+    assert str(second) == line and model[3].weight.grad.shape == [1]
     second.wait()
 
 
