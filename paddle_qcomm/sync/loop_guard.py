@@ -45,6 +45,10 @@ class LoopGuard:
         self._on_sharing = on_sharing
         self.is_accumulating = self.counts_updates = False
         self.warns_of_clearing = True
+        self.remedy = (
+            "Call GradSync.wait() between the last backward pass and the step. To train a rank "
+            "alone, close() the GradSync first, or use no_sync()."
+        )
         self._warns_of_local_steps = True
         self._unhooked = list(parameters) if needs_wait else []
         self._hooks = ExitStack()
@@ -152,9 +156,7 @@ class LoopGuard:
         if due := [key for key in keys if self._unaveraged[key]]:
             raise RuntimeError(
                 f"the optimizer would step on a gradient of {self._by_id[due[0]].name} that qcomm "
-                "has not averaged, so ranks would train apart. Call GradSync.wait() between the "
-                "last backward pass and the step. To train a rank alone, close() the GradSync "
-                "first, or use no_sync()."
+                f"has not averaged, so ranks would train apart. {self.remedy}"
             )
         if keys and self._warns_of_local_steps and not self._is_in_no_sync:
             self._warns_of_local_steps = False
@@ -193,21 +195,20 @@ def _hook_paddle() -> None:
     """On classes: GradSync is given no optimizer, and a copy of a model would copy an attribute."""
     require(Optimizer, "_apply_optimize")
     require(MixPrecisionOptimizer, "clear_grad")
-    for owner, name, notice in [
-        (Optimizer, "_apply_optimize", _notice_update),
-        (EagerParamBase, "clear_gradient", _notice_clearing),
-        (MixPrecisionOptimizer, "clear_grad", _notice_clearing_of_masters),
-    ]:
-        _paddle_hooks.enter_context(swapped(owner, name, _after(notice, getattr(owner, name))))
+    _call_before(Optimizer, "_apply_optimize", _notice_update)
+    _call_before(EagerParamBase, "clear_gradient", _notice_clearing)
+    _call_before(MixPrecisionOptimizer, "clear_grad", _notice_clearing_of_masters)
 
 
-def _after(notice: Callable[..., None], stock: Callable[..., Any]) -> Callable[..., Any]:
+def _call_before(owner: type, name: str, notice: Callable[..., None]) -> None:
+    stock = getattr(owner, name)
+
     @functools.wraps(stock)
     def noticed(*args: Any, **kwargs: Any) -> Any:
         notice(*args, **kwargs)
         return stock(*args, **kwargs)
 
-    return noticed
+    _paddle_hooks.enter_context(swapped(owner, name, noticed))
 
 
 def _notice_update(

@@ -101,6 +101,10 @@ class Replicated:
         undo.callback(self._sync.close)
         # We call wait() in each step, so a batch that a Trainer drops is no sign of a mistake.
         self._sync._guard.warns_of_clearing = False
+        self._sync._guard.remedy = (
+            "The Trainer's loop took this step without calling on_optimizer_begin, or ran a "
+            "backward pass after qcomm's sync."
+        )
         self.compressor, self._averager = self._sync._reporter, self._sync._averager
         self._schedule, self._position = trainer.lr_scheduler, 0
         if self._sync.config.diloco and getattr(trainer.args, "use_expert_parallel", False):
