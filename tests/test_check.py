@@ -7,6 +7,7 @@ from launch import ROOT, fleetrun
 
 from paddle_qcomm.cli.check_report import CheckReport
 from paddle_qcomm.cli.main import main
+from paddle_qcomm.config import to_config
 
 QCOMM = Path(sys.executable).with_name("qcomm")
 CLAMPING = """
@@ -61,10 +62,11 @@ def test_a_bad_config(config, message, capsys):
 def test_a_stage_that_raises_ends_with_the_report(capsys):
     report = CheckReport(1, 60)
     report.fact("device", "cpu")
-    with pytest.raises(OSError), report.stage("a sum"):
-        raise OSError("the link\nis down")
+    with pytest.raises(ValueError), report.stage("a sum"):
+        to_config("lost.yaml")
     out = capsys.readouterr().out
-    assert "device   cpu\nFAILED   a sum: OSError: the link is down\nresult   0 passed, 1 f" in out
+    assert "device   cpu\nFAILED   a sum: ValueError: lost.yaml: no such file" in out
+    assert "\nat       config.py:" in out and "result   0 passed, 1 failed" in out
 
 
 def test_a_stage_that_hangs_ends_with_the_report_and_a_traceback():

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import faulthandler
 import threading
+import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
 _STDERR = 2
 _TO_PRINT = 1.0
@@ -41,6 +43,7 @@ class CheckReport:
         except Exception as error:
             cause = " ".join(str(error).split())[:400]
             self.result("FAILED", f"{name}: {type(error).__name__}: {cause}")
+            self.result("at", _our_frames(error))
             self.show()
             raise
 
@@ -76,6 +79,14 @@ class CheckReport:
     def _say(self, topic: str, text: str) -> None:
         if self._rank == 0:
             print(_line(topic, text), flush=True)
+
+
+def _our_frames(error: Exception) -> str:
+    """The way to an error through this package, without the paths of the user's machine."""
+    package = Path(__file__).parents[1]
+    frames = [(Path(one.filename), one.lineno) for one in traceback.extract_tb(error.__traceback__)]
+    ours = [(file, line) for file, line in frames[1:] if file.is_relative_to(package)]
+    return " > ".join(f"{file.relative_to(package)}:{line}" for file, line in ours[-6:])
 
 
 def _line(topic: str, text: str) -> str:

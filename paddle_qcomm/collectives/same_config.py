@@ -37,8 +37,8 @@ def compare_if_new(config: Config, transport: Transport) -> None:
     history.calls += 1
     if _settings(config) in history.compared:
         return
-    if history.compared:
-        _await_peers(config, history.calls, transport)
+    if history.compared and (problem := _await_peers(config, history.calls, transport)):
+        raise ValueError(problem)
     compare(config, transport)
 
 
@@ -54,10 +54,11 @@ def compare(config: Config, transport: Transport) -> None:
     _history_of(transport).compared.add(_settings(config))
 
 
-def _await_peers(config: Config, call: int, transport: Transport) -> None:
+def _await_peers(config: Config, call: int, transport: Transport) -> str:
     """A peer that passes a known config starts to send at once, and never joins a comparison.
 
-    Our call would meet its payload, and hang. So ranks first meet in the job's store.
+    Our call would meet its payload, and hang. So ranks first meet in the job's store. Returns
+    who never came, or nothing.
     """
     require(collective, "_default_store")
     store, ranks = collective._default_store, transport.group.ranks
@@ -70,17 +71,18 @@ def _await_peers(config: Config, call: int, transport: Transport) -> None:
         return f"qcomm needs the same config on all ranks. {by_rank(told, ranks)}"
 
     # The store ends with rank 0, which a subgroup may outlive. `compare` runs all the same.
-    with suppress(RuntimeError, OSError):
+    with suppress(RuntimeError, OSError, ValueError):
         store.add(f"{key}/{own}", 1)
         store.add(key, 1)
         while store.add(key, 0) < transport.size:
             waited = time.monotonic() - start
             if waited > limit:
-                raise ValueError(absence())
+                return absence()
             if waited > _SECONDS_UNTIL_A_WARNING and not has_warned:
                 has_warned = True
                 warnings.warn(f"{absence()}. Rank {own} waits up to {limit:g} s.", stacklevel=5)
             time.sleep(min(0.1, 0.001 + waited / 10))
+    return ""
 
 
 def _seconds_to_wait(transport: Transport) -> float:
