@@ -1,7 +1,7 @@
 """Runs each file of on_ranks/ in pytest on every rank of a real job."""
 
 import pytest
-from launch import ON_RANKS, run_on_ranks
+from launch import ON_RANKS, fleetrun, run_on_ranks
 
 HELPERS = {"conftest", "main", "support", "training", "hybrid", "fleets", "sharded_checks"}
 HELPERS.add("released_jobs")
@@ -15,11 +15,12 @@ PARTLY_ON_FOUR = "collectives one_way device_route diloco grad_sync"
 NEED_FOUR = "test_subgroup or dst_is_a_global_rank or test_islands or a_sharded_model_is_refused"
 NEED_FOUR += " or a_way_that_fails_on_one_rank"
 OTHER_FILES = " and ".join(f"not {name}.py" for name in PARTLY_ON_FOUR.split())
-ON_THE_DEVICE = "device_itself device_route device_ops overlap diloco device_trainer zeros"
+ON_THE_DEVICE = "device_itself device_route device_ops overlap second_stream diloco mistakes"
+ON_THE_DEVICE += " device_trainer zeros"
 # Ranks; files; None for Gloo, or what the test device's CCL lacks; and which tests to take.
 JOBS = [
     (1, f"{EVERYWHERE} trainer_alone", None, f"not ({RARER_CODECS})"),
-    (2, f"{EVERYWHERE} overlap diloco", None, f"not ({RARER_CODECS})"),
+    (2, f"{EVERYWHERE} overlap diloco mistakes", None, f"not ({RARER_CODECS})"),
     (3, "collectives one_way", None, ""),
     (2, TRAINER, None, f"not ({RARER_CODECS})"),
     (2, "trainer_under_fleet", None, ""),
@@ -46,6 +47,25 @@ THOROUGH_JOBS = [
 def test_every_file_is_run():
     named = {name for _, names, *_ in JOBS for name in names.split()}
     assert named == {file.stem for file in ON_RANKS.glob("*.py")} - HELPERS - {"formers"}
+
+
+def test_a_launch_fails_if_ranks_order_their_calls_differently(tmp_path):
+    tmp_path.joinpath("job.py").write_text(
+        """if True:
+        import paddle, paddle.distributed as dist
+        dist.init_parallel_env()
+        groups = [dist.new_group([0, 1]) for _ in range(2)]
+        for group in groups + groups[:: 1 if dist.get_rank() else -1]:
+            dist.all_reduce(paddle.ones([1]), group=group)
+        """
+    )
+    with pytest.raises(AssertionError, match="ranks 0 and 1 order their calls differently"):
+        fleetrun(2, ["job.py"], tmp_path, timeout=100, device_lacks="bool")
+
+
+@pytest.mark.thorough
+def test_zeros_after_fifty_steps(tmp_path):
+    run_on_ranks(2, "zeros", tmp_path, "bool", ZERO_STEPS="50")
 
 
 @pytest.mark.parametrize(

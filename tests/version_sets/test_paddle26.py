@@ -39,8 +39,9 @@ def test_short_data_parallel(tmp_path):
     run_on_ranks(2, "trainer trainer_codecs", tmp_path, selection=wanted)
 
 
-def test_short_sharding(tmp_path):
-    run_on_ranks(2, "sharding", tmp_path, "bool", "rules_and_error_feedback", **NO_VIEWS)
+def test_short_streams_and_sharding(tmp_path):
+    wanted = "rules_and_error_feedback or device_itself or (second_stream and cuda-int4)"
+    run_on_ranks(2, "device_itself second_stream sharding", tmp_path, "bool", wanted, **NO_VIEWS)
 
 
 def test_codecs_and_formats():
@@ -61,5 +62,6 @@ def test_on_gloo(ranks, names, tmp_path):
     run_on_ranks(ranks, names, tmp_path, selection=without(BEYOND_THE_CPU_BUILD))
 
 
-def test_sharding(tmp_path):
-    run_on_ranks(2, "sharding", tmp_path, "bool", without(BEYOND_THE_TEST_DEVICE), **NO_VIEWS)
+def test_on_the_device(tmp_path):
+    names = "device_itself device_route second_stream diloco device_trainer zeros sharding"
+    run_on_ranks(2, names, tmp_path, "bool", without(BEYOND_THE_TEST_DEVICE), **NO_VIEWS)
