@@ -51,7 +51,7 @@ bench: $(READY)
 
 $(READY): PACKAGES = -r requirements-dev.txt -e ".[cpu,cuda,paddlenlp,plot]"
 $(READY): requirements-dev.txt
-$(VENV)-paddle26/.ready: PACKAGES = hypothesis pytest -r tests/version_sets/paddle26.txt -e .
+$(VENV)-paddle26/.ready: PACKAGES = hypothesis pytest -r tests/version_sets/paddle26.txt -e ".[cuda]"
 $(VENV)-paddle26/.ready: tests/version_sets/paddle26.txt
 $(VENV)-paddleformers/.ready: PACKAGES = hypothesis pytest paddlepaddle==3.3.1 -e ".[paddleformers]"
 
