@@ -45,7 +45,7 @@ def test_alone(capsys):
         "int4: Numba kernels",
         "ok       int4",
         "overlap  not tried",
-        "result   1 passed",
+        "result   2 passed",
     ):
         assert fact in out
 
