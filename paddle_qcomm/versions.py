@@ -66,6 +66,13 @@ def has_a_memory_pool_for_each_stream() -> bool:
     return not _installed("paddle").startswith("2.")
 
 
+@functools.cache
+def can_compute_on_views() -> bool:
+    """On a custom device, each op of Paddle 2.6 fails on a tensor that is not contiguous."""
+    custom_devices = paddle_module("paddle").device.get_all_custom_device_type()
+    return not (_installed("paddle").startswith("2.") and custom_devices)
+
+
 def paddle_module(name: str) -> Any:
     try:
         return importlib.import_module(name)

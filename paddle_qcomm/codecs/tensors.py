@@ -13,6 +13,7 @@ import paddle
 from paddle import Tensor
 
 from ..kernels import arrays, formats
+from ..versions import can_compute_on_views
 from .recycling import recycled_bytes
 
 ELEMENTS = {
@@ -156,12 +157,17 @@ def reinterpret(tensor: Tensor, dtype: Any) -> Tensor:
     """A copy of the same bytes as another dtype."""
     # view() miscomputes the offset of a slice, so it gets a tensor that has none.
     if tensor.dtype != paddle.uint8 or dtype == paddle.int8:
-        return copy_of(tensor).view(dtype)
+        return _view(copy_of(tensor), dtype)
     # A view as a wider dtype crashes Paddle 2.6, so the bytes go into a view of the result.
     size = np.dtype(_IN_NUMPY[dtype]).itemsize
     result = empty(count_of(tensor) // size, dtype, tensor)
-    copy_into(result.view(paddle.uint8), dense(tensor).reshape([-1]))
+    copy_into(_view(result, paddle.uint8), dense(tensor).reshape([-1]))
     return result.reshape([*tensor.shape[:-1], tensor.shape[-1] // size])
+
+
+def _view(tensor: Tensor, dtype: Any) -> Tensor:
+    with _views(True):
+        return tensor.view(dtype)
 
 
 def copy_of(tensor: Tensor) -> Tensor:
@@ -176,17 +182,24 @@ def has_views() -> bool:
 
 
 @contextmanager
+def _views(are_on: bool) -> Iterator[None]:
+    with ExitStack() as stack:
+        if has_views() != are_on:
+            paddle.set_flags({_VIEWS: are_on})
+            stack.callback(paddle.set_flags, {_VIEWS: not are_on})
+        yield
+
+
+@contextmanager
 def plain_ops() -> Iterator[None]:
     """Turn off autograd, and auto-cast, which would run a codec's arithmetic in 16 bits.
 
-    Turn on views, which launch scripts for XPUs and NPUs may have turned off.
+    Turn on views where they work, since launch scripts for XPUs and NPUs may turn them off.
     """
     casting = paddle.base.framework._dygraph_tracer()._amp_level != paddle.base.core.AmpLevel.O0
     with ExitStack() as stack:
         stack.enter_context(paddle.no_grad())
         if casting:
             stack.enter_context(paddle.amp.auto_cast(enable=False))
-        if not has_views():
-            paddle.set_flags({_VIEWS: True})
-            stack.callback(paddle.set_flags, {_VIEWS: False})
+        stack.enter_context(_views(can_compute_on_views()))
         yield

@@ -23,6 +23,7 @@ BEYOND_THE_CPU_BUILD = [
 ]
 BEYOND_THE_TEST_DEVICE = [
     "bf16",
+    "(zeros and split_param)",  # It needs bf16 too.
     "fusion",
     "(overlapped and not 2-numba)",
     "(same_training and parameter and overlap)",  # PaddleNLP 2.8.1 lacks these options.
@@ -64,4 +65,5 @@ def test_on_gloo(ranks, names, tmp_path):
 
 def test_on_the_device(tmp_path):
     names = "device_itself device_route second_stream diloco device_trainer zeros sharding"
-    run_on_ranks(2, names, tmp_path, "bool", without(BEYOND_THE_TEST_DEVICE), **NO_VIEWS)
+    selection = without(BEYOND_THE_CPU_BUILD + BEYOND_THE_TEST_DEVICE)
+    run_on_ranks(2, names, tmp_path, "bool", selection, **NO_VIEWS)
