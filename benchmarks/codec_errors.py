@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 
 import paddle_qcomm as qcomm
-from paddle_qcomm.registry import BUILT_IN
+from paddle_qcomm.config.names import BUILT_IN
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from finetune import Options, load_model, split

@@ -16,9 +16,9 @@ from rich.table import Table
 import paddle_qcomm as qcomm
 from paddle_qcomm.codecs.base import FusedCodec
 from paddle_qcomm.codecs.pieces import Piece
+from paddle_qcomm.config.names import BUILT_IN
 from paddle_qcomm.kernels.cpu import run_on_cpu
 from paddle_qcomm.kernels.tasks import Call
-from paddle_qcomm.registry import BUILT_IN
 
 
 def seconds(work: Callable[[], object], repeats: int) -> float:

@@ -21,7 +21,7 @@ from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
 
 import paddle_qcomm as qcomm
-from paddle_qcomm.codecs import recycling
+from paddle_qcomm.paddle_compat import recycling
 from paddle_qcomm.paddlenlp import QCommCallback
 
 MIB = 2**20

@@ -14,9 +14,9 @@ if TYPE_CHECKING:
     from .collectives.all_reduce import all_reduce
     from .collectives.flags import all_ranks, any_rank
     from .collectives.one_way import all_gather, reduce, reduce_scatter
-    from .collectives.patching import patch
     from .config import Config
-    from .exchange.state import pack, unpack
+    from .hooks.distributed import patch
+    from .serialization.state import pack, unpack
     from .sync.grad_sync import GradSync
 
 __all__ = [
@@ -47,12 +47,12 @@ _HOMES = {
     "all_reduce": "collectives.all_reduce",
     "any_rank": "collectives.flags",
     "get_codec": "codecs.catalog",
-    "pack": "exchange.state",
-    "patch": "collectives.patching",
+    "pack": "serialization.state",
+    "patch": "hooks.distributed",
     "reduce": "collectives.one_way",
     "reduce_scatter": "collectives.one_way",
     "register_codec": "codecs.catalog",
-    "unpack": "exchange.state",
+    "unpack": "serialization.state",
 }
 
 

@@ -4,7 +4,7 @@ from runpy import run_path
 
 from launch import ROOT
 
-from paddle_qcomm import registry
+from paddle_qcomm.config import names as registry
 
 run_path(str(ROOT / "examples/own_codec.py"))
 EVERY_CODEC = registry.names()

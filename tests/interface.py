@@ -170,7 +170,7 @@ def _bound(field, *names):
 
 
 def _codec_names():
-    from paddle_qcomm import registry
+    from paddle_qcomm.config import names as registry
 
     for name in (*registry.BUILT_IN, *registry.ALIASES):
         yield f"codec {name}", {"means": qcomm.get_codec(name).name}

@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
-from paddle_qcomm import Codec, Config, get_codec, register_codec, registry
+from paddle_qcomm import Codec, Config, get_codec, register_codec
 from paddle_qcomm.codecs.base import FlatCodec
+from paddle_qcomm.config import names as registry
 from paddle_qcomm.kernels.formats import MARKING_FORMATS
 
 ROUNDING = {"float32": 1e-6, "float16": 5e-4, "bfloat16": 4e-3}

@@ -11,7 +11,8 @@ from codec_limits import ERROR_LIMITS, EVERY_CODEC
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paddle_qcomm import pack, registry, unpack
+from paddle_qcomm import pack, unpack
+from paddle_qcomm.config import names as registry
 
 GOLDEN = Path(__file__).with_name("golden") / "pack_v1.safetensors"
 WEIGHT = np.sin(np.arange(3000) ** 2).astype(np.float32).reshape(30, 100)

@@ -1,1 +1,1 @@
-"""The `qcomm` command."""
+"""The `qcomm` command: `run`, `check` and `bench`. It may use every other layer."""

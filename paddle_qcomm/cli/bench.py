@@ -17,7 +17,7 @@ from ..codecs.catalog import get_codec
 from ..collectives.all_reduce import all_reduce
 from ..collectives.flags import by_rank, gather_json
 from ..collectives.transport import Transport
-from ..registry import canonical_name
+from ..config.names import canonical_name
 from .bench_report import STOCK, Report, Result
 from .timing import seconds_for
 

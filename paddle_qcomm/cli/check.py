@@ -22,7 +22,7 @@ from ..collectives.flags import by_rank, gather_json, largest
 from ..collectives.preparation import agree_on_kernels
 from ..collectives.transport import Transport
 from ..config import Config
-from ..registry import AUTO, AUTO_CANDIDATES, MAX_GRAD
+from ..config.names import AUTO, AUTO_CANDIDATES, MAX_GRAD
 from ..sync.agreement import agree_on_setup
 from .check_report import CheckReport
 from .steps import DataParallelSteps, sharded_step

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from .._requirements import require_paddle
 from .._version import __version__
-from ..registry import BUILT_IN
+from ..config.names import BUILT_IN
 
 
 def main(words: Sequence[str] | None = None) -> int:

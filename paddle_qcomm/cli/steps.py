@@ -17,9 +17,9 @@ from ..codecs.base import FlatCodec
 from ..collectives.flags import all_ranks, same_on_all_ranks
 from ..collectives.transport import Transport
 from ..config import Config, to_config
-from ..sync.call_sites import take_over
+from ..hooks.sharding_adapters import take_over
+from ..paddle_compat.versions import paddle_module
 from ..sync.grad_sync import GradSync
-from ..versions import paddle_module
 from .trials import Trial, compared, loss_on_cpu, setting_for
 
 _LAYERS, _WIDTH, _BATCH = 4, 512, 33

@@ -1,1 +1,1 @@
-"""Payload formats, and the ways in and out of them."""
+"""Payload formats, and the passes into and out of them. It calls kernels, and no other rank."""

@@ -10,14 +10,14 @@ from paddle import Tensor
 
 from ..kernels import formats
 from ..kernels.formats import PLANE_BYTES, SMALLEST_STEP, TILE, tiles_for
-from . import tensors
+from ..paddle_compat import tensors
+from ..paddle_compat.tensors import reinterpret
 from .base import FlatCodec, FusedCodec, TileCodec
 from .bit_map import MOST_BITS, bit_map, budget_for, layout_of
 from .blocks import as_blocks, as_bytes, is_zero, peak_of
 from .marks import needs_mark, with_mark, zeros_in
 from .pieces import Piece
 from .rotated import in_steps, restore, rotate, zero_if_smallest
-from .tensors import reinterpret
 
 _FULL_TILE = 2 + MOST_BITS * PLANE_BYTES
 

@@ -15,7 +15,7 @@ from ..kernels.cpu import run_on_cpu
 from ..kernels.cuda.driver import CudaKernels
 from ..kernels.formats import FP32, TILE, TILE_BYTES
 from ..kernels.tasks import Call, Kernels, Task
-from . import tensors
+from ..paddle_compat import tensors
 
 _last_layout: list[tuple[np.ndarray, Tensor]] = []
 

@@ -13,7 +13,8 @@ from paddle import Tensor
 
 from ..kernels.formats import FP16_LARGEST, TILE, TILE_BYTES, tiles_for
 from ..kernels.tasks import Call
-from . import backends, tensors
+from ..paddle_compat import tensors
+from . import backends
 from .blocks import as_blocks
 from .pieces import Matrix, Piece
 

@@ -9,7 +9,7 @@ import paddle
 from paddle import Tensor
 
 from ..kernels.formats import SMALLEST_STEP, TILE, borders_of
-from . import tensors
+from ..paddle_compat import tensors
 
 Levels = tuple[float, ...]
 

@@ -8,9 +8,9 @@ import paddle
 from paddle import Tensor
 
 from ..kernels.formats import FP8_LARGEST, SMALLEST_STEP
+from ..paddle_compat.tensors import reinterpret
 from .base import TileCodec
 from .blocks import as_bytes, nearest_level, peak_of, split_off_poison, value_of
-from .tensors import reinterpret
 
 _DTYPES = {"fp32": paddle.float32, "fp16": paddle.float16, "bf16": paddle.bfloat16}
 _E4M3 = tuple(np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(float))

@@ -9,9 +9,9 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from .. import registry
+from ..config import names as registry
 from ..config import to_config
-from . import tensors
+from ..paddle_compat import tensors
 from .adaptive import Adaptive
 from .base import Codec, FlatCodec
 from .cast import Cast, Fp8, ScaledFp16

@@ -11,10 +11,11 @@ from paddle import Tensor
 
 from ..kernels import arrays
 from ..kernels.formats import FOUR_BIT_LEVELS, SMALLEST_STEP, TILE, borders_of
-from . import blocks, tensors
+from ..paddle_compat import tensors
+from ..paddle_compat.tensors import reinterpret
+from . import blocks
 from .base import FlatCodec, TileCodec
 from .pieces import Piece
-from .tensors import reinterpret
 
 _ONE = np.ones(1, np.float32)
 

@@ -10,7 +10,7 @@ import paddle
 from paddle import Tensor
 
 from ..kernels.formats import TILE, ZERO_THRESHOLDS, tiles_for
-from . import tensors
+from ..paddle_compat import tensors
 from .blocks import as_blocks, is_zero, value_of
 
 _SIGN = 128

@@ -13,7 +13,8 @@ from paddle import Tensor
 
 from ..kernels.formats import TILE
 from ..kernels.tasks import Call
-from . import backends, tensors
+from ..paddle_compat import tensors
+from . import backends
 from .adaptive import LEVELS, Adaptive
 from .base import FlatCodec, FusedCodec, TileCodec
 from .blocks import as_blocks, is_zero

@@ -11,7 +11,8 @@ from paddle import Tensor
 
 from ..kernels.formats import TILE, tiles_for
 from ..kernels.tasks import Call, Task
-from . import backends, tensors
+from ..paddle_compat import tensors
+from . import backends
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ import paddle
 from paddle import Tensor
 
 from ..kernels.formats import BF16_LARGEST, MARKING_FORMATS, SIGNS, SMALLEST_STEP, TILE
+from ..paddle_compat.tensors import constant, reinterpret
 from .base import FlatCodec, TileCodec
 from .blocks import as_blocks, as_bytes, pack_nibbles, peak_of, split_off_poison, unpack_nibbles
 from .marks import needs_mark, split_off_mark, with_mark, zeros_in
 from .pieces import Piece
-from .tensors import constant, reinterpret
 
 
 class Rotated(TileCodec):

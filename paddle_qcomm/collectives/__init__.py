@@ -1,1 +1,1 @@
-"""Collectives on Paddle tensors."""
+"""Sums and gathers over a process group. It knows tensors, but no parameters or steps."""

@@ -7,10 +7,10 @@ from typing import Any
 from paddle import Tensor
 from paddle.distributed import ReduceOp
 
-from ..codecs import tensors
 from ..codecs.packers import packer_for
 from ..codecs.pieces import Matrix
 from ..config import ConfigLike
+from ..paddle_compat import tensors
 from .calls import Request
 from .exact import exact_all_reduce
 from .hierarchy import sum_to_all

@@ -11,11 +11,11 @@ import paddle
 from paddle import Tensor
 from paddle.distributed import ReduceOp
 
-from ..codecs import tensors
 from ..codecs.adaptive import Adaptive
 from ..codecs.base import FlatCodec, FusedCodec
 from ..codecs.catalog import get_codec
-from ..versions import has_a_memory_pool_for_each_stream
+from ..paddle_compat import tensors
+from ..paddle_compat.versions import has_a_memory_pool_for_each_stream
 from .flags import largest
 from .groups import subgroup
 from .transport import Transport

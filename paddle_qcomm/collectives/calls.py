@@ -9,13 +9,13 @@ import paddle.distributed as dist
 from paddle import Tensor
 from paddle.distributed import ReduceOp
 
-from ..codecs import tensors
 from ..codecs.base import FlatCodec
 from ..codecs.cast import LOSSLESS_FOR
 from ..codecs.catalog import get_codec
 from ..codecs.pieces import Matrix
 from ..config import Config, ConfigLike, to_config
-from ..registry import canonical_name
+from ..config.names import canonical_name
+from ..paddle_compat import tensors
 from .same_config import compare_if_new
 from .transport import Transport, ranks_of
 

@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor
 from paddle.distributed import ReduceOp
 
-from ..codecs import tensors
+from ..paddle_compat import tensors
 from .transport import Transport
 
 

@@ -10,7 +10,7 @@ import paddle.distributed as dist
 from paddle.distributed import collective
 from paddle.distributed.communication.group import Group
 
-from ..versions import require
+from ..paddle_compat.versions import require
 from .flags import gather_json
 from .network import host_id, store_address
 from .transport import Transport

@@ -13,19 +13,19 @@ import paddle
 from paddle import Tensor
 from paddle.distributed import ReduceOp
 
-from ..codecs import tensors
 from ..codecs.catalog import get_codec
 from ..codecs.packers import Packer, ceiling_for, packer_for
 from ..codecs.pieces import Matrix, Piece, read_pieces, write_pieces
 from ..config import Config
 from ..kernels.formats import TILE
-from .delivery import deliver
-from .delivery_plan import runs_by_owner, split
+from ..paddle_compat import tensors
 from .groups import ranks_by_host, subgroup
+from .owner_plan import runs_by_owner, split
 from .pipeline import InFlight, Job
 from .plan import Tiles, divide_up, lay_out
 from .preparation import agree_on_kernels
 from .quantized import Observer, bucket_tiles, observers_for, quantized_sum, ring_bytes
+from .to_owners import deliver
 from .transport import Transport
 
 

@@ -11,12 +11,12 @@ import paddle
 from paddle import Tensor
 from paddle.distributed import ReduceOp
 
-from ..codecs import tensors
 from ..codecs.adaptive import Adaptive
 from ..codecs.base import FlatCodec
 from ..codecs.packers import Packer, ceiling_for, packer_for
 from ..codecs.pieces import Matrix
 from ..config import ConfigLike
+from ..paddle_compat import tensors
 from . import exact
 from .calls import Request
 from .hierarchy import hosts_of, sum_to_owners

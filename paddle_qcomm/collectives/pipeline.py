@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from ..codecs import tensors
+from ..paddle_compat import tensors
 from .tasks import Finished
 
 Job = Iterator[Any]

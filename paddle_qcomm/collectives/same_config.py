@@ -14,7 +14,7 @@ from paddle.distributed import collective
 
 from .._version import __version__
 from ..config import Config
-from ..versions import require
+from ..paddle_compat.versions import require
 from .flags import by_rank, gather_json, largest
 from .transport import Transport
 

@@ -15,7 +15,7 @@ from paddle import Tensor
 from paddle.distributed import ReduceOp
 from paddle.distributed.communication.group import _get_global_group
 
-from ..codecs import tensors
+from ..paddle_compat import tensors
 from .tasks import Finished
 
 _AGREED: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()

@@ -1,1 +1,1 @@
-"""Gradient sync for any training loop."""
+"""The strategies that keep a model's replicas in step. They know no Trainer."""

@@ -11,12 +11,12 @@ from itertools import zip_longest
 from paddle import Tensor, nn
 
 from .._version import __version__
-from ..codecs import tensors
 from ..collectives.flags import by_rank, gather_json
 from ..collectives.transport import Transport
+from ..compression.channel import Compressor
+from ..compression.parameters import shared_state
 from ..config import Config, ConfigLike, to_config
-from .compressor import Compressor
-from .gradients import shared_state
+from ..paddle_compat import tensors
 from .topology import data_group, hybrid_groups, is_sharded, model_is_split, refuse_beside_diloco
 
 _SAMPLE = 1024

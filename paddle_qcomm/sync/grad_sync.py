@@ -11,23 +11,23 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from ..codecs import tensors
 from ..collectives.exact import exact_broadcast
-from ..collectives.patching import swapped
 from ..collectives.transport import Transport
+from ..compression.channel import Compressor
+from ..compression.meter import Stats
+from ..compression.parameters import shared_parameters, shared_state
 from ..config import ConfigLike
-from ..versions import require, warn_if_untested
+from ..hooks.distributed import swapped
+from ..hooks.loss_scale import following
+from ..hooks.reducer import reducer_turned_off, refuse_sparse_reducer
+from ..paddle_compat import tensors
+from ..paddle_compat.versions import require, warn_if_untested
 from .agreement import agree_on_setup, agree_on_state
-from .averager import Averager
-from .compressor import Compressor
-from .diloco import OuterLoop
-from .gradients import shared_parameters, shared_state
-from .islands import Islands
-from .loop_guard import STEPS_WITHOUT_A_COUNT, LoopGuard
-from .loss_scale import following
-from .reducer import reducer_turned_off, refuse_sparse_reducer
-from .replica import Replica
-from .stats import Stats
+from .data_parallel.averager import Averager
+from .data_parallel.loop_guard import STEPS_WITHOUT_A_COUNT, LoopGuard
+from .diloco.islands import Islands
+from .diloco.outer_loop import OuterLoop
+from .diloco.replica import Replica
 from .topology import copies_in_other_data_groups, refuse_unsupported
 
 

@@ -11,9 +11,9 @@ from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 from paddle.distributed.fleet.utils import hybrid_parallel_util
 
-from ..collectives.patching import swapped
 from ..collectives.transport import ranks_of
-from ..versions import require
+from ..hooks.distributed import swapped
+from ..paddle_compat.versions import require
 
 
 def hybrid_groups() -> Any:

@@ -1,1 +1,1 @@
-"""The only code that knows a Trainer. It imports none: the bindings supply the classes."""
+"""Drives a `Strategy` from a Trainer's loop. It imports no Trainer: the bindings supply them."""

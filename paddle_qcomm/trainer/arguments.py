@@ -14,7 +14,7 @@ from typing import Any, Optional
 import paddle.distributed as dist
 
 from ..config import Config, ConfigLike, names_file, to_config
-from .frames import trainer_in_train
+from ..paddle_compat.frames import trainer_in_train
 
 
 @dataclass

@@ -8,13 +8,13 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
-from ..collectives.patching import bools_sent_as_int32
 from ..config import ConfigLike
+from ..hooks.distributed import bools_sent_as_int32
+from ..hooks.reducer import reducers_built_on_demand
+from ..paddle_compat.frames import calling_trainer
+from ..paddle_compat.versions import require, warn_if_untested
 from ..sync.agreement import agree_on_job
-from ..sync.reducer import reducers_built_on_demand
-from ..versions import require, warn_if_untested
 from .arguments import as_text, check_early, mean_the_same
-from .frames import calling_trainer
 from .modes import refuse_other_modes
 from .resume import agree_on_checkpoint
 from .session import Session

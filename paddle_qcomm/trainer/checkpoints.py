@@ -16,10 +16,10 @@ from pathlib import Path
 from typing import Any
 
 from ..collectives.flags import all_ranks, by_rank, gather_json
-from ..collectives.patching import swapped
 from ..collectives.transport import Transport
-from ..exchange.state import pack, unpack
-from ..versions import require, saves_in_background
+from ..hooks.distributed import swapped
+from ..paddle_compat.versions import require, saves_in_background
+from ..serialization.state import pack, unpack
 from .folders import checkpoints_in, folder_for, our_files, state_file, unfinished_file
 from .modes import Mode
 

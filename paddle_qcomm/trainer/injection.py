@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import Any
 
-from ..versions import TESTED
+from ..paddle_compat.versions import TESTED
 
 _UNSET: Any = object()
 

@@ -10,15 +10,15 @@ from typing import Any, Protocol
 import paddle
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 
-from ..collectives.patching import swapped
+from ..compression.channel import Compressor
 from ..config import ConfigLike
+from ..hooks.distributed import swapped
+from ..hooks.loss_scale import following
+from ..hooks.sharding_adapters import take_over
+from ..paddle_compat.versions import degree, has_pipeline_option
 from ..sync.agreement import agree_on_job
-from ..sync.call_sites import take_over
-from ..sync.compressor import Compressor
 from ..sync.grad_sync import GradSync
-from ..sync.loss_scale import following
 from ..sync.topology import data_group, model_is_split, redirect_data_all_reduce
-from ..versions import degree, has_pipeline_option
 
 _OTHER_MODES = {
     "sep_parallel_degree": "sep parallel",

@@ -10,12 +10,12 @@ from typing import Any
 import paddle
 from rich.filesize import decimal
 
-from ..collectives.patching import swapped
 from ..collectives.transport import Transport
 from ..config import ConfigLike
+from ..hooks.distributed import swapped
+from ..paddle_compat.frames import is_running
 from ..sync.topology import is_sharded
 from .checkpoints import Checkpoints, on_one_rank
-from .frames import is_running
 from .modes import Mode, Replicated, Sharded
 
 

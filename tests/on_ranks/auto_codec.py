@@ -10,9 +10,9 @@ from support import RANK, gather
 from training import train, weights
 
 import paddle_qcomm as qcomm
-from paddle_qcomm.codecs import tensors
 from paddle_qcomm.collectives.transport import Transport
-from paddle_qcomm.sync.choice import cheapest
+from paddle_qcomm.compression.tuner import cheapest
+from paddle_qcomm.paddle_compat import tensors
 
 dist.init_parallel_env()
 OPTIONS = {"max_steps": 12, "logging_steps": 2, "per_device_train_batch_size": 1}

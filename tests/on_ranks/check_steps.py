@@ -12,11 +12,11 @@ from support import ON_DEVICE, RANK, WORLD
 import paddle_qcomm as qcomm
 from paddle_qcomm.cli import steps
 from paddle_qcomm.collectives.transport import Transport
-from paddle_qcomm.sync import call_sites
-from paddle_qcomm.sync.gradients import Parameter
-from paddle_qcomm.sync.loans import Loan
-from paddle_qcomm.sync.overlap import Overlap
-from paddle_qcomm.sync.sharded import ShardedSync
+from paddle_qcomm.compression.parameters import Parameter
+from paddle_qcomm.hooks import sharding_adapters as call_sites
+from paddle_qcomm.hooks.in_flight_gradients import Loan
+from paddle_qcomm.sync.data_parallel.overlap import Overlap
+from paddle_qcomm.sync.sharded.strategy import ShardedSync
 
 dist.init_parallel_env()
 EXACT = qcomm.get_codec("none")

@@ -11,7 +11,7 @@ from paddle import nn
 from support import RANK
 
 import paddle_qcomm as qcomm
-from paddle_qcomm.registry import BUILT_IN
+from paddle_qcomm.config.names import BUILT_IN
 
 dist.init_parallel_env()
 XPU = json.loads(Path(__file__).parents[1].joinpath("xpu_kernels.json").read_text())

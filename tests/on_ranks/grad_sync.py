@@ -24,7 +24,7 @@ from support import (
 )
 
 import paddle_qcomm as qcomm
-from paddle_qcomm.codecs import recycling
+from paddle_qcomm.paddle_compat import recycling
 
 dist.init_parallel_env()
 SHAPES = {"big": (300, 70), "odd": (131,), "tiny": (3,), "square": (64, 64)}

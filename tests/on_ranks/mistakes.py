@@ -31,7 +31,7 @@ from support import (
 import paddle_qcomm as qcomm
 from paddle_qcomm.collectives import same_config
 from paddle_qcomm.collectives.transport import Transport
-from paddle_qcomm.sync import loop_guard
+from paddle_qcomm.sync.data_parallel import loop_guard
 
 dist.init_parallel_env()
 WIDTH = 16

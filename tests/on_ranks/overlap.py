@@ -28,8 +28,8 @@ from support import (
 
 import paddle_qcomm as qcomm
 from paddle_qcomm.codecs.packers import Packer
-from paddle_qcomm.sync.compressor import Compressor
-from paddle_qcomm.sync.gradients import gradient_of
+from paddle_qcomm.compression.channel import Compressor
+from paddle_qcomm.compression.parameters import gradient_of
 
 dist.init_parallel_env()
 WIDTH, LAYERS = 32, 4

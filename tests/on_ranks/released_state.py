@@ -11,7 +11,7 @@ from support import relative_error
 
 import paddle_qcomm as qcomm
 from paddle_qcomm.config import to_config
-from paddle_qcomm.trainer.frames import calling_trainer
+from paddle_qcomm.paddle_compat.frames import calling_trainer
 
 
 class Loaded(TrainerCallback):

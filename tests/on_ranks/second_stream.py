@@ -49,6 +49,8 @@ def test_overlap(backend, codec, reason):
 def test_streaming_diloco(backend, codec, reason, monkeypatch):
     config = diloco(codec, fragments=2, delay=1)
     job = Job(config).run(9).end()
-    monkeypatch.setattr("paddle_qcomm.sync.diloco.why_no_background", lambda *args: "a test says")
+    monkeypatch.setattr(
+        "paddle_qcomm.sync.diloco.outer_loop.why_no_background", lambda *args: "a test says"
+    )
     assert_close(job.model.parameters(), Job(config).run(9).end().model.parameters())
     assert reason in str(job.sync) and ("wait for each" in str(job.sync)) == bool(reason)

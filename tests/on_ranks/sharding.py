@@ -23,7 +23,7 @@ from training import HalfModel, finish
 
 from paddle_qcomm.collectives.pipeline import InFlight
 from paddle_qcomm.collectives.transport import Transport
-from paddle_qcomm.sync.compressor import Compressor
+from paddle_qcomm.compression.channel import Compressor
 
 pytestmark = pytest.mark.parametrize("backend", ["numba"], indirect=True)
 STAGES = {

@@ -1,0 +1,118 @@
+"""The quantized sum of many tensors, each of which is wanted on one rank only: its owner."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import paddle
+from paddle import Tensor
+
+from ..codecs.adaptive import LEVELS, Adaptive
+from ..codecs.packers import Packer
+from ..codecs.pieces import Matrix, Piece
+from ..paddle_compat import tensors
+from .owner_plan import Round, Shares, plan_rounds, plan_shares, round_of
+from .pipeline import InFlight, Job, run_pipelined
+from .plan import lay_out
+from .preparation import agree_on_kernels
+from .quantized import (
+    Observer,
+    agree_on_layout,
+    bucket_tiles,
+    chunk_tiles_for,
+    observers_for,
+    ring_bytes,
+)
+from .transport import FILLER, Transport
+
+
+def deliver(
+    packer: Packer,
+    matrices: Sequence[Matrix],
+    owners: Sequence[int],
+    transport: Transport,
+    weight: float,
+    bucket_mb: float,
+    observer: Observer = None,
+    in_flight: InFlight | None = None,
+) -> int:
+    """On its owner, replace each of the packer's tensors with `weight` times the sum.
+
+    `owners` are ranks of the group, in rising order. With `in_flight`, the sums are there only
+    after its `wait()`. Returns the bytes sent.
+    """
+    codec, rank, ranks, sent = packer.codec, transport.rank, transport.size, 0
+    agree_on_kernels(packer.values[0], transport)
+    transport.exchange_way()
+    problem = tuple(matrices), tuple(owners), ranks
+    if isinstance(codec, Adaptive):
+        rounds = []
+        for shares in plan_shares(*problem, bucket_tiles(bucket_mb)):
+            rounds.append(round_of(_with_layouts(shares, packer, owners, transport), codec, rank))
+        sent += ring_bytes(sum(matrix.tiles for matrix in matrices), ranks)
+    else:
+        rounds = plan_rounds(*problem, chunk_tiles_for(codec, transport, bucket_mb), codec, rank)
+    jobs = [
+        _job(one, packer, transport, weight, watching)
+        for one, watching in zip(rounds, observers_for(len(rounds), observer))
+    ]
+    if in_flight is None:
+        run_pipelined(jobs, 3 if rounds[0].relay is None else 5, transport.blocks)
+    else:
+        in_flight.start(jobs)
+    every_step = [sizes for one in rounds for sizes in (one.sizes, one.relay) if sizes]
+    return sent + sum(sum(sizes.sent) - sizes.sent[rank] for sizes in every_step)
+
+
+def _job(
+    plan: Round, packer: Packer, transport: Transport, weight: float, observer: Observer
+) -> Job:
+    rank, senders = transport.rank, transport.size - 1
+    pieces = [] if rank == plan.root else plan.pieces
+    if observer:
+        observer(packer, pieces)
+    outgoing = packer.encode(pieces, sum(plan.sizes.sent))
+    yield
+    incoming, task = transport.exchange(outgoing, plan.sizes)
+    yield task
+    owner = rank if plan.root is None else plan.root
+    payloads = _without_filler(incoming, sum(plan.sizes.received[:owner]))
+    if plan.relay is None:
+        packer.collect(plan.mine, payloads, senders, weight)
+        return
+    merged = packer.merge(plan.mine, payloads, senders, 1.0)
+    del incoming, payloads
+    around = [
+        tensors.zeros(FILLER * count, paddle.uint8, merged) for count in (owner, senders - owner)
+    ]
+    outgoing = _joined([around[0], merged, around[1]])
+    yield
+    incoming, task = transport.exchange(outgoing, plan.relay)
+    yield task
+    if rank == owner:
+        packer.collect(plan.pieces, incoming, 1, weight)
+
+
+def _without_filler(buffer: Tensor, start: int) -> Tensor:
+    ends = (0, start), (start + FILLER, buffer.shape[0])
+    return _joined([buffer._slice(first, stop) for first, stop in ends if first < stop])
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    parts = [part for part in parts if part.shape[0]]
+    return paddle.concat(parts) if len(parts) > 1 else parts[0]
+
+
+def _with_layouts(
+    shares: Shares, packer: Packer, owners: Sequence[int], transport: Transport
+) -> Shares:
+    """Gives each tile its bits, by the values that travel: not by an owner's running sum."""
+    pieces, count = lay_out([piece for share in shares.pieces for piece in share], LEVELS)
+    others = [piece for piece in pieces if owners[piece.index] != transport.rank]
+    layout = agree_on_layout(packer, others, count, transport)
+    mapped: Iterator[Piece] = (
+        replace(piece, layout=layout[piece.offset : piece.offset + piece.tiles + 1])
+        for piece in pieces
+    )
+    return Shares([[next(mapped) for _ in share] for share in shares.pieces], shares.root)

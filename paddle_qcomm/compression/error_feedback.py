@@ -1,0 +1,114 @@
+"""Error feedback: what a codec lost in one step is added to the next step's gradient."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple
+from typing import Any, NamedTuple
+
+import paddle
+from paddle import Tensor
+
+from ..codecs.packers import RESIDUAL
+from ..codecs.pieces import Matrix
+from ..kernels.formats import TILE
+from ..paddle_compat import tensors
+from .slices import Part
+
+
+class Residual(NamedTuple):
+    matrix: Matrix
+    payload: Tensor
+    loss_scale: float
+    """What the gradients that it was lost from were multiplied by."""
+
+
+class ErrorFeedback:
+    """This rank's residuals, by the key of their part. A residual that is missing is zero."""
+
+    def __init__(self) -> None:
+        self._residuals: dict[str, Residual] = {}
+        self.unread: Tensor | None = None
+        """Whether a sum was not finite. It stays on the device until other flags are read."""
+
+    def __bool__(self) -> bool:
+        return bool(self._residuals)
+
+    def residual(self, part: Part, loss_scale: float) -> Tensor:
+        kept = self._residuals.get(part.key)
+        if kept is None or kept.matrix != part.matrix:
+            payload = tensors.zeros(_nbytes(part.matrix), paddle.uint8, part.values)
+        elif kept.loss_scale != loss_scale:
+            lost = RESIDUAL.decode(kept.payload, [part.matrix.tiles * TILE])
+            payload = RESIDUAL.encode(lost * (loss_scale / kept.loss_scale))
+        else:
+            return kept.payload
+        self._residuals[part.key] = Residual(part.matrix, payload, loss_scale)
+        return payload
+
+    def check(self, sums: Sequence[Tensor]) -> None:
+        """Note whether these are finite. If not, `settle` must forget the residuals."""
+        flags = [tensors.all_finite(one) for one in sums]
+        finite = [flag.astype("float32") for flag in flags if isinstance(flag, Tensor)]
+        if not finite or any(flag is False for flag in flags):
+            finite = [paddle.full([], all(flag is True for flag in flags), "float32")]
+        if self.unread is not None:
+            finite.append(1 - self.unread.astype("float32"))
+        self.unread = (1 - paddle.stack(finite).min()).astype("int32")
+
+    def keep(self, fits: Callable[[str, Matrix], bool]) -> None:
+        self._residuals = {
+            key: one for key, one in self._residuals.items() if fits(key, one.matrix)
+        }
+
+    def settle(self, was_not_finite: bool) -> None:
+        if was_not_finite:
+            self._residuals.clear()
+        self.unread = None
+
+    def settle_alone(self) -> None:
+        """Where all ranks have checked the same sums. It waits for the device."""
+        self.settle(self.unread is not None and bool(tensors.to_host(self.unread)))
+
+    def state_dict(self) -> dict[str, Any]:
+        self.settle_alone()
+        return {
+            name: {
+                "matrix": list(astuple(matrix)),
+                "residual": tensors.copy_of(residual),
+                "loss_scale": loss_scale,
+            }
+            for name, (matrix, residual, loss_scale) in self._residuals.items()
+        }
+
+    def set_state_dict(
+        self, state: Mapping[str, Any], fits: Callable[[str, Matrix], bool], beside: Tensor
+    ) -> None:
+        loaded = {}
+        for name, entry in state.items():
+            try:
+                matrix, residual = Matrix(*entry["matrix"]), paddle.to_tensor(entry["residual"])
+                is_whole = (residual.dtype, residual.shape) == (paddle.uint8, [_nbytes(matrix)])
+                loss_scale = float(entry.get("loss_scale", 1))
+                is_whole = is_whole and 0 < loss_scale < math.inf
+            except (KeyError, TypeError, ValueError):
+                is_whole = False
+            if not is_whole:
+                raise ValueError(f"GradSync's state is damaged: the error feedback of {name}")
+            if fits(name, matrix):
+                loaded[name] = Residual(
+                    matrix, paddle.to_tensor(residual, place=beside.place), loss_scale
+                )
+        if dropped := [name for name in state if name not in loaded]:
+            warnings.warn(
+                f"qcomm drops the saved error feedback of {len(dropped)} parameters, such as "
+                f"{dropped[0]}, since the model or the config has changed",
+                stacklevel=4,
+            )
+        self._residuals, self.unread = loaded, None
+
+
+def _nbytes(matrix: Matrix) -> int:
+    return matrix.tiles * RESIDUAL.tile_bytes

@@ -1,0 +1,129 @@
+"""A model's parameters, and where their gradients live."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import paddle
+from paddle import Tensor, nn
+
+from ..codecs.base import Codec
+from ..codecs.pieces import Matrix
+from ..kernels.formats import TILE
+from ..paddle_compat import tensors
+
+
+@dataclass(frozen=True)
+class Parameter:
+    names: tuple[str, ...]
+    """A tied weight has more than one."""
+    tensor: Tensor
+    token_axis: int | None
+    """0 for an embedding, and 1 for an output head."""
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    @property
+    def gradient(self) -> Tensor | None:
+        return gradient_of(self.tensor)
+
+    def dense_gradient(self) -> Tensor:
+        """The gradient in contiguous memory. Zeros if this rank did not use the parameter."""
+        gradient = self.gradient
+        if gradient is not None:
+            # A transposed weight gets a strided gradient. This swaps its memory in place.
+            return gradient.contiguous()
+        if hasattr(self.tensor, "main_grad"):
+            self.tensor.main_grad = paddle.zeros_like(self.tensor, dtype="float32")
+        else:
+            self.tensor.grad = paddle.zeros_like(self.tensor)
+        return self.gradient
+
+    def matrix(self, codec: Codec) -> Matrix:
+        # Adam would turn the noise from a frequent token into full-sized steps for a rare one.
+        shape = self.tensor.shape
+        if codec.aligns_rows and self.token_axis == 1:
+            return Matrix(shape[1], shape[0], transposed=True)
+        if codec.aligns_rows and self.token_axis == 0 and shape[1] % TILE:
+            return Matrix(*shape)
+        return Matrix(1, tensors.count_of(self.tensor))
+
+
+def gradient_of(parameter: Tensor) -> Tensor | None:
+    """The master gradient where the parameter keeps one, else the plain one."""
+    master = getattr(parameter, "main_grad", None)
+    return parameter.grad if master is None else master
+
+
+def shared_parameters(model: nn.Layer) -> list[Parameter]:
+    """Without the experts that belong to one data-parallel rank alone."""
+    return [one for one in parameters_of(model) if not getattr(one.tensor, "no_sync", False)]
+
+
+def parameters_of(model: nn.Layer) -> list[Parameter]:
+    """Each parameter once, frozen ones too."""
+    embeddings = [one.weight for one in model.sublayers(include_self=True) if _is_embedding(one)]
+    vocabulary = max((weight.shape[0] for weight in embeddings), default=0)
+
+    def token_axis(name: str, tensor: Tensor) -> int | None:
+        if any(tensor is weight for weight in embeddings):
+            return 0
+        if tensor.ndim != 2 or all(tensor.shape[0] != weight.shape[1] for weight in embeddings):
+            return None
+        rows, columns = tensor.shape
+        return 1 if columns == vocabulary or ("lm_head" in name and columns > rows) else None
+
+    names: dict[int, list[str]] = {}
+    for name, tensor in _every_name(model, ""):
+        names.setdefault(id(tensor), []).append(name)
+    return [
+        Parameter(
+            tuple(dict.fromkeys([name, *names.get(id(tensor), [])])),
+            tensor,
+            token_axis(name, tensor),
+        )
+        for name, tensor in model.named_parameters()
+        if tensors.count_of(tensor)
+    ]
+
+
+def in_buckets(parameters: Sequence[Parameter], values: float) -> list[list[Parameter]]:
+    """In order. Each bucket ends as soon as it has that many values."""
+    buckets: list[list[Parameter]] = []
+    filled = values
+    for parameter in parameters:
+        if filled >= values:
+            buckets.append([])
+            filled = 0
+        buckets[-1].append(parameter)
+        filled += tensors.count_of(parameter.tensor)
+    return buckets
+
+
+def shared_state(model: nn.Layer) -> dict[str, Tensor]:
+    """The parameters and saved buffers that all ranks must start from."""
+    seen: set[int] = set()
+    state = {}
+    for name, tensor in model._obtain_parameters_buffers().items():
+        if id(tensor) not in seen and not getattr(tensor, "no_sync", False):
+            seen.add(id(tensor))
+            state[name] = tensor
+    return state
+
+
+def _every_name(layer: nn.Layer, prefix: str) -> Iterator[tuple[str, Tensor]]:
+    """Unlike `named_parameters`, this names a tied weight each time."""
+    for name, tensor in layer._parameters.items():
+        yield prefix + name, tensor
+    for name, child in layer._sub_layers.items():
+        if child is not None:
+            yield from _every_name(child, f"{prefix}{name}.")
+
+
+def _is_embedding(layer: nn.Layer) -> bool:
+    # By name too, since VocabParallelEmbedding and its like do not derive from nn.Embedding.
+    named = isinstance(layer, nn.Embedding) or type(layer).__name__.endswith("Embedding")
+    return named and getattr(getattr(layer, "weight", None), "ndim", 0) == 2

@@ -1,0 +1,5 @@
+"""The settings, their parsing, the rules and the codecs' names. It imports no Paddle."""
+
+from .model import Config, ConfigLike, DiLoCo, Rule, names_file, to_config
+
+__all__ = ["Config", "ConfigLike", "DiLoCo", "Rule", "names_file", "to_config"]

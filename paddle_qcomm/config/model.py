@@ -1,0 +1,211 @@
+"""The settings, and the forms in which users give them."""
+
+from __future__ import annotations
+
+import os
+import re
+import reprlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Optional, Union
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
+
+from . import text as config_text
+from .names import AUTO, MAX_GRAD, canonical_name, codec_setting, rule_target, suggest
+
+
+def _number(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number.")
+    if isinstance(value, str):
+        try:
+            return float(value)
+        except ValueError:
+            raise ValueError("expected a plain number, such as 25 or 0.5.") from None
+    return value
+
+
+def _rules(value: object) -> object:
+    if value is None:  # `rules:`, with every rule commented out.
+        return ()
+    if not isinstance(value, (list, tuple)):
+        raise ValueError("expected a list, with items such as `- {match: '*norm*', codec: none}`.")
+    return value
+
+
+def _island(value: object) -> object:
+    if isinstance(value, str) and value.strip().lower() == "host":
+        return "host"
+    if not (found := re.fullmatch(r"0*([1-9]\d*)(\.0*)?", str(value).strip())):
+        raise ValueError("expected `host`, or the number of ranks in each island.")
+    return int(found[1])
+
+
+def _diloco(value: object) -> object:
+    try:
+        return {} if TypeAdapter(bool).validate_python(value) else None
+    except ValidationError:
+        return value
+
+
+_Number = BeforeValidator(_number)
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: object) -> object:
+        if not isinstance(data, Mapping):
+            raise ValueError(
+                f"expected `key: value` pairs such as `codec: int8`, not {reprlib.repr(data)}."
+            )
+        folded = config_text.fold_keys(data.items())
+        for key in folded:
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}. {suggest(key, cls.model_fields)}")
+        return folded
+
+
+class Rule(_Section):
+    match: Annotated[str, Field(min_length=1, max_length=1000)]
+    codec: Annotated[str, BeforeValidator(rule_target)]
+
+
+class DiLoCo(_Section):
+    local_steps: Annotated[int, Field(ge=1, le=10**9), _Number] = 100
+    outer_lr: Annotated[float, Field(gt=0, le=10), _Number] = 0.7
+    outer_momentum: Annotated[float, Field(ge=0, lt=1), _Number] = 0.9
+    fragments: Annotated[int, Field(ge=1, le=10**4), _Number] = 1
+    delay: Annotated[Optional[int], Field(ge=0), _Number] = None
+    island: Annotated[Union[int, str], BeforeValidator(_island)] = 1
+    island_codec: Annotated[str, BeforeValidator(canonical_name)] = "none"
+    offload: bool = False
+
+    @property
+    def steps_in_flight(self) -> int:
+        if self.delay is not None or self.fragments == 1:
+            return self.delay or 0
+        return max(1, self.local_steps // max(10, self.fragments))
+
+    @model_validator(mode="after")
+    def _fragments_take_turns(self) -> DiLoCo:
+        if not (gap := self.local_steps // self.fragments):
+            raise ValueError(
+                f"{self.fragments} fragments cannot take turns in {self.local_steps} local steps."
+            )
+        if self.steps_in_flight > gap:
+            raise ValueError(f"delay = {self.delay} is more than local_steps / fragments = {gap}.")
+        if self.island == 1 and self.island_codec != "none":
+            raise ValueError("island_codec has no effect while each rank is alone. Set `island`.")
+        return self
+
+
+class Config(_Section):
+    """How gradients are compressed. Bad input raises a ValueError that names the cause."""
+
+    codec: Annotated[str, BeforeValidator(codec_setting)] = "int8"
+    bits: Annotated[float, Field(ge=2, le=8), _Number] = 4.0
+    error_feedback: Optional[bool] = None
+    bucket_mb: Annotated[float, Field(gt=0, le=4096), _Number] = 25.0
+    warmup_steps: Annotated[int, Field(ge=0, le=10**9), _Number] = 0
+    overlap: bool = True
+    hierarchy: bool = True
+    rules: Annotated[tuple[Rule, ...], BeforeValidator(_rules)] = ()
+    diloco: Annotated[Optional[DiLoCo], BeforeValidator(_diloco)] = None
+
+    @model_validator(mode="after")
+    def _suits_diloco(self) -> Config:
+        clashes = {
+            f"codec: {AUTO}": self.codec == AUTO,
+            "warmup_steps": self.warmup_steps,
+            f"an {MAX_GRAD} rule": any(rule.codec == MAX_GRAD for rule in self.rules),
+        }
+        if self.diloco and (found := [name for name, is_set in clashes.items() if is_set]):
+            raise ValueError(f"diloco syncs weights, not gradients, and cannot take {found[0]}.")
+        return self
+
+    @model_validator(mode="after")
+    def _bits_are_used(self) -> Config:
+        codecs = {self.codec, *(rule.codec for rule in self.rules)}
+        if self.diloco:
+            codecs.add(self.diloco.island_codec)
+        if self.bits != Config.model_fields["bits"].default and "adaptive" not in codecs:
+            raise ValueError(
+                f"bits = {self.bits:g} has no effect on {self.codec}. "
+                "Set `codec: adaptive`, or remove `bits`."
+            )
+        return self
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Config:
+        """Read a YAML or JSON file."""
+        file = Path(path).expanduser()
+        return _validated(str(path), lambda: config_text.parse(config_text.read_file(file)))
+
+
+ConfigLike = Union[Config, str, "os.PathLike[str]", Mapping[str, Any]]
+
+
+def names_file(source: object) -> bool:
+    """Whether a config is given as a path. A bare word is one only if it is no codec's name."""
+    if not isinstance(source, str):
+        return isinstance(source, os.PathLike)
+    if source.lstrip().startswith("{"):
+        return False
+    try:
+        codec_setting(source)
+    except ValueError:
+        return any(mark in source for mark in "./\\") or os.path.isfile(source)
+    return False
+
+
+def to_config(source: ConfigLike) -> Config:
+    """Accept a Config, a codec name, a path, inline JSON or a dict."""
+    if isinstance(source, Config):
+        return source
+    if isinstance(source, Mapping):
+        return _validated("qcomm config", lambda: source)
+    if not isinstance(source, (str, os.PathLike)):
+        raise ValueError(
+            f"a qcomm config is a codec name, a path, a dict or a Config, not {source!r}"
+        )
+    if names_file(source):
+        return Config.load(source)
+    text = str(source)
+    if text.lstrip().startswith("{"):
+        return _validated("inline qcomm config", lambda: config_text.parse(text))
+    return Config(codec=codec_setting(text))
+
+
+def _validated(origin: str, read: Callable[[], object]) -> Config:
+    try:
+        return Config.model_validate(read())
+    except ValidationError as error:
+        problems = " ".join(_describe(problem) for problem in error.errors())
+        raise ValueError(f"{origin}: {problems}") from None
+    except ValueError as error:
+        raise ValueError(f"{origin}: {error}") from None
+
+
+def _describe(problem: Mapping[str, Any]) -> str:
+    message = problem["msg"].removeprefix("Value error, ").replace("Input should", "should")
+    message = message.replace("Field required", "is missing")
+    message = message if message.endswith(".") else f"{message}."
+    if not problem["loc"]:
+        return message
+    key = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"])
+    key = key.removeprefix(".")
+    if isinstance(problem["input"], Mapping):
+        return f"{key}: {message}"
+    return f"{key} = {reprlib.repr(problem['input'])}: {message}"

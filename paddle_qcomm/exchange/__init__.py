@@ -1,1 +1,0 @@
-"""State dicts to bytes and back."""

@@ -1,0 +1,115 @@
+"""What Paddle's sharding finds in place of `paddle.distributed`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import paddle.distributed as dist
+from paddle import Tensor
+from paddle.distributed import ReduceOp
+
+from ..collectives.tasks import Finished
+from ..paddle_compat.sharding_buffers import Gradient, in_storage
+from ..sync.sharded.strategy import ShardedSync
+from .distributed import swapped
+
+Locate = Callable[[Tensor], Sequence[Gradient]]
+
+
+def _noting_failure(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Paddle turns an exception in a backward hook into an error that hides the cause."""
+
+    @functools.wraps(method)
+    def noting(self: Collectives, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return method(self, *args, **kwargs)
+        except Exception as error:
+            self._sync.failure = self._sync.failure or error
+            raise
+
+    return noting
+
+
+class Collectives:
+    """Stands in for `paddle.distributed`. `locate` tells which gradients a tensor holds."""
+
+    def __init__(self, sync: ShardedSync, locate: Locate, may_overlap: bool = True) -> None:
+        self._sync, self._locate, self._may_overlap = sync, locate, may_overlap
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(dist, name)
+
+    @_noting_failure
+    def reduce(
+        self,
+        tensor: Tensor,
+        dst: int,
+        op: Any = ReduceOp.SUM,
+        group: Any = None,
+        sync_op: bool = True,
+    ) -> Any:
+        owned = [(gradient, group.ranks.index(dst)) for gradient in self._locate(tensor)]
+        return self._send(owned, group, op, sync_op or not self._may_overlap)
+
+    def _send(self, owned: list[tuple[Gradient, int]], group: Any, op: Any, sync_op: bool) -> Any:
+        return self._sync.reduce(owned, group, op, sync_op)
+
+    @_noting_failure
+    def reduce_scatter(
+        self, shard: Tensor, whole: Tensor, op: Any = ReduceOp.SUM, *, group: Any, sync_op: bool
+    ) -> Any:
+        return self._sync.reduce_scatter(self._locate(whole), group, op, sync_op)
+
+    @_noting_failure
+    def all_reduce(
+        self, tensor: Tensor, op: Any = ReduceOp.SUM, group: Any = None, sync_op: bool = True
+    ) -> Any:
+        self._sync.all_reduce(self._locate(tensor), group, op)
+        return Finished()
+
+    @contextmanager
+    def everywhere(self) -> Iterator[None]:
+        """For Paddle's code that spells out `paddle.distributed`."""
+        with ExitStack() as stack:
+            for name in ("reduce", "reduce_scatter", "all_reduce"):
+                stack.enter_context(swapped(dist, name, getattr(self, name)))
+            yield
+
+
+class Batching(Collectives):
+    """Holds back reduces, so that all owners are served at once and no link stands idle."""
+
+    def __init__(self, sync: ShardedSync, locate: Locate) -> None:
+        super().__init__(sync, locate)
+        self._held: dict[tuple[Any, Any], list[tuple[Gradient, int]]] = {}
+
+    def _send(self, owned: list[tuple[Gradient, int]], group: Any, op: Any, sync_op: bool) -> None:
+        self._held.setdefault((group, op), []).extend(owned)
+
+    def flush(self) -> None:
+        for (group, op), owned in self._held.items():
+            self._sync.reduce(owned, group, op, True)
+
+
+class Stage3(Collectives):
+    def __init__(self, sync: ShardedSync, model: Any) -> None:
+        super().__init__(sync, lambda tensor: in_storage(model._grad_storages.values(), tensor))
+        self._model = model
+        self._by_name = {one.tensor.name: one.tensor for one in sync.compressor.parameters}
+
+    @_noting_failure
+    def all_reduce(
+        self, tensor: Tensor, op: Any = ReduceOp.SUM, group: Any = None, sync_op: bool = True
+    ) -> Any:
+        names = [name for name, one in self._model._task_flow.full_grad.items() if one is tensor]
+        if not names:  # The small parameters, which every rank updates.
+            return super().all_reduce(tensor, op, group)
+        # Paddle all-reduces the gradient of a sliced parameter, and then keeps one slice.
+        gradients = [Gradient(self._by_name[names[0]], tensor, 0)]
+        if group is self._model._group:
+            return self._sync.reduce_scatter(gradients, group, op, True, copies=2)
+        self._sync.all_reduce(gradients, group, op, own_shard_only=True)
+        return Finished()

@@ -1,0 +1,85 @@
+"""Temporary replacements for functions of `paddle.distributed`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+from paddle import Tensor
+from paddle.distributed import ReduceOp
+
+from ..collectives.all_reduce import all_reduce
+from ..collectives.calls import stateless_config
+from ..collectives.exact import sendable
+from ..collectives.same_config import compare
+from ..collectives.transport import Transport
+from ..config import ConfigLike
+from ..paddle_compat import tensors
+
+SMALL = 1024
+"""Tensors of fewer values are losses, norms or flags, which `patch` keeps exact."""
+
+
+@contextmanager
+def swapped(owner: object, name: str, replacement: object) -> Iterator[None]:
+    original, is_own = getattr(owner, name), name in vars(owner)
+    setattr(owner, name, replacement)
+    try:
+        yield
+    finally:
+        if is_own:
+            setattr(owner, name, original)
+        else:
+            delattr(owner, name)
+
+
+@contextmanager
+def patch(config: ConfigLike = "int8") -> Iterator[None]:
+    """Make `paddle.distributed.all_reduce` quantize, until the block ends in any way.
+
+    Code that imported the function by name keeps the stock one, as does `paddle.DataParallel`.
+    The block's first call on each group checks that all its ranks have the same config.
+    """
+    settings = stateless_config(config)
+    compared: set[Any] = set()
+
+    def patched(
+        tensor: Tensor, op: Any = ReduceOp.SUM, group: Any = None, sync_op: bool = True
+    ) -> Any:
+        transport = Transport.of(group)
+        if transport and transport.group not in compared:
+            compare(settings, transport)
+            compared.add(transport.group)
+        codec: ConfigLike = "none" if tensors.count_of(tensor) < SMALL else settings
+        return all_reduce(tensor, op, group, sync_op, codec=codec)
+
+    with swapped(dist, "all_reduce", patched):
+        yield
+
+
+@contextmanager
+def bools_sent_as_int32() -> Iterator[None]:
+    """Keep bool flags and buffers away from the CCL. All other calls stay as they are."""
+    with (
+        swapped(dist, "all_reduce", _without_bool(dist.all_reduce)),
+        swapped(dist, "broadcast", _without_bool(dist.broadcast)),
+    ):
+        yield
+
+
+def _without_bool(collective: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(collective)
+    def widening(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if tensor.dtype != paddle.bool:
+            return collective(tensor, *args, **kwargs)
+        with tensors.plain_ops(), sendable(tensor) as wide:
+            task = collective(wide, *args, **kwargs)
+            if task is not None:
+                task.wait()
+        return task
+
+    return widening

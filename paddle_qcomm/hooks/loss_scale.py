@@ -1,0 +1,83 @@
+"""Keeps a `GradScaler` and our sync in step."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+from paddle import Tensor
+from paddle.distributed import ReduceOp
+
+from ..collectives.exact import exact_all_reduce
+from ..collectives.transport import Transport
+from ..compression.channel import Compressor
+from ..paddle_compat import tensors
+from ..paddle_compat.versions import require
+from .distributed import swapped
+
+
+@contextmanager
+def following(scaler: Any, compressor: Compressor, sums_come_first: bool) -> Iterator[None]:
+    """`sums_come_first` is true if gradients are always summed before they are unscaled."""
+    require(scaler, "_unscale", "_enable", "_scale", "_update")
+    stock_unscale, stock_update = scaler._unscale, scaler._update
+    # Fleet gives a scaler its own method, which knows master gradients and the other ranks.
+    is_plain, is_unscaled = "_unscale" not in vars(scaler), False
+
+    # Under DiLoCo an island's ranks see the same gradients, and other islands need not skip.
+    world = None if compressor.config.diloco else Transport.of()
+    # Reading it waits for the device, so that happens once in a step.
+    scale_now = functools.cache(lambda: float(scaler._scale))
+
+    def unscale(optimizer: Any) -> None:
+        nonlocal is_unscaled
+        if not scaler._enable:
+            return
+        maxima = [one.parameter.gradient for one in compressor.maxima.values() if sums_come_first]
+        kept = [(one, tensors.copy_of(one)) for one in maxima if one is not None]
+        stock_unscale(optimizer)
+        is_unscaled = True
+        with tensors.plain_ops():
+            if is_plain:
+                scaler._found_inf = _found_anywhere(scaler, optimizer, world)
+            for gradient, before in kept:
+                paddle.assign(before, gradient)
+
+    def update() -> None:
+        nonlocal is_unscaled
+        stock_update()
+        is_unscaled = False
+        scale_now.cache_clear()
+
+    def scale_of_gradients() -> float:
+        is_scaled = scaler._enable and (sums_come_first or not is_unscaled)
+        return scale_now() if is_scaled else 1.0
+
+    with (
+        swapped(scaler, "_unscale", unscale),
+        swapped(scaler, "_update", update),
+        swapped(compressor, "loss_scale", scale_of_gradients),
+    ):
+        yield
+
+
+def _found_anywhere(scaler: Any, optimizer: Any, world: Transport | None) -> Tensor:
+    """Paddle's plain scaler overlooks master gradients, and another rank's experts."""
+    found = scaler._found_inf.astype("int32")
+    masters = [getattr(one, "main_grad", None) for one in _parameters_of(optimizer)]
+    if masters := [one for one in masters if one is not None]:
+        _, in_masters = paddle._C_ops.check_finite_and_unscale_(masters, scaler._scale)
+        found = found + in_masters.astype("int32")
+    if world:
+        exact_all_reduce(found, ReduceOp.MAX, world)
+    return found.astype("bool")
+
+
+def _parameters_of(optimizer: Any) -> list[Tensor]:
+    listed = optimizer._parameter_list
+    return [
+        one for entry in listed for one in (entry["params"] if isinstance(entry, dict) else [entry])
+    ]

@@ -1,0 +1,205 @@
+"""Tensor helpers that step around Paddle's traps."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from ..kernels import arrays, formats
+from .recycling import recycled_bytes
+from .versions import can_compute_on_views
+
+ELEMENTS = {
+    paddle.float32: formats.FP32,
+    paddle.float16: formats.FP16,
+    paddle.bfloat16: formats.BF16,
+}
+"""The dtypes that codecs take, and their names in the kernels."""
+
+# Paddle reads a uint16 array as bf16.
+_IN_NUMPY = {paddle.uint8: "u1", paddle.float32: "f4", paddle.float16: "f2", paddle.bfloat16: "u2"}
+_VIEWS = "FLAGS_use_stride_kernel"
+_CONSTANTS: dict[Hashable, Tensor] = {}
+
+
+def runs_on_numba(tensor: Tensor) -> bool:
+    return tensor.place.is_cpu_place()
+
+
+def count_of(tensor: Tensor) -> int:
+    # Tensor.numel() would return a tensor.
+    return math.prod(tensor.shape)
+
+
+def nbytes_of(tensor: Tensor) -> int:
+    return count_of(tensor) * tensor.element_size()
+
+
+def empty(count: int, dtype: Any, beside: Tensor) -> Tensor:
+    if count and beside.place.is_cpu_place() and dtype in _IN_NUMPY:
+        # Paddle maps fresh pages for each large tensor, and touching those takes longer than
+        # our kernels do.
+        element = np.dtype(_IN_NUMPY[dtype])
+        return from_numpy(recycled_bytes(count * element.itemsize).view(element))
+    # paddle.empty would use the default device, which need not be the tensor's.
+    return paddle._C_ops.empty([count], dtype, beside.place)
+
+
+def from_numpy(array: np.ndarray) -> Tensor:
+    """A CPU tensor that shares the array's memory and keeps it alive."""
+    return paddle.base.core.eager.Tensor(value=array, place=paddle.CPUPlace(), zero_copy=True)
+
+
+def as_numpy(tensor: Tensor) -> np.ndarray:
+    """A flat, writable view of a contiguous CPU tensor, which the caller must keep alive."""
+    memory = (ctypes.c_char * nbytes_of(tensor)).from_address(tensor.data_ptr())
+    return np.frombuffer(memoryview(memory), _IN_NUMPY[tensor.dtype])
+
+
+def to_host(tensor: Tensor) -> np.ndarray:
+    _finish_gpu_stream(tensor.place)
+    return tensor.numpy()
+
+
+def on_host(tensor: Tensor) -> Tensor:
+    """A copy in the host's memory."""
+    if tensor.place.is_cpu_place():
+        return tensor.detach().clone()
+    return tensor._copy_to(paddle.CPUPlace(), True)
+
+
+def to_device(array: np.ndarray, beside: Tensor | None = None) -> Tensor:
+    """A copy where `beside` is, or else on the current device."""
+    place = paddle.framework._current_expected_place() if beside is None else beside.place
+    _finish_gpu_stream(place)
+    return paddle.to_tensor(array, place=place)
+
+
+def _finish_gpu_stream(place: Any) -> None:
+    # On a GPU, Paddle's copies to and from NumPy are ordered with its default stream only.
+    if isinstance(place, paddle.CUDAPlace) or (
+        hasattr(place, "is_gpu_place") and place.is_gpu_place()
+    ):
+        paddle.device.current_stream().synchronize()
+
+
+def constant(key: Hashable, make: Callable[[], Any], beside: Tensor) -> Tensor:
+    """The fp32 values that `make` returns, copied to each device once."""
+    slot = key, str(beside.place)
+    if slot not in _CONSTANTS:
+        _CONSTANTS[slot] = to_device(np.asarray(make(), np.float32), beside)
+    return _CONSTANTS[slot]
+
+
+def all_finite(tensor: Tensor) -> bool | Tensor:
+    """A bool on the CPU, and a tensor on a device, which would have to be waited for."""
+    if not runs_on_numba(tensor) or tensor.dtype not in ELEMENTS:
+        # One pass, and no temporary. Only values near the largest float could overflow the sum.
+        return tensor.sum(dtype="float32") * 0.0 < 1
+    if tensor.dtype == paddle.float32:
+        peak = np.empty(1, np.float32)
+        arrays.block_peaks(as_numpy(tensor), count_of(tensor), peak)
+        return math.isfinite(peak[0])
+    infinity = 0x7C00 if tensor.dtype == paddle.float16 else 0x7F80
+    return arrays.all_finite_16(as_numpy(tensor).view(np.uint16), infinity)
+
+
+def zeros(count: int, dtype: Any, beside: Tensor) -> Tensor:
+    if count and beside.place.is_cpu_place() and dtype in _IN_NUMPY:
+        return from_numpy(np.full(count, 0, _IN_NUMPY[dtype]))
+    return paddle._C_ops.full([count], 0, dtype, beside.place)
+
+
+def narrowed(values: Tensor, dtype: Any, ceiling: float) -> Tensor:
+    """fp32 values as `dtype`. In fp16, magnitudes below `ceiling` stay finite."""
+    if dtype == paddle.float16 and ceiling:
+        clamped = values.clip(-formats.FP16_LARGEST, formats.FP16_LARGEST)
+        values = paddle.where(values.abs() < min(ceiling, formats.BF16_LARGEST), clamped, values)
+    return values.astype(dtype)
+
+
+def copy_into(target: Tensor, source: Tensor) -> None:
+    """Copy bytes into a slice, in stream order."""
+    target.copy_(source, False)
+
+
+def padded(values: Tensor, count: int) -> Tensor:
+    """A flat tensor, with zeros added to make `count` values."""
+    missing = count - values.shape[0]
+    return paddle.concat([values, zeros(missing, values.dtype, values)]) if missing else values
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """The tensor if it is contiguous, else a contiguous copy."""
+    if tensor.is_contiguous():
+        return tensor
+    # contiguous() works in place, and would cut the caller's view loose from its base.
+    return tensor.transpose(list(range(tensor.ndim))).contiguous()
+
+
+@contextmanager
+def dense_in_place(tensor: Tensor) -> Iterator[Tensor]:
+    """A contiguous form of the tensor, whose changes reach the tensor."""
+    work = dense(tensor)
+    yield work
+    if work is not tensor:
+        paddle.assign(work, tensor)
+
+
+def reinterpret(tensor: Tensor, dtype: Any) -> Tensor:
+    """A copy of the same bytes as another dtype."""
+    # view() miscomputes the offset of a slice, so it gets a tensor that has none.
+    if tensor.dtype != paddle.uint8 or dtype == paddle.int8:
+        return _view(copy_of(tensor), dtype)
+    # A view as a wider dtype crashes Paddle 2.6, so the bytes go into a view of the result.
+    size = np.dtype(_IN_NUMPY[dtype]).itemsize
+    result = empty(count_of(tensor) // size, dtype, tensor)
+    copy_into(_view(result, paddle.uint8), dense(tensor).reshape([-1]))
+    return result.reshape([*tensor.shape[:-1], tensor.shape[-1] // size])
+
+
+def _view(tensor: Tensor, dtype: Any) -> Tensor:
+    with _views(True):
+        return tensor.view(dtype)
+
+
+def copy_of(tensor: Tensor) -> Tensor:
+    """A contiguous copy that starts its own memory. XPU has no clone() for bytes."""
+    copy = empty(count_of(tensor), tensor.dtype, tensor)
+    copy_into(copy, dense(tensor).reshape([-1]))
+    return copy.reshape(tensor.shape)
+
+
+def has_views() -> bool:
+    return bool(paddle.get_flags(_VIEWS)[_VIEWS])
+
+
+@contextmanager
+def _views(are_on: bool) -> Iterator[None]:
+    with ExitStack() as stack:
+        if has_views() != are_on:
+            paddle.set_flags({_VIEWS: are_on})
+            stack.callback(paddle.set_flags, {_VIEWS: not are_on})
+        yield
+
+
+@contextmanager
+def plain_ops() -> Iterator[None]:
+    """Turn off autograd, and auto-cast, which would run a codec's arithmetic in 16 bits.
+
+    Turn on views where they work, since launch scripts for XPUs and NPUs may turn them off.
+    """
+    casting = paddle.base.framework._dygraph_tracer()._amp_level != paddle.base.core.AmpLevel.O0
+    with ExitStack() as stack:
+        stack.enter_context(paddle.no_grad())
+        if casting:
+            stack.enter_context(paddle.amp.auto_cast(enable=False))
+        stack.enter_context(_views(can_compute_on_views()))
+        yield

@@ -1,0 +1,1 @@
+"""`pack`, `unpack`, and the schema of every saved state. It calls no other rank."""

@@ -1,0 +1,1 @@
+"""Averages whole gradients once in a step, overlapped with the backward pass."""

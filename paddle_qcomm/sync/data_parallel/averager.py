@@ -1,0 +1,230 @@
+"""One average of a model's gradients over a group, in each step."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+from paddle import Tensor
+from paddle.distributed import ReduceOp
+
+from ...collectives.background import Background, why_no_background
+from ...collectives.flags import largest, same_on_all_ranks
+from ...collectives.transport import Transport
+from ...compression.channel import Compressor
+from ...compression.parameters import Parameter
+from ...config import Config
+from ...hooks.backward_end import after_each_backward
+from ...hooks.distributed import swapped
+from ...paddle_compat import tensors
+from ..topology import is_pipelined
+from .call_order import CallOrder
+from .overlap import Overlap, bucket_values
+from .sparse import average_sparse, make_dense
+
+_UNUSED, _SPARSE, _DENSE, _NEW_MAXIMUM = range(4)
+_BUCKETS_PER_SAMPLE = 4
+
+
+class Averager:
+    """`exact` has the ids of parameters that must travel without loss. `undo` gets the hooks."""
+
+    def __init__(
+        self,
+        config: Config,
+        parameters: Sequence[Parameter],
+        exact: set[int],
+        transport: Transport | None,
+        undo: ExitStack,
+    ) -> None:
+        self._config, self._parameters, self._undo = config, parameters, undo
+        self.compressor, self.transport = Compressor(config, parameters, exact), transport
+        self._maxima = self.compressor.maxima
+        self.is_accumulating = False
+        self._ran_backward: bool | None = None
+        """Since the last sync. None until a backward pass has been seen at all."""
+        self._is_in_backward = self._is_syncing = False
+        self._overlap: Overlap | None = None
+        self._background: Background | None = None
+        self._why_no_overlap = ""
+        for maximum in self._maxima.values():
+            undo.callback(maximum.register().remove)
+        if transport:
+            self._watch_gradients(exact, transport)
+
+    @property
+    def may_overlap(self) -> bool:
+        return self._overlap is not None
+
+    def average(self) -> None:
+        self._is_in_backward = False
+        with tensors.plain_ops(), swapped(self, "_is_syncing", True):
+            if self.transport is None:
+                for maximum in self._maxima.values():
+                    if maximum.value is not None:
+                        maximum.store_in(maximum.parameter.dense_gradient(), False)
+                return
+            uses, is_new, report = self._agree_on_use(self.transport)
+            used = [one for one in self._parameters if uses[one.name] >= _DENSE]
+            sparse = [one.tensor for one in self._parameters if uses[one.name] == _SPARSE]
+            for parameter in used:
+                if self._use_of(parameter) == _SPARSE:
+                    make_dense(parameter.tensor)
+            # Tells a repeated `wait()` from gradients that were changed without a backward pass.
+            if not is_new and same_on_all_ranks(
+                map(Parameter.dense_gradient, used), self.transport
+            ):
+                return
+            for parameter in used:
+                if parameter.name in self._maxima:
+                    is_fresh = uses[parameter.name] == _NEW_MAXIMUM
+                    self._maxima[parameter.name].store_in(parameter.dense_gradient(), is_fresh)
+            self._combine(used, sparse, report)
+        if self._ran_backward:
+            self._ran_backward = False
+
+    def __str__(self) -> str:
+        if self.transport is None:
+            return f"codec {self._config.codec}, one rank: nothing to sync"
+        line, why_not = self.compressor.describe(self._wire), self._why_no_overlap
+        return line + (
+            f", no overlap ({why_not})" if why_not else ", overlap" * bool(self._overlap)
+        )
+
+    @property
+    def _wire(self) -> Transport:
+        """What gradients travel on."""
+        assert self.transport is not None
+        return self._background.transport if self._background else self.transport
+
+    def _watch_gradients(self, exact: set[int], transport: Transport) -> None:
+        trainable = [one for one in self._parameters if not one.tensor.stop_gradient]
+        # Paddle changes copies of a weight after their hooks, and a maximum is stored at the end.
+        early = {
+            one.name: one
+            for one in trainable
+            if one.tensor.ndim and id(one.tensor) not in exact and one.name not in self._maxima
+        }
+        self._set_up_overlap(list(early.values()), transport)
+        self.compressor.voters = transport
+        self.compressor.prepare(self._wire)
+        for parameter in trainable:
+            hook = partial(self._on_gradient, early.get(parameter.name))
+            self._undo.callback(parameter.tensor.register_hook(hook).remove)
+
+    def _set_up_overlap(self, early: Sequence[Parameter], transport: Transport) -> None:
+        size = bucket_values(early, self._config)
+        if not (self._config.overlap and size):
+            return
+        if is_pipelined():
+            self._why_no_overlap = "a pipeline's schedule may change gradients after their hooks"
+        else:
+            codecs = self.compressor.codecs
+            self._why_no_overlap = why_no_background(transport, codecs, early[0].tensor)
+        if self._why_no_overlap:
+            return
+        self._background = Background(transport)
+        # Gloo's two groups run on two threads, so their calls may come in any order.
+        order = None if transport.blocks else CallOrder(self._background)
+        self._overlap = Overlap(early, size, self._send, order)
+        self._undo.callback(self._overlap.end_loans)
+        self._undo.callback(self._background.close)
+        if order:
+            self._undo.enter_context(after_each_backward(self._on_backward_end))
+
+    def _on_gradient(self, early: Parameter | None, gradient: Tensor) -> None:
+        if self._is_syncing:  # Sparse gradients take backward passes of our own.
+            return
+        self._ran_backward, self._is_in_backward = True, not self.is_accumulating
+        if self._overlap and early:
+            may_send = not self.compressor.is_trying
+            self._overlap.before_contribution(early, not self.is_accumulating, may_send)
+
+    def _on_backward_end(self) -> None:
+        was_ours, self._is_in_backward = self._is_in_backward, False
+        if was_ours:
+            with swapped(self, "_is_syncing", True):
+                self._draw_level(is_waiting=False)
+
+    def _draw_level(self, is_waiting: bool) -> None:
+        assert self._overlap is not None
+        self._overlap.note_arrival(not self.compressor.is_trying)
+        if not self.compressor.is_trying:
+            self._overlap.draw_level(is_waiting)
+
+    def _send(self, number: int, bucket: Sequence[Parameter], gradients: Sequence[Tensor]) -> None:
+        assert self._background is not None
+        compressor, is_sample = self.compressor, number % _BUCKETS_PER_SAMPLE == 0
+        compressor.feedback.settle_alone()
+        compressor.begin_measuring(may_wait=False)
+        parts = list(map(compressor.part, bucket, gradients))
+        work = partial(compressor.all_reduce, parts, self._wire, ReduceOp.AVG, is_sample)
+        self._background.submit(work, compressor.ready_residuals(parts))
+
+    def _use_of(self, parameter: Parameter) -> int:
+        if self._overlap and self._overlap.is_lent(parameter):
+            return _DENSE
+        gradient = None if parameter.tensor.stop_gradient else parameter.gradient
+        if gradient is None:
+            return _UNUSED
+        if gradient.is_selected_rows():
+            return _SPARSE
+        maximum = self._maxima.get(parameter.name)
+        return _NEW_MAXIMUM if maximum and maximum.value is not None else _DENSE
+
+    def _agree_on_use(self, transport: Transport) -> tuple[dict[str, int], bool, list[int]]:
+        """The most that any rank has for each parameter, whether any gradient may be new, and the
+        overlap's report."""
+        feedback, report = self.compressor.feedback, []
+        if self._overlap:
+            feedback.settle_alone()
+            self._draw_level(is_waiting=True)
+            report = self._overlap.report()
+        mine = [self._use_of(parameter) for parameter in self._parameters]
+        may_be_new = self._ran_backward is not False or _NEW_MAXIMUM in mine
+        flags = iter(largest([may_be_new, *mine, *report], transport, feedback.unread))
+        is_new, uses = bool(next(flags)), {one.name: next(flags) for one in self._parameters}
+        report = [next(flags) for _ in report]
+        if feedback.unread is not None:
+            feedback.settle(any(flags))
+        return uses, is_new, report
+
+    def _combine(self, used: list[Parameter], sparse: list[Tensor], report: list[int]) -> None:
+        compressor, wire = self.compressor, self._wire
+        with compressor.timed(wire):
+            left = self._finish_buckets(used, report)
+            parts = [(one, compressor.part(one, one.dense_gradient())) for one in left]
+            averaged = [part for one, part in parts if one.name not in self._maxima]
+            maxima = [replace(part, codec=None) for one, part in parts if one.name in self._maxima]
+            compressor.all_reduce(averaged, wire, ReduceOp.AVG)
+            compressor.all_reduce(maxima, wire, ReduceOp.MAX)
+            sent = sum(average_sparse(weight, wire) for weight in sparse)
+        compressor.stats.bytes_sent += sent
+        compressor.stats.stock_bytes += sent
+        if compressor.has_feedback:
+            compressor.feedback.check([one.dense_gradient() for one in used])
+        compressor.end_step()
+
+    def _finish_buckets(self, used: list[Parameter], report: list[int]) -> list[Parameter]:
+        """Returns the parameters that are still to be averaged."""
+        if self._overlap is None or self._background is None:
+            return used
+        try:
+            done = self._overlap.catch_up(report)
+            self._background.join()
+            self._overlap.store_copies()
+        finally:
+            self._background.join()
+            self._overlap.end_loans()
+        if cleared := self._overlap.cleared:  # What they left behind may not even be finite.
+            self.compressor.feedback.keep(lambda key, _: key not in cleared)
+        self._overlap.learn({one.name for one in used})
+        # By bucket in the first step too, so that a resumed run gives the same bits.
+        for number, bucket in enumerate(self._overlap.buckets):
+            if left := [one for one in bucket if one.name not in done]:
+                self._send(number, left, [one.dense_gradient() for one in left])
+                done.update(one.name for one in left)
+        self._background.join()
+        return [one for one in used if one.name not in done]

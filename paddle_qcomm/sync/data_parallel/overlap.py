@@ -1,0 +1,259 @@
+"""Starts each bucket of gradients during the backward pass, once they are final.
+
+Nothing says that a contribution is a parameter's last: recompute and shared layers bring several.
+So ranks learn their number and order from the steps before. A step that brings more is averaged
+again, which is right since an average is linear. No rank waits for another inside a backward pass.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import paddle
+from paddle import Tensor
+
+from ...compression.parameters import Parameter
+from ...config import Config
+from ...hooks.in_flight_gradients import Loan, lend
+from ...paddle_compat import tensors
+from .call_order import CallOrder
+from .sparse import make_dense
+
+_BUCKETS = 8
+"""A small model gets at least this many."""
+_TAPER = 8
+"""How many times smaller the last bucket may be."""
+_FEWEST_VALUES = 1 << 18
+
+Send = Callable[[int, Sequence[Parameter], Sequence[Tensor]], None]
+"""Starts to average a bucket, given its number."""
+
+
+class _Seen(NamedTuple):
+    """Of one parameter in one step. Between ranks, the largest of each counts."""
+
+    contributions: int
+    turn: int
+    was_changed: int
+    is_late: int
+    is_lent: int
+    was_cleared: int
+    was_changed_on_loan: int
+
+
+def bucket_values(parameters: Sequence[Parameter], config: Config) -> int:
+    """0 if one bucket would hold them all."""
+    total = sum(tensors.count_of(one.tensor) for one in parameters)
+    size = min(int(config.bucket_mb * 2**18), max(_FEWEST_VALUES, total // _BUCKETS))
+    return size if total > size else 0
+
+
+def _tapered(parameters: Sequence[Parameter], size: int) -> list[list[Parameter]]:
+    """Buckets that halve towards the end, since the last one cannot be hidden."""
+    left = sum(tensors.count_of(one.tensor) for one in parameters)
+    fewest = max(_FEWEST_VALUES, size // _TAPER)
+    buckets: list[list[Parameter]] = []
+    room = 0
+    for parameter in parameters:
+        if room <= 0:
+            buckets.append([])
+            room = min(size, max(fewest, left // 2))
+        buckets[-1].append(parameter)
+        count = tensors.count_of(parameter.tensor)
+        room, left = room - count, left - count
+    return buckets
+
+
+class Overlap:
+    """With `order`, ranks tell each other of each bucket that they start by themselves."""
+
+    def __init__(
+        self,
+        parameters: Sequence[Parameter],
+        bucket_size: int,
+        send: Send,
+        order: CallOrder | None,
+    ) -> None:
+        self._parameters, self._bucket_size, self._send = parameters, bucket_size, send
+        self._order = order
+        self.buckets: list[list[Parameter]] = []
+        self._expected: dict[str, int] = {}
+        self._agreed: dict[str, _Seen] = {}
+        self._is_off = False
+        self._loans: dict[str, Loan] = {}
+        self._reset()
+
+    def _reset(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._turns: dict[str, int] = {}
+        self._stamps: dict[str, tuple[int, int] | None] = {}
+        self._arriving: Parameter | None = None
+        self._copies: list[tuple[Parameter, Tensor]] = []
+        self._started = self._turn = 0
+
+    def before_contribution(self, parameter: Parameter, counts: bool, may_send: bool) -> None:
+        """Paddle's removable hook runs before the sum, so it shows that the previous one is in."""
+        if counts:
+            self.note_arrival(may_send)
+            self._arriving = parameter
+        if parameter.name in self._loans:
+            self._loans[parameter.name].remove_marker()
+
+    def note_arrival(self, may_send: bool) -> None:
+        parameter, self._arriving = self._arriving, None
+        if parameter is None or self._is_off:
+            return
+        self._counts[parameter.name] += 1
+        self._turns[parameter.name] = self._turn = self._turn + 1
+        if parameter.name not in self._loans:
+            self._stamps[parameter.name] = _stamp(parameter)
+        while may_send and self._started < len(self.buckets) and self._next_is_ready():
+            if self._order:
+                self._order.announce_bucket()
+            self._start(self._lend)
+
+    def draw_level(self, is_waiting: bool) -> None:
+        """Start what another rank has started, before any call on another communicator."""
+        while (
+            self._order
+            and self._started < len(self.buckets)
+            and self._order.peer_started_bucket(is_waiting)
+        ):
+            # In `wait()`, a peer may have sent and then cleared a batch that this rank never had.
+            self._start(self._copy if is_waiting else self._lend)
+
+    def is_lent(self, parameter: Parameter) -> bool:
+        return parameter.name in self._loans and not self._loans[parameter.name].was_cleared
+
+    def report(self) -> list[int]:
+        """What `catch_up` needs the largest of, over the ranks."""
+        for loan in self._loans.values():
+            loan.remove_marker()
+        return [self._started, *(fact for one in self._parameters for fact in self._seen(one))]
+
+    def catch_up(self, report: Sequence[int]) -> set[str]:
+        """Start what another rank has started. Returns the names that will need no other sum."""
+        width, names = len(_Seen._fields), [one.name for one in self._parameters]
+        self._agreed = {
+            name: _Seen(*report[1 + at * width : 1 + (at + 1) * width])
+            for at, name in enumerate(names)
+        }
+        while self._started < report[0]:
+            self._start(self._stand_in)
+        sent = [one.name for bucket in self.buckets[: report[0]] for one in bucket]
+        for name in sent:
+            if self._agreed[name].was_changed_on_loan:
+                raise RuntimeError(
+                    f"the gradient of {name} was changed while qcomm averaged it. Change it "
+                    "after wait(), or set `overlap: false`."
+                )
+            if self._agreed[name].was_cleared and self._agreed[name].is_lent:
+                raise RuntimeError(
+                    f"only some ranks cleared the gradient of {name} while qcomm averaged it. "
+                    "Call wait() before clearing, or set `overlap: false`."
+                )
+        spoiled = {name for name, one in self._agreed.items() if one.is_late or one.was_cleared}
+        return set(sent) - spoiled
+
+    @property
+    def cleared(self) -> set[str]:
+        return {name for name, seen in self._agreed.items() if seen.was_cleared}
+
+    def learn(self, dense: set[str]) -> None:
+        """Plan the buckets, from this step on. `dense` names the gradients that some rank has."""
+        changed = [name for name, seen in self._agreed.items() if seen.was_changed]
+        if changed and not self._is_off:
+            self._is_off = True
+            warnings.warn(
+                f"qcomm syncs after the backward pass from now on, since {changed[0]}'s gradient "
+                "changed after that pass had made it. `overlap: false` ends this warning.",
+                stacklevel=4,
+            )
+        expected = {
+            name: most
+            for name, seen in self._agreed.items()
+            if (most := max(seen.contributions, self._expected.get(name, 0)))
+            and name in dense
+            and not self._is_off
+        }
+        if expected != self._expected:
+            members = [one for one in self._parameters if one.name in expected]
+            members.sort(key=lambda one: self._agreed[one.name].turn or math.inf)
+            self._expected, self.buckets = expected, _tapered(members, self._bucket_size)
+
+    def end_loans(self) -> None:
+        loans, self._loans = self._loans, {}
+        for loan in loans.values():
+            loan.end()
+        self._reset()
+
+    def store_copies(self) -> None:
+        """After their sums have arrived."""
+        for parameter, average in self._copies:
+            if not self._agreed[parameter.name].was_cleared:
+                paddle.assign(average, parameter.dense_gradient())
+
+    def _next_is_ready(self) -> bool:
+        return all(
+            self._counts[one.name] >= self._expected[one.name] and self._stamps[one.name]
+            for one in reversed(self.buckets[self._started])
+        )
+
+    def _start(self, values_of: Callable[[Parameter], Tensor]) -> None:
+        bucket = self.buckets[self._started]
+        with tensors.plain_ops():
+            gradients = list(map(values_of, bucket))
+        self._send(self._started, bucket, gradients)
+        self._started += 1
+
+    def _lend(self, parameter: Parameter) -> Tensor:
+        _densify(parameter)
+        loan = self._loans[parameter.name] = lend(parameter)
+        return loan.gradient
+
+    def _copy(self, parameter: Parameter) -> Tensor:
+        _densify(parameter)
+        own = parameter.gradient
+        copy = _zeros_for(parameter) if own is None else tensors.copy_of(own)
+        self._copies.append((parameter, copy))
+        return copy
+
+    def _stand_in(self, parameter: Parameter) -> Tensor:
+        """If others have cleared what they sent, this rank's gradient is for a later sum."""
+        was_cleared = self._agreed[parameter.name].was_cleared
+        return _zeros_for(parameter) if was_cleared else parameter.dense_gradient()
+
+    def _seen(self, parameter: Parameter) -> _Seen:
+        name = parameter.name
+        loan, stamp = self._loans.get(name), self._stamps.get(name)
+        return _Seen(
+            self._counts[name],
+            self._turns.get(name, 0),
+            was_changed=not loan and stamp is not None and stamp != _stamp(parameter),
+            is_late=loan is not None and loan.late is not None,
+            is_lent=self.is_lent(parameter),
+            was_cleared=loan is not None and loan.was_cleared,
+            was_changed_on_loan=loan is not None and loan.was_changed,
+        )
+
+
+def _zeros_for(parameter: Parameter) -> Tensor:
+    is_master = hasattr(parameter.tensor, "main_grad")
+    return paddle.zeros_like(parameter.tensor, "float32" if is_master else None)
+
+
+def _densify(parameter: Parameter) -> None:
+    if parameter.gradient is not None and parameter.gradient.is_selected_rows():
+        make_dense(parameter.tensor)
+
+
+def _stamp(parameter: Parameter) -> tuple[int, int] | None:
+    """Changes when an op writes to the gradient. None if there is no dense one."""
+    gradient = parameter.gradient
+    if gradient is None or gradient.is_selected_rows():
+        return None
+    return gradient.data_ptr(), gradient.inplace_version

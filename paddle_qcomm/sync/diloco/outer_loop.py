@@ -1,0 +1,292 @@
+"""DiLoCo's outer loop: ranks train alone, and now and then average how far they have moved."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.distributed import ReduceOp
+
+from ...collectives.background import Background, why_no_background
+from ...collectives.flags import same_on_all_ranks
+from ...collectives.quantized import ring_bytes
+from ...collectives.transport import Transport
+from ...compression.channel import Compressor
+from ...compression.meter import ErrorMeter
+from ...compression.parameters import Parameter, in_buckets
+from ...config import Config
+from ...paddle_compat import tensors
+from .islands import Islands
+from .replica import Replica
+
+STATE_VERSION = 1
+
+
+class _Flight(NamedTuple):
+    """A fragment whose average is applied some steps after it left."""
+
+    due: int
+    averages: dict[str, Tensor]
+    departures: dict[str, Tensor]
+    """This rank's weights when it left."""
+
+
+class OuterLoop:
+    def __init__(
+        self,
+        config: Config,
+        parameters: Sequence[Parameter],
+        replica: Replica,
+        world: Transport,
+        islands: Islands,
+    ) -> None:
+        assert config.diloco is not None
+        self._settings, self._replica, self._islands = config.diloco, replica, islands
+        self._by_name = {one.name: one for one in parameters}
+        self._fragments = _fragments(parameters, self._settings.fragments)
+        self.compressor = Compressor(config, parameters, set(), "diloco")
+        self._why_waiting = ""
+        if self._settings.steps_in_flight and parameters:
+            codecs, beside = self.compressor.codecs, parameters[0].tensor
+            self._why_waiting = why_no_background(world, codecs, beside)
+        is_streaming = self._settings.steps_in_flight and not self._why_waiting
+        self._background = Background(world) if is_streaming else None
+        self._wire = islands.crossing(self._background.transport if self._background else world)
+        self.compressor.prepare(self._wire)
+        gradients = sum(
+            tensors.count_of(one.tensor) * 4
+            if hasattr(one.tensor, "main_grad")
+            else tensors.nbytes_of(one.tensor)
+            for one in parameters
+        )
+        self._stock_bytes = ring_bytes(gradients, world.size)
+        self._world, self._meter = world, ErrorMeter(False)
+        self.start_anew()
+
+    def start_anew(self) -> None:
+        self.steps, self._is_agreed = 0, False
+        self._flight: _Flight | None = None
+        self._moved: set[str] = set()
+        """The weights that may differ between ranks."""
+        self._momenta: dict[str, Tensor] = {}
+        with self._working():
+            if self._background:
+                self._background.join()
+            self._anchors = {
+                name: self._stored(self._replica.weights(one))
+                for name, one in self._by_name.items()
+            }
+
+    def before_update(self) -> None:
+        """Only now is it sure that the user has loaded all weights and state."""
+        if self._is_agreed:
+            return
+        if not self.steps:
+            self.start_anew()
+        position = paddle.full([1], self.steps, "int32")
+        if not same_on_all_ranks([position, *self._anchors.values()], self._world):
+            warnings.warn("DiLoCo starts anew, from the first rank's weights", stacklevel=3)
+            with tensors.plain_ops():
+                for parameter in self._by_name.values():
+                    self._world.broadcast(weights := self._replica.weights(parameter))
+                    self._replica.set_weights(parameter, weights)
+            self.start_anew()
+        self._is_agreed = True
+
+    def __str__(self) -> str:
+        settings, islands = self._settings, len(self._islands.members)
+        text = f"{islands} islands that sync every {settings.local_steps} steps"
+        if settings.fragments > 1:
+            text += f" in {len(self._fragments)} fragments"
+        text += f" (and wait for each, as {self._why_waiting})" * bool(self._why_waiting)
+        return f"{self.compressor.describe(self._wire)}, {text}"
+
+    @property
+    def is_shared(self) -> bool:
+        return not self._moved
+
+    def step(self) -> None:
+        """After each local step, also one that the loss scaler skipped."""
+        settings, stats = self._settings, self.compressor.stats
+        self.steps += 1
+        self._moved.update(self._by_name)
+        stats.steps, stats.timed_steps = stats.steps + 1, stats.timed_steps + 1
+        stats.stock_bytes += self._stock_bytes
+        with self._working():
+            if self._flight and self._flight.due <= self.steps:
+                self._land()
+            for number, fragment in enumerate(self._fragments, 1):
+                turn = number * settings.local_steps // len(self._fragments)
+                if (self.steps - turn) % settings.local_steps:
+                    continue
+                self._land()
+                if settings.steps_in_flight:
+                    self._flight = self._take_off(fragment, self.steps + settings.steps_in_flight)
+                else:
+                    self._sync_now(fragment, is_plain=False)
+
+    def finish(self) -> None:
+        """A plain average: a momentum step is sized for a whole round, and none would follow."""
+        with self._working():
+            self._land()
+            self._sync_now(
+                [one for name, one in self._by_name.items() if name in self._moved], True
+            )
+
+    def close(self) -> None:
+        if self._background:
+            self._background.close()
+
+    def state_dict(self) -> dict[str, Any]:
+        def copies(values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+            return {name: tensors.on_host(value) for name, value in values.items()}
+
+        flight = self._flight or _Flight(0, {}, {})
+        with self._working():
+            self._await_sum(flight)
+            return {
+                "version": STATE_VERSION,
+                "steps": self.steps,
+                "moved": sorted(self._moved),
+                "anchors": copies(self._anchors),
+                "momenta": copies(self._momenta),
+                "due": flight.due,
+                "averages": copies(flight.averages),
+                "departures": copies(flight.departures),
+                "replica": self._replica.state_dict(),
+            }
+
+    def set_state_dict(self, state: Mapping[str, Any]) -> None:
+        def loaded(key: str, is_stored: bool = False) -> dict[str, Tensor]:
+            arrays = {name: np.array(value) for name, value in state[key].items()}
+            if is_stored and self._settings.offload:
+                return {name: tensors.from_numpy(array) for name, array in arrays.items()}
+            return {
+                name: tensors.to_device(array, self._by_name[name].tensor)
+                for name, array in arrays.items()
+            }
+
+        if state.get("version") != STATE_VERSION:
+            raise ValueError(
+                f"this release reads version {STATE_VERSION} of DiLoCo's state, "
+                f"not version {state.get('version')!r}"
+            )
+        saved = {(name, *value.shape) for name, value in state["anchors"].items()}
+        if odd := saved ^ {(name, *one.tensor.shape) for name, one in self._by_name.items()}:
+            raise ValueError(f"DiLoCo's state is for other trainable weights: see {min(odd)[0]}")
+        with self._working():
+            if self._background:
+                self._background.join()
+            self._replica.set_state_dict(state["replica"])
+            self._anchors, self._momenta = loaded("anchors", True), loaded("momenta", True)
+            flight = _Flight(state["due"], loaded("averages"), loaded("departures"))
+        self.steps, self._moved, self._is_agreed = state["steps"], set(state["moved"]), False
+        self._flight = flight if flight.averages else None
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        start = time.perf_counter()
+        with tensors.plain_ops():
+            yield
+        self.compressor.stats.seconds += time.perf_counter() - start
+
+    def _sync_now(self, parameters: Sequence[Parameter], is_plain: bool) -> None:
+        for bucket in in_buckets(parameters, self.compressor.config.bucket_mb * 2**18):
+            self._apply(self._take_off(bucket, self.steps), is_plain)
+        self._moved.difference_update(one.name for one in parameters)
+
+    def _take_off(self, parameters: Sequence[Parameter], due: int) -> _Flight:
+        weights = {one.name: self._replica.weights(one) for one in parameters}
+        if not all(map(tensors.all_finite, weights.values())):
+            self._start_over()
+            weights = {one.name: self._replica.weights(one) for one in parameters}
+        moves = {
+            name: self._fetched(self._anchors[name], own) - own for name, own in weights.items()
+        }
+        parts = [self.compressor.part(one, moves[one.name]) for one in parameters]
+
+        def average() -> None:
+            compressor = self.compressor
+            compressor.stats.bytes_sent += compressor.send(
+                parts, self._wire, ReduceOp.AVG, self._meter
+            )
+
+        if self._background:
+            self._background.submit(average, self.compressor.ready_residuals(parts))
+        else:
+            average()
+        return _Flight(due, moves, weights if due > self.steps else {})
+
+    def _land(self) -> None:
+        flight, self._flight = self._flight, None
+        if flight:
+            self._apply(flight, is_plain=False)
+
+    def _await_sum(self, flight: _Flight) -> bool:
+        """Whether it is finite, which is the same on all ranks."""
+        if self._background:
+            self._background.join()
+        is_finite = all(map(tensors.all_finite, flight.averages.values()))
+        self.compressor.feedback.settle(not is_finite)
+        self.compressor.stats.error = self._meter.relative_error() or self.compressor.stats.error
+        self._meter = ErrorMeter(False)
+        return is_finite
+
+    def _apply(self, flight: _Flight, is_plain: bool) -> None:
+        if not (is_finite := self._await_sum(flight)):
+            warnings.warn(
+                f"DiLoCo drops a part of the outer step at step {self.steps}: its sum overflowed",
+                stacklevel=2,
+            )
+        for name, average in flight.averages.items():
+            parameter, anchor = self._by_name[name], self._fetched(self._anchors[name], average)
+            if is_finite:
+                anchor = anchor - (average if is_plain else self._nesterov(name, average))
+                self._anchors[name] = self._stored(anchor)
+            if name in flight.departures:  # What this rank has learned since then is kept.
+                anchor = anchor + (self._replica.weights(parameter) - flight.departures[name])
+            self._replica.set_weights(parameter, anchor)
+
+    def _nesterov(self, name: str, average: Tensor) -> Tensor:
+        rate, decay = self._settings.outer_lr, self._settings.outer_momentum
+        if not decay:
+            return average * rate
+        kept = self._momenta.get(name)
+        momentum = average if kept is None else self._fetched(kept, average) * decay + average
+        self._momenta[name] = self._stored(momentum)
+        return (momentum * decay + average) * rate
+
+    def _start_over(self) -> None:
+        warnings.warn(
+            f"rank {paddle.distributed.get_rank()} has non-finite weights at step {self.steps}. "
+            "DiLoCo sets it back to the shared weights, and leaves out what it has learned since.",
+            stacklevel=2,
+        )
+        for name, parameter in self._by_name.items():
+            self._replica.set_weights(
+                parameter, self._fetched(self._anchors[name], parameter.tensor)
+            )
+        self._replica.clear_non_finite_moments()
+
+    def _stored(self, values: Tensor) -> Tensor:
+        return tensors.on_host(values) if self._settings.offload else values
+
+    def _fetched(self, stored: Tensor, beside: Tensor) -> Tensor:
+        return stored._copy_to(beside.place, True) if self._settings.offload else stored
+
+
+def _fragments(parameters: Sequence[Parameter], count: int) -> list[list[Parameter]]:
+    """Runs of about equal size. A weight is never cut, so there may be fewer."""
+    sizes = [tensors.count_of(one.tensor) for one in parameters]
+    total = sum(sizes)
+    runs: list[list[Parameter]] = [[] for _ in range(count)]
+    for parameter, size, end in zip(parameters, sizes, accumulate(sizes)):
+        runs[(2 * end - size) * count // (2 * total)].append(parameter)
+    return [run for run in runs if run]

@@ -1,0 +1,88 @@
+"""One rank's own weights, optimizer state and loss scale, which differ under DiLoCo."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from ...compression.parameters import Parameter
+from ...paddle_compat import tensors
+
+_MASTERS = "master_weights"
+
+
+class Replica:
+    def __init__(self, parameters: Sequence[Parameter], optimizer: Any, scaler: Any) -> None:
+        self._parameters, self._optimizer, self._scaler = parameters, optimizer, scaler
+
+    def weights(self, parameter: Parameter) -> Tensor:
+        """An fp32 copy, of the master weights where the optimizer has some."""
+        master = self._master(parameter)
+        if master is not None:  # An optimizer may keep them on the host.
+            return tensors.copy_of(master._copy_to(parameter.tensor.place, True))
+        return tensors.copy_of(parameter.tensor.astype("float32"))
+
+    def set_weights(self, parameter: Parameter, values: Tensor) -> None:
+        if (master := self._master(parameter)) is not None:
+            master.copy_(values._copy_to(master.place, True), True)
+        paddle.assign(values.astype(parameter.tensor.dtype), parameter.tensor.detach())
+
+    def clear_non_finite_moments(self) -> None:
+        """Or the next local step would spoil the weights again."""
+        for value in self._optimizer.state_dict().values():
+            if isinstance(value, Tensor) and not tensors.all_finite(value):
+                value.zero_()
+
+    def state_dict(self) -> dict[str, Any]:
+        names = {one.tensor.name: f"{one.name}|" for one in self._parameters}
+        state = self._optimizer.state_dict()
+        if not self._optimizer._accumulators:  # Loaded but not yet used, which Paddle 2.6 omits.
+            state = {**self._optimizer._accumulators_holder, **state}
+        moments = {
+            _renamed(key, names): tensors.on_host(value) if isinstance(value, Tensor) else value
+            for key, value in state.items()
+            if key != _MASTERS
+        }
+        return {
+            "weights": {one.name: tensors.on_host(self.weights(one)) for one in self._parameters},
+            "masters": [one.name for one in self._parameters if self._master(one) is not None],
+            "optimizer": moments,
+            "scaler": self._scaler.state_dict() if self._scaler else {},
+        }
+
+    def set_state_dict(self, state: Mapping[str, Any]) -> None:
+        names, moments = {one.name: one.tensor.name for one in self._parameters}, {}
+        for key, value in state["optimizer"].items():
+            name, bar, suffix = key.rpartition("|")
+            moments[names[name] + suffix if bar else key] = _as_tensor(value)
+        self._optimizer.set_state_dict(moments)
+        for parameter in self._parameters:
+            if parameter.name in state["masters"] and parameter.tensor.dtype != paddle.float32:
+                self._optimizer._create_master_weight(parameter.tensor)
+            values = np.asarray(state["weights"][parameter.name])
+            self.set_weights(parameter, tensors.to_device(values, parameter.tensor))
+        if self._scaler and state["scaler"]:
+            scale = np.asarray(state["scaler"]["scale"])
+            self._scaler.load_state_dict({**state["scaler"], "scale": scale})
+
+    def _master(self, parameter: Parameter) -> Tensor | None:
+        return getattr(self._optimizer, "_master_weights", {}).get(parameter.tensor.name)
+
+
+def _renamed(key: str, names: Mapping[str, str]) -> str:
+    """Paddle's keys start with a generated name, which another run may give to another weight."""
+    prefix = key
+    while prefix := prefix.rpartition("_")[0]:
+        if prefix in names:
+            return names[prefix] + key[len(prefix) :]
+    return key
+
+
+def _as_tensor(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    return tensors.to_device(value.view(np.uint16) if value.dtype.name == "bfloat16" else value)
