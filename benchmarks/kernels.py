@@ -15,7 +15,7 @@ from rich.table import Table
 
 import paddle_qcomm as qcomm
 from paddle_qcomm.codecs.base import FusedCodec
-from paddle_qcomm.codecs.pieces import Piece
+from paddle_qcomm.codecs.pieces import TileRange
 from paddle_qcomm.config.names import BUILT_IN
 from paddle_qcomm.kernels.cpu import run_on_cpu
 from paddle_qcomm.kernels.tasks import Call
@@ -48,7 +48,7 @@ def main() -> None:
         if isinstance(codec, FusedCodec):
             # Like the copy and the sync, these write to memory that exists.
             for kernel, place in ("encode", tensor), ("decode", target):
-                task = Piece.whole(values.size).task(place, payload.data_ptr())
+                task = TileRange.whole(values.size).task(place, payload.data_ptr())
                 passes.append(partial(run_on_cpu, Call(kernel, codec.tile_format), [task]))
         baseline = seconds(partial(np.copyto, copy, values), options.repeats)
         times = [seconds(work, options.repeats) for work in passes]

@@ -45,8 +45,8 @@ def test_each_value_travels_once_and_has_one_owner(matrices, max_tiles, shards, 
     assert cells(owned) == everything
     for chunk in plans[0]:
         starts = [piece.offset for piece in chunk.pieces] + [chunk.nbytes]
-        for piece, following in zip(chunk.pieces, starts[1:]):
-            assert piece.offset + codec.for_piece(piece).nbytes(piece.count) <= following
+        for piece, track_loss_scale in zip(chunk.pieces, starts[1:]):
+            assert piece.offset + codec.for_piece(piece).nbytes(piece.count) <= track_loss_scale
         assert chunk.nbytes % shards == 0
 
 

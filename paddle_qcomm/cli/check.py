@@ -96,10 +96,10 @@ def _versions() -> str:
 def _describe_setup(
     report: CheckReport, config: Config, codecs: Sequence[FlatCodec], transport: Transport | None
 ) -> None:
-    beside = paddle.zeros([1])
+    device_of = paddle.zeros([1])
     unused = set() if any(codec.name == "adaptive" for codec in codecs) else {"bits"}
     report.fact("config", config.model_dump_json(exclude_none=True, exclude=unused))
-    is_gpu = beside.place.is_gpu_place()
+    is_gpu = device_of.place.is_gpu_place()
     model = paddle.device.cuda.get_device_name() if is_gpu else f"{platform.machine()} host"
     report.fact("device", f"{paddle.get_device()} ({model})")
     if settings := [f"{name}={os.environ[name]}" for name in _SETTINGS if name in os.environ]:
@@ -108,11 +108,11 @@ def _describe_setup(
         report.fact("warning", f"ranks differ. {by_rank(told, transport.group.ranks)}")
     report.fact("CCL", _describe_ccl(transport))
     for codec in codecs:
-        report.fact("kernels", f"{codec.name}: {codec.backend_for(beside)}")
-    if problem := backends.cuda_problem(beside):
+        report.fact("kernels", f"{codec.name}: {codec.backend_for(device_of)}")
+    if problem := backends.cuda_problem(device_of):
         report.fact("warning", f"the CUDA kernels are not in use: {problem}")
     if transport:
-        agree_on_kernels(beside, transport)
+        agree_on_kernels(device_of, transport)
 
 
 def _try_steps(report: CheckReport, codec: FlatCodec, config: Config, transport: Transport) -> None:
@@ -131,8 +131,8 @@ def _describe_ccl(transport: Transport | None) -> str:
         ccl = _CCL_FOR_DEVICE.get(paddle.get_device().split(":")[0], "xccl")
         return f"{ccl}, not tried: run this under fleetrun to test the collectives"
     return (
-        f"{transport.backend}, {transport.size} ranks; all-to-all: {transport.all_to_all_way()}; "
-        f"reduce-scatter: {transport.reduce_scatter_way()}"
+        f"{transport.backend}, {transport.size} ranks; all-to-all: {transport.all_to_all_method()}; "
+        f"reduce-scatter: {transport.reduce_scatter_method()}"
     )
 
 

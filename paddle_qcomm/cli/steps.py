@@ -104,7 +104,7 @@ def sharded_step(codec: FlatCodec, config: Config, transport: Transport) -> Tria
     # From zero, at a rate of 1, each weight has moved by its averaged gradient.
     expected = [-average for average in _averages(transport.size, 0)]
     trial = _judged("a sharded step (stage 1)", codec, weights, expected, transport)
-    if all_ranks(not sync.compressor.stats.bytes_sent):
+    if all_ranks(not sync.channel.stats.bytes_sent):
         return trial._replace(problem="Paddle sent the gradients itself, past qcomm")
     return trial
 

@@ -18,6 +18,7 @@ from ..collectives.flags import all_ranks, any_rank, gather_json
 from ..collectives.one_way import reduce
 from ..collectives.transport import Transport
 from ..config import Config
+from ..paddle_compat import tensors
 
 _COUNT = 100_003
 
@@ -100,7 +101,7 @@ def _values(rank: int) -> np.ndarray:
 
 def loss_on_cpu(codec: FlatCodec) -> float:
     values = _values(0)
-    with paddle.base.framework._dygraph_place_guard(paddle.CPUPlace()):
+    with tensors.cpu_as_default():
         return _error(codec.decode(codec.encode(paddle.to_tensor(values)), values.shape), values)
 
 

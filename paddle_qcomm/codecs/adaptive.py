@@ -16,7 +16,7 @@ from .base import FlatCodec, FusedCodec, TileCodec
 from .bit_map import MOST_BITS, bit_map, budget_for, layout_of
 from .blocks import as_blocks, as_bytes, is_zero, peak_of
 from .marks import needs_mark, with_mark, zeros_in
-from .pieces import Piece
+from .pieces import TileRange
 from .rotated import in_steps, restore, rotate, zero_if_smallest
 
 _FULL_TILE = 2 + MOST_BITS * PLANE_BYTES
@@ -34,7 +34,7 @@ class Adaptive(FlatCodec):
     def nbytes(self, count: int) -> int:
         return budget_for(tiles_for(count), self.budget)
 
-    def for_piece(self, piece: Piece) -> FlatCodec:
+    def for_piece(self, piece: TileRange) -> FlatCodec:
         return self if piece.layout is None else Mapped(piece.layout, piece.padded_row_width)
 
     def encode_portable(self, values: Tensor) -> Tensor:
@@ -60,17 +60,17 @@ class Adaptive(FlatCodec):
         for start, part in [(0, bits), (len(bits), tiles), (end, spare)]:
             if len(part):
                 part = part if part is tiles else tensors.to_device(part, tiles)
-                tensors.copy_into(payload._slice(start, start + len(part)), part)
+                tensors.copy_into(tensors.narrow(payload, start, start + len(part)), part)
         return payload
 
     def _open(self, payload: Tensor, count: int) -> tuple[Mapped, Tensor]:
         start = tiles_for(count)
-        bits = tensors.to_host(payload._slice(0, start))
+        bits = tensors.to_host(tensors.narrow(payload, 0, start))
         if bits.max() > MOST_BITS or start + (layout := layout_of(bits))[-1] > payload.shape[0]:
             raise ValueError("this is no adaptive payload: its bit map does not fit its size")
         if not layout[-1]:  # Paddle 2.6 has no empty slices.
             return Mapped(layout), tensors.empty(0, paddle.uint8, payload)
-        return Mapped(layout), payload._slice(start, start + int(layout[-1]))
+        return Mapped(layout), tensors.narrow(payload, start, start + int(layout[-1]))
 
 
 class Mapped(FusedCodec):
@@ -136,9 +136,9 @@ class Mapped(FusedCodec):
             paddle.where(takes_coarse, coarse, fine), peak_of(rotated) / (top + 1)
         )
 
-    def _column(self, of_bits: Any, beside: Tensor) -> Tensor:
+    def _column(self, of_bits: Any, device_of: Tensor) -> Tensor:
         column = of_bits(np.diff(self.layout) // PLANE_BYTES).astype(np.float32)[:, None]
-        return tensors.to_device(column, beside)
+        return tensors.to_device(column, device_of)
 
     def _kept_bytes(self) -> np.ndarray:
         return np.arange(_FULL_TILE) < np.diff(self.layout)[:, None]
@@ -162,8 +162,8 @@ class _Levels(TileCodec):
 LEVELS = _Levels("level")
 
 
-def _bit_weights(beside: Tensor) -> Tensor:
-    return tensors.constant("bit weights", lambda: 2.0 ** np.arange(8), beside)
+def _bit_weights(device_of: Tensor) -> Tensor:
+    return tensors.constant("bit weights", lambda: 2.0 ** np.arange(8), device_of)
 
 
 def _rounded_up_to_bf16(step: Tensor, unit: Tensor) -> Tensor:

@@ -27,8 +27,8 @@ def kernels_for(tensor: Tensor) -> Kernels | None:
     return None if device is None else _load_cuda(device)[0]
 
 
-def run(call: Call, tasks: Sequence[Task], beside: Tensor) -> None:
-    kernels = kernels_for(beside)
+def run(call: Call, tasks: Sequence[Task], device_of: Tensor) -> None:
+    kernels = kernels_for(device_of)
     assert kernels is not None
     kernels(call, tasks)
 
@@ -57,14 +57,14 @@ def cuda_tensor(array: np.ndarray, device: int) -> Tensor:
     return paddle.to_tensor(array, place=f"gpu:{device}")
 
 
-def layout_address(layout: np.ndarray | None, beside: Tensor) -> int:
-    """Where the kernels for `beside` find a layout, until another bucket's is asked for."""
-    if layout is None or beside.place.is_cpu_place():
+def layout_address(layout: np.ndarray | None, device_of: Tensor) -> int:
+    """Where the kernels for `device_of` find a layout, until another bucket's is asked for."""
+    if layout is None or device_of.place.is_cpu_place():
         return 0 if layout is None else layout.ctypes.data
     whole = layout if layout.base is None else layout.base
     if not _last_layout or _last_layout[0][0] is not whole:
         # Paddle reuses freed memory in stream order, so queued kernels still find the old one.
-        _last_layout[:] = [(whole, tensors.to_device(whole, beside))]
+        _last_layout[:] = [(whole, tensors.to_device(whole, device_of))]
     return _last_layout[0][1].data_ptr() + layout.ctypes.data - whole.ctypes.data
 
 

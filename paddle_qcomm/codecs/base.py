@@ -16,7 +16,7 @@ from ..kernels.tasks import Call
 from ..paddle_compat import tensors
 from . import backends
 from .blocks import as_blocks
-from .pieces import Matrix, Piece
+from .pieces import Matrix, TileRange
 
 
 class Codec(ABC):
@@ -53,7 +53,7 @@ class FlatCodec(Codec):
         """The most that the codec's error can make of a finite fp16 value."""
         return FP16_LARGEST * (1 + 2 ** (6 - self.bits))
 
-    def for_piece(self, piece: Piece) -> FlatCodec:
+    def for_piece(self, piece: TileRange) -> FlatCodec:
         return self
 
     def has_kernels(self, tensor: Tensor) -> bool:
@@ -97,7 +97,7 @@ class FlatCodec(Codec):
                 values = self.decode_with_kernels(payload, count, dtype)
             else:
                 values = self.decode_portable(tensors.dense(payload), count)
-                values = tensors.narrowed(values, dtype, self.fp16_ceiling)
+                values = tensors.cast_within(values, dtype, self.fp16_ceiling)
             return values.reshape(list(shape))
 
     @abstractmethod
@@ -126,19 +126,19 @@ class FusedCodec(FlatCodec):
     """Where the values are rows that are padded to whole tiles: a row's own width."""
 
     def encode_with_kernels(self, values: Tensor) -> Tensor:
-        piece = Piece.whole(tensors.count_of(values), self.layout)
+        piece = TileRange.whole(tensors.count_of(values), self.layout)
         payload = tensors.empty(self.nbytes(piece.count), paddle.uint8, values)
         if self.row_width:
             padded = tiles_for(self.row_width) * TILE
             rows = piece.count // padded
-            piece = Piece(0, Matrix(rows, padded), 0, rows, 0, self.row_width, 0, self.layout)
+            piece = TileRange(0, Matrix(rows, padded), 0, rows, 0, self.row_width, 0, self.layout)
         backends.run(
             Call("encode", self.tile_format), [piece.task(values, payload.data_ptr())], values
         )
         return payload
 
     def decode_with_kernels(self, payload: Tensor, count: int, dtype: Any) -> Tensor:
-        piece, values = Piece.whole(count, self.layout), tensors.empty(count, dtype, payload)
+        piece, values = TileRange.whole(count, self.layout), tensors.empty(count, dtype, payload)
         call = Call("decode", self.tile_format, ceiling=self.fp16_ceiling)
         backends.run(call, [piece.task(values, payload.data_ptr())], values)
         return values

@@ -9,8 +9,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from ..config import names as registry
-from ..config import to_config
+from ..config import names, to_config
 from ..paddle_compat import tensors
 from .adaptive import Adaptive
 from .base import Codec, FlatCodec
@@ -42,8 +41,8 @@ def get_codec(name: str, *, bits: float = 4.0) -> FlatCodec:
 
     An unknown name raises a ValueError that gives the nearest.
     """
-    name = registry.canonical_name(name)
-    return _adaptive(bits) if name == "adaptive" else {**_CODECS, **registry.USER_CODECS}[name]
+    name = names.canonical_name(name)
+    return _adaptive(bits) if name == "adaptive" else {**_CODECS, **names.USER_CODECS}[name]
 
 
 @cache
@@ -63,18 +62,18 @@ def register_codec(codec: Codec) -> None:
         )
     # The last three mean something to the trainer argument or in YAML.
     reserved = {
-        *registry.BUILT_IN,
-        *registry.ALIASES,
-        *registry.NOT_CODECS,
+        *names.BUILT_IN,
+        *names.ALIASES,
+        *names.NOT_CODECS,
         "true",
         "false",
         "null",
     }
-    earlier = registry.USER_CODECS.get(name)
+    earlier = names.USER_CODECS.get(name)
     # The same class may come again, as when a notebook's cell is run twice.
     if name in reserved or (earlier and earlier.origin != type(codec).__qualname__):
         raise ValueError(f"the codec name {name!r} is taken")
-    registry.USER_CODECS[name] = _Registered(codec)
+    names.USER_CODECS[name] = _Registered(codec)
 
 
 class _Registered(FlatCodec):

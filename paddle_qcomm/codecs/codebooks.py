@@ -15,7 +15,7 @@ from ..paddle_compat import tensors
 from ..paddle_compat.tensors import reinterpret
 from . import blocks
 from .base import FlatCodec, TileCodec
-from .pieces import Piece
+from .pieces import TileRange
 
 _ONE = np.ones(1, np.float32)
 
@@ -58,7 +58,7 @@ class ByteCodebook(FlatCodec):
     def encode_with_kernels(self, values: Tensor) -> Tensor:
         count = tensors.count_of(values)
         if values.dtype != paddle.float32:
-            values = Piece.whole(count).read(values)
+            values = TileRange.whole(count).read(values)
         payload = tensors.empty(self.nbytes(count), paddle.uint8, values)
         self.fill(tensors.as_numpy(values), *self._arrays_in(payload, count))
         return payload
@@ -69,7 +69,7 @@ class ByteCodebook(FlatCodec):
         if dtype == paddle.float32:
             return values
         narrow = tensors.empty(count, dtype, payload)
-        Piece.whole(count).write(narrow, values, self.fp16_ceiling)
+        TileRange.whole(count).write(narrow, values, self.fp16_ceiling)
         return narrow
 
     def _arrays_in(self, payload: Tensor, count: int) -> tuple[np.ndarray, np.ndarray]:

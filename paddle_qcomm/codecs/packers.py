@@ -19,7 +19,7 @@ from .adaptive import LEVELS, Adaptive
 from .base import FlatCodec, FusedCodec, TileCodec
 from .blocks import as_blocks, is_zero
 from .marks import zeros_in
-from .pieces import Piece
+from .pieces import TileRange
 from .rotated import Int8
 
 RESIDUAL = Int8("residual")
@@ -44,7 +44,7 @@ class Packer:
         self.values = values
         self.residuals = residuals
 
-    def encode(self, pieces: Sequence[Piece], nbytes: int) -> Tensor:
+    def encode(self, pieces: Sequence[TileRange], nbytes: int) -> Tensor:
         parts = []
         for piece in pieces:
             codec, values = self.codec.for_piece(piece), self.read(piece)
@@ -55,7 +55,7 @@ class Packer:
         return self._join(pieces, parts, nbytes)
 
     def merge(
-        self, pieces: Sequence[Piece], payloads: Tensor, sources: int, weight: float
+        self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, weight: float
     ) -> Tensor:
         """Encode the weighted sum of the payloads."""
         parts = []
@@ -70,7 +70,7 @@ class Packer:
 
     def decode(
         self,
-        pieces: Sequence[Piece],
+        pieces: Sequence[TileRange],
         payloads: Tensor,
         sources: int,
         weight: float,
@@ -82,7 +82,7 @@ class Packer:
             piece.write(self.values[piece.index], total, ceiling)
 
     def collect(
-        self, pieces: Sequence[Piece], payloads: Tensor, sources: int, weight: float
+        self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, weight: float
     ) -> None:
         """Like `decode`, with the tensors' own values as one more source, which stays exact."""
         for piece in pieces:
@@ -90,7 +90,7 @@ class Packer:
             total = self.total(piece, payloads, sources, weight)
             piece.write(tensor, piece.read(tensor) * weight + total, ceiling_for(weight))
 
-    def read(self, piece: Piece) -> Tensor:
+    def read(self, piece: TileRange) -> Tensor:
         """What this rank means to send. An exact zero takes no residual."""
         values = piece.read(self.values[piece.index])
         if not self.residuals:
@@ -98,12 +98,14 @@ class Packer:
         kept = RESIDUAL.decode(self.residual_of(piece), [piece.tiles, TILE])
         return values + _without_zeros(kept, values, piece)
 
-    def round_trip(self, piece: Piece) -> tuple[Tensor, Tensor]:
+    def round_trip(self, piece: TileRange) -> tuple[Tensor, Tensor]:
         """What this rank means to send, and what would arrive. Changes nothing."""
         codec, values = self.codec.for_piece(piece), self.read(piece)
         return values, codec.decode(codec.encode(values), [piece.count])
 
-    def total(self, piece: Piece, payloads: Tensor, sources: int = 1, weight: float = 1) -> Tensor:
+    def total(
+        self, piece: TileRange, payloads: Tensor, sources: int = 1, weight: float = 1
+    ) -> Tensor:
         codec = self.codec.for_piece(piece)
         stride, size = payloads.shape[0] // sources, codec.nbytes(piece.count)
         if size == 0:
@@ -115,22 +117,26 @@ class Packer:
             return (terms * weight).sum(axis=0)[: piece.count]
         total = None
         for start in range(piece.offset, payloads.shape[0], stride):
-            term = codec.decode(payloads._slice(start, start + size), [piece.count], "float32")
+            term = codec.decode(
+                tensors.narrow(payloads, start, start + size), [piece.count], "float32"
+            )
             term = term if weight == 1 else term * weight
             total = term if total is None else total + term
         return total
 
-    def residual_of(self, piece: Piece) -> Tensor:
+    def residual_of(self, piece: TileRange) -> Tensor:
         start = piece.first_tile * RESIDUAL.tile_bytes
-        return self.residuals[piece.index]._slice(start, start + RESIDUAL.nbytes(piece.count))
+        return tensors.narrow(
+            self.residuals[piece.index], start, start + RESIDUAL.nbytes(piece.count)
+        )
 
-    def _kept(self, piece: Piece) -> Tensor:
+    def _kept(self, piece: TileRange) -> Tensor:
         return RESIDUAL.decode(self.residual_of(piece), [piece.count])
 
-    def _has_gradient(self, piece: Piece) -> Tensor:
+    def _has_gradient(self, piece: TileRange) -> Tensor:
         return _not_all_zero(piece.read(self.values[piece.index]))
 
-    def _keep(self, piece: Piece, lost: Tensor, is_new: Tensor | None = None) -> None:
+    def _keep(self, piece: TileRange, lost: Tensor, is_new: Tensor | None = None) -> None:
         """`is_new` is 0 for a tile of zeros, which keeps its residual for its next gradient."""
         residual, new = self.residual_of(piece), RESIDUAL.encode(lost)
         if is_new is not None:
@@ -138,7 +144,7 @@ class Packer:
             new = (old + (new - old) * is_new).astype("uint8").reshape([-1])
         tensors.copy_into(residual, new)
 
-    def _join(self, pieces: Sequence[Piece], parts: Sequence[Tensor], nbytes: int) -> Tensor:
+    def _join(self, pieces: Sequence[TileRange], parts: Sequence[Tensor], nbytes: int) -> Tensor:
         """Put each part at its piece's offset, with zeros between them."""
         filled, end = [], 0
         for piece, part in zip(pieces, parts):
@@ -155,13 +161,13 @@ class Packer:
 class FusedPacker(Packer):
     """Runs a tile format's kernels straight on the tensors' memory."""
 
-    def encode(self, pieces: Sequence[Piece], nbytes: int) -> Tensor:
+    def encode(self, pieces: Sequence[TileRange], nbytes: int) -> Tensor:
         payload = self._allocate(pieces, nbytes)
         self._run(Call("encode", self._format, bool(self.residuals)), pieces, payload)
         return payload
 
     def merge(
-        self, pieces: Sequence[Piece], payloads: Tensor, sources: int, weight: float
+        self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, weight: float
     ) -> Tensor:
         stride = payloads.shape[0] // sources
         merged = self._allocate(pieces, stride)
@@ -171,7 +177,7 @@ class FusedPacker(Packer):
 
     def decode(
         self,
-        pieces: Sequence[Piece],
+        pieces: Sequence[TileRange],
         payloads: Tensor,
         sources: int,
         weight: float,
@@ -182,13 +188,13 @@ class FusedPacker(Packer):
         self._run(call, pieces, payloads)
 
     def collect(
-        self, pieces: Sequence[Piece], payloads: Tensor, sources: int, weight: float
+        self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, weight: float
     ) -> None:
         stride = payloads.shape[0] // sources
         call = Call("collect", self._format, False, sources, stride, weight, ceiling_for(weight))
         self._run(call, pieces, payloads)
 
-    def read(self, piece: Piece) -> Tensor:
+    def read(self, piece: TileRange) -> Tensor:
         """By the kernels alone, since it may run on a second stream."""
         tensor = self.values[piece.index]
         if not self.residuals:
@@ -197,13 +203,13 @@ class FusedPacker(Packer):
         residual = tensors.copy_of(self.residual_of(piece))  # The kernel would update it.
         task = piece.task(tensor, values.data_ptr(), residual.data_ptr())
         backends.run(Call("encode", "fp32", True), [task], tensor)
-        return values._slice(0, piece.count)
+        return tensors.narrow(values, 0, piece.count)
 
     @property
     def _format(self) -> str:
         return self.codec.tile_format if isinstance(self.codec, FusedCodec) else self.codec.name
 
-    def _run(self, call: Call, pieces: Sequence[Piece], payload: Tensor, out: int = 0) -> None:
+    def _run(self, call: Call, pieces: Sequence[TileRange], payload: Tensor, out: int = 0) -> None:
         tasks, address = [], payload.data_ptr()
         for piece in pieces:
             residual = self.residuals[piece.index].data_ptr() if call.feedback else 0
@@ -212,7 +218,7 @@ class FusedPacker(Packer):
             tasks.append(piece.task(tensor, address + piece.offset, residual, out + piece.offset))
         backends.run(call, tasks, payload)
 
-    def _allocate(self, pieces: Sequence[Piece], nbytes: int) -> Tensor:
+    def _allocate(self, pieces: Sequence[TileRange], nbytes: int) -> Tensor:
         used = sum(self.codec.for_piece(piece).nbytes(piece.count) for piece in pieces)
         # Uninitialized memory must not reach the wire.
         if used != nbytes and not self.values[0].place.is_cpu_place():
@@ -228,7 +234,7 @@ def _not_all_zero(values: Tensor) -> Tensor:
     return 1 - is_zero(as_blocks(values)).astype("float32").min(axis=1, keepdim=True)
 
 
-def _without_zeros(kept: Tensor, values: Tensor, piece: Piece) -> Tensor:
+def _without_zeros(kept: Tensor, values: Tensor, piece: TileRange) -> Tensor:
     is_used = (1 - zeros_in(values, piece.padded_row_width)) * _not_all_zero(values)
     return (kept * is_used).reshape([-1])[: piece.count]
 

@@ -40,7 +40,7 @@ class Matrix:
 
 
 @dataclass(frozen=True, eq=False)
-class Piece:
+class TileRange:
     """A rectangle of the tensor number `index`, whose payload starts at the byte `offset`."""
 
     index: int
@@ -54,7 +54,7 @@ class Piece:
     """Where tiles differ in size: the position of each, and of the last one's end, as int64."""
 
     @classmethod
-    def whole(cls, count: int, layout: np.ndarray | None = None) -> Piece:
+    def whole(cls, count: int, layout: np.ndarray | None = None) -> TileRange:
         return cls(0, Matrix(1, count), 0, 1, 0, count, 0, layout)
 
     @property
@@ -95,7 +95,7 @@ class Piece:
         if kernels := backends.kernels_for(tensor):
             values = tensors.empty(self.tiles * TILE, paddle.float32, tensor)
             kernels(Call("encode", "fp32"), [self.task(tensor, values.data_ptr())])
-            return values._slice(0, self.count)
+            return tensors.narrow(values, 0, self.count)
         values = self._turned(self._as_matrix(tensor)[self._slices()].astype("float32"))
         if gap := self.count // self.rows - self.width:
             filler = tensors.zeros(self.rows * gap, paddle.float32, tensor)
@@ -110,7 +110,7 @@ class Piece:
         else:
             rows = values.reshape([self.rows, -1])[:, : self.width]
             matrix = self._as_matrix(tensor)
-            matrix[self._slices()] = tensors.narrowed(self._turned(rows), tensor.dtype, ceiling)
+            matrix[self._slices()] = tensors.cast_within(self._turned(rows), tensor.dtype, ceiling)
             if matrix.data_ptr() != tensor.data_ptr():  # reshape() copies a 0-d tensor.
                 paddle.assign(matrix.reshape(tensor.shape), tensor)
 
@@ -130,7 +130,7 @@ class Piece:
         return (columns, rows) if self.matrix.transposed else (rows, columns)
 
 
-def read_pieces(pieces: Sequence[Piece], values: Sequence[Tensor], count: int) -> Tensor:
+def read_pieces(pieces: Sequence[TileRange], values: Sequence[Tensor], count: int) -> Tensor:
     """One fp32 tensor that holds the pieces, which are laid out in whole tiles."""
     if kernels := backends.kernels_for(values[0]):
         flat = tensors.empty(count, paddle.float32, values[0])
@@ -142,15 +142,15 @@ def read_pieces(pieces: Sequence[Piece], values: Sequence[Tensor], count: int) -
 
 
 def write_pieces(
-    pieces: Sequence[Piece], values: Sequence[Tensor], flat: Tensor, ceiling: float
+    pieces: Sequence[TileRange], values: Sequence[Tensor], flat: Tensor, ceiling: float
 ) -> None:
     """The reverse of `read_pieces`."""
     if kernels := backends.kernels_for(flat):
         kernels(Call("decode", "fp32", ceiling=ceiling), _tasks(pieces, values, flat))
         return
     for piece in pieces:
-        piece.write(values[piece.index], flat._slice(*piece.span), ceiling)
+        piece.write(values[piece.index], tensors.narrow(flat, *piece.span), ceiling)
 
 
-def _tasks(pieces: Sequence[Piece], values: Sequence[Tensor], flat: Tensor) -> list[Task]:
+def _tasks(pieces: Sequence[TileRange], values: Sequence[Tensor], flat: Tensor) -> list[Task]:
     return [one.task(values[one.index], flat.data_ptr() + one.offset) for one in pieces]

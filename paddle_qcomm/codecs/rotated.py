@@ -14,7 +14,7 @@ from ..paddle_compat.tensors import constant, reinterpret
 from .base import FlatCodec, TileCodec
 from .blocks import as_blocks, as_bytes, pack_nibbles, peak_of, split_off_poison, unpack_nibbles
 from .marks import needs_mark, split_off_mark, with_mark, zeros_in
-from .pieces import Piece
+from .pieces import TileRange
 
 
 class Rotated(TileCodec):
@@ -32,7 +32,7 @@ class Rotated(TileCodec):
     @abstractmethod
     def unpack_levels(self, codes: Tensor) -> Tensor: ...
 
-    def for_piece(self, piece: Piece) -> FlatCodec:
+    def for_piece(self, piece: TileRange) -> FlatCodec:
         if not piece.padded_row_width:
             return self
         codec = copy(self)
@@ -109,8 +109,8 @@ def zero_if_smallest(step: Tensor) -> Tensor:
     return paddle.where(step > SMALLEST_STEP, step, paddle.zeros_like(step))
 
 
-def _rotation(beside: Tensor) -> Tensor:
-    return constant("rotation", _signed_hadamard, beside)
+def _rotation(device_of: Tensor) -> Tensor:
+    return constant("rotation", _signed_hadamard, device_of)
 
 
 def _signed_hadamard() -> np.ndarray:

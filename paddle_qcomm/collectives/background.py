@@ -26,7 +26,7 @@ _abandoned: list[object] = []
 """Work that was never joined. A stream may still write to its tensors."""
 
 
-def why_no_background(transport: Transport, codecs: Sequence[FlatCodec], beside: Tensor) -> str:
+def why_no_background(transport: Transport, codecs: Sequence[FlatCodec], device_of: Tensor) -> str:
     if transport.blocks:
         return "" if tensors.has_views() else "FLAGS_use_stride_kernel is off"
     if transport.backend == "bkcl":
@@ -35,7 +35,7 @@ def why_no_background(transport: Transport, codecs: Sequence[FlatCodec], beside:
         if isinstance(codec, Adaptive):
             return "adaptive waits for the device in each bucket"
         # cuBLAS and Eigen stay on the default stream, whatever the current one is.
-        if not (isinstance(codec, FusedCodec) and codec.has_kernels(beside)):
+        if not (isinstance(codec, FusedCodec) and codec.has_kernels(device_of)):
             return f"{codec.name} runs on Paddle ops, which may ignore a second stream"
     return "" if has_a_memory_pool_for_each_stream() else "Paddle 2.6 reuses memory across streams"
 

@@ -25,7 +25,7 @@ def reduce_in_buckets(
         start = 0
         for tensor in bucket:
             stop = start + tensors.count_of(tensor)
-            paddle.assign(fused._slice(start, stop).reshape(tensor.shape), tensor)
+            paddle.assign(tensors.narrow(fused, start, stop).reshape(tensor.shape), tensor)
             start = stop
 
 

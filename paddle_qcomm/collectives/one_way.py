@@ -175,7 +175,9 @@ def _one_for_each_rank(given: Sequence[Tensor] | Tensor, like: Tensor, ranks: in
                 f"{tensors.count_of(given)} of {given.dtype}"
             )
         flat = given.reshape([ranks * count])
-        return [flat._slice(rank * count, (rank + 1) * count) for rank in range(ranks) if count]
+        return [
+            tensors.narrow(flat, rank * count, (rank + 1) * count) for rank in range(ranks) if count
+        ]
     if not isinstance(given, (list, tuple)) or not all(isinstance(one, Tensor) for one in given):
         raise TypeError(
             "tensor_list is a list of Paddle tensors, or one tensor that holds them all"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 
 from ..codecs.base import FlatCodec
-from ..codecs.pieces import Matrix, Piece
+from ..codecs.pieces import Matrix, TileRange
 from .plan import ALIGNMENT, Tiles, divide_up, lay_out
 from .transport import FILLER, Sizes
 
@@ -17,7 +17,7 @@ from .transport import FILLER, Sizes
 class Shares:
     """The pieces that each rank sums in one round."""
 
-    pieces: list[list[Piece]]
+    pieces: list[list[TileRange]]
     root: int | None
     """The owner that the sums are then relayed to. None if each rank owns what it sums."""
 
@@ -25,9 +25,9 @@ class Shares:
 @dataclass(frozen=True)
 class Round:
     root: int | None
-    pieces: list[Piece]
+    pieces: list[TileRange]
     """What this rank sends, with offsets in its buffer. For the root, what it gets in the end."""
-    mine: list[Piece]
+    mine: list[TileRange]
     """What this rank sums, with offsets in one sender's payload."""
     sizes: Sizes
     relay: Sizes | None

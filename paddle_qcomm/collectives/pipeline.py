@@ -21,7 +21,7 @@ def run_pipelined(jobs: Sequence[Job], stages: int, calls_block: bool) -> None:
     of jobs, so every rank makes the same calls in the same order.
     """
     if calls_block and len(jobs) > 1:
-        _run_beside_worker(jobs, stages)
+        _run_with_worker(jobs, stages)
     else:
         _run_on_streams(jobs, stages)
 
@@ -69,7 +69,7 @@ def _ticks(jobs: int, stages: int) -> Iterator[tuple[list[int], list[int]]]:
         )
 
 
-def _run_beside_worker(jobs: Sequence[Job], stages: int) -> None:
+def _run_with_worker(jobs: Sequence[Job], stages: int) -> None:
     kernels: dict[int, Future[Any]] = {}
     with ThreadPoolExecutor(1, thread_name_prefix="qcomm") as worker:
         for at_kernel, at_wire in _ticks(len(jobs), stages):

@@ -14,16 +14,16 @@ from itertools import accumulate
 import numpy as np
 
 from ..codecs.base import FlatCodec, TileCodec
-from ..codecs.pieces import Matrix, Piece
+from ..codecs.pieces import Matrix, TileRange
 
 ALIGNMENT = 4
 
 
 @dataclass(frozen=True)
 class Chunk:
-    pieces: list[Piece]
+    pieces: list[TileRange]
     """All that the chunk holds, with offsets in its payload."""
-    owned: list[Piece]
+    owned: list[TileRange]
     """The shard that this rank sums, with offsets in the shard."""
     nbytes: int
 
@@ -36,12 +36,12 @@ class Tiles:
         self.starts = list(accumulate((matrix.tiles for matrix in matrices), initial=0))
         self.total = self.starts[-1]
 
-    def pieces(self, first: int, stop: int) -> Iterator[Piece]:
+    def pieces(self, first: int, stop: int) -> Iterator[TileRange]:
         index = bisect_right(self.starts, first) - 1
         while first < stop:
             matrix, start, end = self.matrices[index], self.starts[index], self.starts[index + 1]
             for rectangle in matrix.rectangles(first - start, min(stop, end) - start):
-                yield Piece(index, matrix, *rectangle)
+                yield TileRange(index, matrix, *rectangle)
             first, index = end, index + 1
 
     def runs(self, most: int, multiple_of: int = 1) -> list[tuple[int, int]]:
@@ -81,7 +81,7 @@ def plan_mapped_chunks(
     cuts = np.searchsorted(layout, np.arange(count) * layout[-1] // count).tolist()
     cuts.append(len(layout) - 1)
 
-    def with_layout(piece: Piece) -> Piece:
+    def with_layout(piece: TileRange) -> TileRange:
         start = tiles.starts[piece.index] + piece.first_tile - first
         return replace(piece, layout=layout[start : start + piece.tiles + 1])
 
@@ -92,7 +92,9 @@ def plan_mapped_chunks(
     return [_chunk(parts[at : at + shards], codec, own_shard) for at in range(0, count, shards)]
 
 
-def lay_out(pieces: list[Piece], codec: FlatCodec, alignment: int = 1) -> tuple[list[Piece], int]:
+def lay_out(
+    pieces: list[TileRange], codec: FlatCodec, alignment: int = 1
+) -> tuple[list[TileRange], int]:
     """The pieces one after another, and their size."""
     placed, offset = [], 0
     for piece in pieces:
@@ -101,7 +103,7 @@ def lay_out(pieces: list[Piece], codec: FlatCodec, alignment: int = 1) -> tuple[
     return placed, offset
 
 
-def _chunk(shards: list[list[Piece]], codec: FlatCodec, own_shard: int) -> Chunk:
+def _chunk(shards: list[list[TileRange]], codec: FlatCodec, own_shard: int) -> Chunk:
     layouts = [lay_out(pieces, codec, ALIGNMENT) for pieces in shards]
     shard_bytes = max(ALIGNMENT, *(nbytes for _, nbytes in layouts))
     pieces = [

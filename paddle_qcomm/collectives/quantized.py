@@ -11,7 +11,7 @@ from ..codecs.adaptive import LEVELS, Adaptive
 from ..codecs.base import FlatCodec
 from ..codecs.bit_map import bit_map, layout_of
 from ..codecs.packers import Packer, ceiling_for, packer_for
-from ..codecs.pieces import Matrix, Piece
+from ..codecs.pieces import Matrix, TileRange
 from ..kernels.formats import TILE
 from .flags import largest_bytes
 from .pipeline import Job, run_pipelined
@@ -19,7 +19,7 @@ from .plan import Chunk, Tiles, lay_out, plan_chunks, plan_mapped_chunks
 from .preparation import agree_on_kernels
 from .transport import Transport
 
-Observer = Optional[Callable[[Packer, Sequence[Piece]], None]]
+Observer = Optional[Callable[[Packer, Sequence[TileRange]], None]]
 """Sees pieces just before they are encoded."""
 
 _OBSERVED_CHUNKS = 4
@@ -55,7 +55,7 @@ def quantized_sum(
 
 
 def agree_on_layout(
-    packer: Packer, pieces: Sequence[Piece], tiles: int, transport: Transport
+    packer: Packer, pieces: Sequence[TileRange], tiles: int, transport: Transport
 ) -> np.ndarray:
     """Where each adaptive tile starts. This rank has no say on tiles that no piece covers."""
     assert isinstance(packer.codec, Adaptive)

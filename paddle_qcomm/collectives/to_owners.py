@@ -10,7 +10,7 @@ from paddle import Tensor
 
 from ..codecs.adaptive import LEVELS, Adaptive
 from ..codecs.packers import Packer
-from ..codecs.pieces import Matrix, Piece
+from ..codecs.pieces import Matrix, TileRange
 from ..paddle_compat import tensors
 from .owner_plan import Round, Shares, plan_rounds, plan_shares, round_of
 from .pipeline import InFlight, Job, run_pipelined
@@ -27,7 +27,7 @@ from .quantized import (
 from .transport import FILLER, Transport
 
 
-def deliver(
+def reduce_to_owners(
     packer: Packer,
     matrices: Sequence[Matrix],
     owners: Sequence[int],
@@ -44,7 +44,7 @@ def deliver(
     """
     codec, rank, ranks, sent = packer.codec, transport.rank, transport.size, 0
     agree_on_kernels(packer.values[0], transport)
-    transport.exchange_way()
+    transport.exchange_method()
     problem = tuple(matrices), tuple(owners), ranks
     if isinstance(codec, Adaptive):
         rounds = []
@@ -96,7 +96,7 @@ def _job(
 
 def _without_filler(buffer: Tensor, start: int) -> Tensor:
     ends = (0, start), (start + FILLER, buffer.shape[0])
-    return _joined([buffer._slice(first, stop) for first, stop in ends if first < stop])
+    return _joined([tensors.narrow(buffer, first, stop) for first, stop in ends if first < stop])
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
@@ -111,7 +111,7 @@ def _with_layouts(
     pieces, count = lay_out([piece for share in shares.pieces for piece in share], LEVELS)
     others = [piece for piece in pieces if owners[piece.index] != transport.rank]
     layout = agree_on_layout(packer, others, count, transport)
-    mapped: Iterator[Piece] = (
+    mapped: Iterator[TileRange] = (
         replace(piece, layout=layout[piece.offset : piece.offset + piece.tiles + 1])
         for piece in pieces
     )

@@ -81,25 +81,25 @@ class Transport:
 
     def all_to_all(self, outgoing: Tensor) -> tuple[Tensor, Any]:
         """Start to send the i-th shard to rank i. Returns the shards for this rank, and a task."""
-        return self._all_to_all(self.all_to_all_way(), outgoing)
+        return self._all_to_all(self.all_to_all_method(), outgoing)
 
     def exchange(self, outgoing: Tensor, sizes: Sizes) -> tuple[Tensor, Any]:
         """Like `all_to_all`, for bytes in shards of different sizes."""
-        return self._exchange(self.exchange_way(), outgoing, sizes)
+        return self._exchange(self.exchange_method(), outgoing, sizes)
 
     def reduce_scatter(self, outgoing: Tensor, op: Any) -> Tensor:
         """This rank's shard of the exact reduction of a flat tensor."""
-        return self._reduce_scatter(self.reduce_scatter_way(), outgoing, op)
+        return self._reduce_scatter(self.reduce_scatter_method(), outgoing, op)
 
-    def all_to_all_way(self) -> str:
+    def all_to_all_method(self) -> str:
         if self.backend == "gloo":
             # Gloo's send and recv match on a counter of all calls in the group, so no rank may
             # sit out a round, as one would in an odd group.
             return "scatter" if self.size % 2 else "send and recv"
 
-        def works(way: str) -> bool:
+        def works(method: str) -> bool:
             grid = np.add.outer(3 * np.arange(self.size), np.arange(self.size)).astype(np.uint8)
-            incoming, task = self._all_to_all(way, tensors.to_device(grid[self.rank].repeat(4)))
+            incoming, task = self._all_to_all(method, tensors.to_device(grid[self.rank].repeat(4)))
             task.wait()
             return np.array_equal(tensors.to_host(incoming), grid[:, self.rank].repeat(4))
 
@@ -107,16 +107,16 @@ class Transport:
             "all-to-all", ["native", "send and recv", "all-gather"], works
         )
 
-    def exchange_way(self) -> str:
-        if (even_way := self.all_to_all_way()) != "native":
-            return even_way if even_way == "send and recv" else "gather"
+    def exchange_method(self) -> str:
+        if (even_method := self.all_to_all_method()) != "native":
+            return even_method if even_method == "send and recv" else "gather"
 
-        def works(way: str) -> bool:
+        def works(method: str) -> bool:
             ranks = np.arange(self.size)
             widths = (FILLER * (1 + ranks % 2)).tolist()
             sizes = Sizes(widths, [widths[self.rank]] * self.size, widths)
             mine = (3 * self.rank + ranks).astype(np.uint8).repeat(sizes.sent)
-            incoming, task = self._exchange(way, tensors.to_device(mine), sizes)
+            incoming, task = self._exchange(method, tensors.to_device(mine), sizes)
             task.wait()
             expected = (3 * ranks + self.rank).astype(np.uint8).repeat(sizes.received)
             return np.array_equal(tensors.to_host(incoming), expected)
@@ -125,14 +125,14 @@ class Transport:
             "uneven all-to-all", ["native", "send and recv", "gather"], works
         )
 
-    def reduce_scatter_way(self) -> str:
+    def reduce_scatter_method(self) -> str:
         if self.backend == "gloo":
             return "all-to-all"
 
-        def works(way: str) -> bool:
+        def works(method: str) -> bool:
             outgoing = tensors.to_device(np.arange(self.size, dtype=np.float32))
             return (
-                tensors.to_host(self._reduce_scatter(way, outgoing, ReduceOp.SUM))[0]
+                tensors.to_host(self._reduce_scatter(method, outgoing, ReduceOp.SUM))[0]
                 == self.rank * self.size
             )
 
@@ -148,39 +148,39 @@ class Transport:
         return Finished()
 
     def _first_that_works(
-        self, name: str, ways: Sequence[str], works: Callable[[str], bool]
+        self, name: str, methods: Sequence[str], works: Callable[[str], bool]
     ) -> str:
         """Paddle cannot be asked what a CCL has, so each way is tried, once for each group."""
         if name in self.agreed:
             return self.agreed[name]
         problem = ""
-        for way in ways:
+        for method in methods:
             try:
-                problem = "" if works(way) else "wrong values arrived"
+                problem = "" if works(method) else "wrong values arrived"
             except (RuntimeError, OSError, ValueError, AttributeError) as error:
                 problem = str(error)
             failed = tensors.to_device(np.array([bool(problem)], np.int32))
             self.all_reduce(failed, ReduceOp.MAX)
             if not tensors.to_host(failed)[0]:
-                if way in ("all-gather", "gather"):
+                if method in ("all-gather", "gather"):
                     warnings.warn(
                         f"{self.backend} has neither {name} nor send and recv here, so qcomm "
                         f"sends {(self.size + 1) / 2:g} times its usual bytes, or more",
                         stacklevel=2,
                     )
-                return self.agreed.setdefault(name, way)
+                return self.agreed.setdefault(name, method)
         raise RuntimeError(
             f"qcomm found no working {name}: {problem or 'it failed on another rank'}"
         )
 
-    def _all_to_all(self, way: str, outgoing: Tensor) -> tuple[Tensor, Any]:
+    def _all_to_all(self, method: str, outgoing: Tensor) -> tuple[Tensor, Any]:
         incoming = tensors.empty(outgoing.shape[0], outgoing.dtype, outgoing)
-        if way == "native":
+        if method == "native":
             return incoming, self._start(dist.stream.alltoall_single, incoming, outgoing)
-        if way == "send and recv":
+        if method == "send and recv":
             sizes = [outgoing.shape[0] // self.size] * self.size
             self._swap_in_pairs(_cut(outgoing, sizes), _cut(incoming, sizes))
-        elif way == "scatter":
+        elif method == "scatter":
             for root in range(self.size):
                 shard = self.shard(incoming, root)
                 self.group.process_group.scatter_tensor(shard, outgoing, root, True)
@@ -191,11 +191,11 @@ class Transport:
                 incoming = shards if owner == self.rank else incoming
         return incoming, Finished()
 
-    def _exchange(self, way: str, outgoing: Tensor, sizes: Sizes) -> tuple[Tensor, Any]:
-        if way == "gather":
+    def _exchange(self, method: str, outgoing: Tensor, sizes: Sizes) -> tuple[Tensor, Any]:
+        if method == "gather":
             return self._gather_for_each(outgoing, sizes), Finished()
         incoming = tensors.empty(sum(sizes.received), outgoing.dtype, outgoing)
-        if way == "native":
+        if method == "native":
             splits = list(sizes.received), list(sizes.sent)
             return incoming, self._start(dist.stream.alltoall_single, incoming, outgoing, *splits)
         self._swap_in_pairs(_cut(outgoing, sizes.sent), _cut(incoming, sizes.received))
@@ -217,14 +217,14 @@ class Transport:
                 task.wait()
             if root == self.rank:
                 ends = [(at * widest, at * widest + size) for at, size in enumerate(sizes.received)]
-                incoming = paddle.concat([whole._slice(*pair) for pair in ends])
+                incoming = paddle.concat([tensors.narrow(whole, *pair) for pair in ends])
         return incoming
 
     def _swap_in_pairs(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
-        process_group, seats = self.group.process_group, self.size + self.size % 2
+        process_group, even_size = self.group.process_group, self.size + self.size % 2
         incoming[self.rank].copy_(outgoing[self.rank], self.blocks)
-        for turn in range(seats - 1):
-            if (peer := round_robin_peer(self.rank, seats, turn)) == self.size:
+        for turn in range(even_size - 1):
+            if (peer := round_robin_peer(self.rank, even_size, turn)) == self.size:
                 continue
             calls = [("send", outgoing), ("recv", incoming)]
             for name, shards in calls if self.rank < peer else reversed(calls):
@@ -233,8 +233,8 @@ class Transport:
                 else:
                     getattr(process_group, name)(shards[peer], peer, True)
 
-    def _reduce_scatter(self, way: str, outgoing: Tensor, op: Any) -> Tensor:
-        if way == "native":
+    def _reduce_scatter(self, method: str, outgoing: Tensor, op: Any) -> Tensor:
+        if method == "native":
             shard = tensors.empty(outgoing.shape[0] // self.size, outgoing.dtype, outgoing)
             self._call(dist.stream.reduce_scatter, shard, outgoing, op=op)
             return shard
@@ -251,11 +251,11 @@ class Transport:
     def shard(self, buffer: Tensor, rank: int) -> Tensor:
         """One rank's part of a flat tensor, as a view."""
         size = buffer.shape[0] // self.size
-        return buffer._slice(rank * size, (rank + 1) * size)
+        return tensors.narrow(buffer, rank * size, (rank + 1) * size)
 
 
 def _cut(buffer: Tensor, sizes: Sequence[int]) -> list[Tensor]:
-    return [buffer._slice(end - size, end) for size, end in zip(sizes, accumulate(sizes))]
+    return [tensors.narrow(buffer, end - size, end) for size, end in zip(sizes, accumulate(sizes))]
 
 
 def ranks_of(group: Any) -> list[int]:

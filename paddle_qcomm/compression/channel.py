@@ -21,7 +21,7 @@ from ..collectives.exact_buckets import reduce_in_buckets
 from ..collectives.groups import describe_ranks, ranks_by_host
 from ..collectives.hierarchy import hosts_of, route_name, sum_to_all, sum_to_owners
 from ..collectives.pipeline import InFlight
-from ..collectives.preparation import agree_on_kernels, rehearse
+from ..collectives.preparation import agree_on_kernels, warm_up_kernels
 from ..collectives.quantized import ring_bytes
 from ..collectives.transport import Transport
 from ..config import Config
@@ -32,25 +32,25 @@ from .maxima import RunningMax
 from .meter import ErrorMeter, Stats, now
 from .parameters import Parameter
 from .policy import Route, routes_for
-from .slices import Part
-from .tuner import Choice
+from .slices import GradientSlice
+from .tuner import CodecTuner
 
 STATE_VERSION = 1
 
 
-class Compressor:
+class Channel:
     """`layout` names how gradients are cut among ranks, and is empty if they stay whole."""
 
     def __init__(
         self, config: Config, parameters: Sequence[Parameter], exact: set[int], layout: str = ""
     ) -> None:
         self.config, self.parameters, self._layout = config, parameters, layout
-        self.choice = Choice() if config.codec == AUTO else None
+        self.tuner = CodecTuner() if config.codec == AUTO else None
         self._routes_by_codec = {
             name: routes_for(config.model_copy(update={"codec": name}), parameters, exact)
-            for name in (AUTO_CANDIDATES if self.choice else [config.codec])
+            for name in (AUTO_CANDIDATES if self.tuner else [config.codec])
         }
-        self.voters: Transport | None = None
+        self.decision_group: Transport | None = None
         """The ranks that `auto` chooses for, by default the first that `prepare` is given."""
         self.maxima = {
             one.name: RunningMax(one) for one in parameters if one.name not in self.routes
@@ -65,48 +65,48 @@ class Compressor:
         self._meter: ErrorMeter | None = None
         self._wants_measure = self._has_measured = self._is_timed = False
         self._seconds = 0.0
-        self._beside = paddle.zeros([1])
+        self._device_of = paddle.zeros([1])
 
     @property
     def routes(self) -> dict[str, Route]:
-        return self._routes_by_codec[self.choice.codec if self.choice else self.config.codec]
+        return self._routes_by_codec[self.tuner.codec if self.tuner else self.config.codec]
 
     def prepare(self, transport: Transport, to_owners: bool = False) -> None:
         """Do now what would count as the first step's time."""
-        if self.parameters and self.parameters[0].tensor._is_initialized():
-            self._beside = self.parameters[0].tensor
-        self.voters = self.voters or transport
-        agree_on_kernels(self._beside, transport)
+        if self.parameters and tensors.has_memory(self.parameters[0].tensor):
+            self._device_of = self.parameters[0].tensor
+        self.decision_group = self.decision_group or transport
+        agree_on_kernels(self._device_of, transport)
         ranks_by_host(transport)  # `describe` gives them, also where the route needs none.
         hosts = hosts_of(transport, self.config)
         if (slow := hosts.between if hosts else transport) is None:
             return
-        agree_on_kernels(self._beside, slow)
+        agree_on_kernels(self._device_of, slow)
         for codec, feedback in {(one.codec, one.feedback) for one in self._every_route()}:
-            rehearse(codec, feedback, self._beside, slow.size, to_owners)
+            warm_up_kernels(codec, feedback, self._device_of, slow.size, to_owners)
         if to_owners:
-            slow.exchange_way()
+            slow.exchange_method()
         elif slow.size > 2:
-            slow.all_to_all_way()
+            slow.all_to_all_method()
 
-    def part(self, parameter: Parameter, values: Tensor) -> Part:
+    def part(self, parameter: Parameter, values: Tensor) -> GradientSlice:
         """How a parameter's whole gradient travels in this step."""
         route, flat = self.routes.get(parameter.name), Matrix(1, tensors.count_of(values))
         key = f"{parameter.name}|{self._layout}" if self._layout else parameter.name
         if route is None or self._is_warming_up:
-            return Part(key, values, choose_codec(get_codec("none"), values, flat), flat)
+            return GradientSlice(key, values, choose_codec(get_codec("none"), values, flat), flat)
         codec = choose_codec(route.codec, values, route.matrix)
         if codec is route.codec:
-            return Part(key, values, codec, route.matrix, route.feedback)
-        return Part(key, values, codec, flat)
+            return GradientSlice(key, values, codec, route.matrix, route.feedback)
+        return GradientSlice(key, values, codec, flat)
 
-    def ready_residuals(self, parts: Sequence[Part]) -> list[Tensor]:
+    def ready_residuals(self, parts: Sequence[GradientSlice]) -> list[Tensor]:
         """Makes or rescales them now, so that a second stream frees no memory of this one."""
         scale = self.loss_scale() if self.has_feedback else 1.0
         return [self.feedback.residual(part, scale) for part in parts if part.feedback]
 
     def all_reduce(
-        self, parts: Sequence[Part], transport: Transport, op: Any, is_sample: bool = True
+        self, parts: Sequence[GradientSlice], transport: Transport, op: Any, is_sample: bool = True
     ) -> None:
         """Only samples count towards a measured error."""
         nbytes = sum(tensors.nbytes_of(part.values) for part in parts)
@@ -114,7 +114,11 @@ class Compressor:
         self.stats.bytes_sent += self.send(parts, transport, op, self._meter if is_sample else None)
 
     def send(
-        self, parts: Sequence[Part], transport: Transport, op: Any, meter: ErrorMeter | None
+        self,
+        parts: Sequence[GradientSlice],
+        transport: Transport,
+        op: Any,
+        meter: ErrorMeter | None,
     ) -> int:
         """`all_reduce` without the statistics. Returns the bytes sent."""
         weight, sent = 1 / transport.size if op == ReduceOp.AVG else 1.0, 0
@@ -128,8 +132,12 @@ class Compressor:
                 sent += sum_to_all(packer, matrices, transport, weight, self.config, meter)
         return sent
 
-    def deliver(
-        self, parts: Sequence[Part], transport: Transport, op: Any, in_flight: InFlight | None
+    def reduce_to_owners(
+        self,
+        parts: Sequence[GradientSlice],
+        transport: Transport,
+        op: Any,
+        in_flight: InFlight | None,
     ) -> None:
         """Reduce each part to its owner."""
         weight = 1 / transport.size if op == ReduceOp.AVG else 1.0
@@ -149,16 +157,16 @@ class Compressor:
     def begin_measuring(self, may_wait: bool) -> None:
         """If this step is due. A meter that may wait for the device can leave out its own time."""
         is_due = self._wants_measure or not (self._is_warming_up or self._has_measured)
-        if is_due and not self.is_trying:
+        if is_due and not self.is_tuning:
             self._meter = self._meter or ErrorMeter(may_wait)
 
     @contextmanager
     def timed(self, transport: Transport) -> Iterator[None]:
         """Goes around each piece of a step's sync."""
         self.begin_measuring(not transport.blocks)
-        waits = (self._meter is not None or self.is_trying) and not transport.blocks
+        waits = (self._meter is not None or self.is_tuning) and not transport.blocks
         self._is_timed = waits or transport.blocks
-        start = now(waits, beside_sums=transport.is_inline)
+        start = now(waits, own_stream_only=transport.is_inline)
         yield
         self._seconds += (now(waits) - start) * self._is_timed
 
@@ -166,11 +174,13 @@ class Compressor:
         self.stats.steps += 1
         self.stats.timed_steps += self._is_timed
         self.stats.seconds += self._seconds
-        if self.choice and self.is_trying:
-            assert self.voters is not None
-            if (reason := self.choice.note(self._seconds, self.voters)) and not self.voters.rank:
+        if self.tuner and self.is_tuning:
+            assert self.decision_group is not None
+            if (
+                reason := self.tuner.note(self._seconds, self.decision_group)
+            ) and not self.decision_group.rank:
                 print(f"[qcomm] {reason}", flush=True)
-            if self.choice.chosen:  # The other candidates' residuals would never be used again.
+            if self.tuner.chosen:  # The other candidates' residuals would never be used again.
                 self.feedback.keep(self._still_fits)
         if self._meter:
             self.stats.seconds -= self._meter.seconds
@@ -185,7 +195,7 @@ class Compressor:
             "step": self.step,
             "error_feedback": self.feedback.state_dict(),
             "stats": asdict(self.stats),
-            "chosen": self.choice.chosen if self.choice else None,
+            "chosen": self.tuner.chosen if self.tuner else None,
         }
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -208,20 +218,20 @@ class Compressor:
             raise ValueError(f"GradSync's state is damaged: its statistics are {stats!r}")
         if (chosen := state.get("chosen")) not in (None, *AUTO_CANDIDATES):
             raise ValueError(f"GradSync's state is damaged: its chosen codec is {chosen!r}")
-        if self.choice:
-            self.choice = Choice()
-            self.choice.chosen = chosen
-        self.feedback.set_state_dict(feedback, self._still_fits, self._beside)
+        if self.tuner:
+            self.tuner = CodecTuner()
+            self.tuner.chosen = chosen
+        self.feedback.set_state_dict(feedback, self._still_fits, self._device_of)
         vars(self.stats).update(asdict(Stats(**stats)))
         self.step = step
 
     def describe(self, transport: Transport, to_owners: bool = False) -> str:
         """Of a transport that `prepare` was given. One rank may call it alone."""
         config, rules, warmup = self.config, len(self.config.rules), self.config.warmup_steps
-        ways = {route.codec.backend_for(self._beside) for route in self._every_route()}
-        problem = backends.cuda_problem(self._beside)
-        chosen = self.choice and self.choice.chosen
-        is_open = self.choice is not None and not chosen
+        ways = {route.codec.backend_for(self._device_of) for route in self._every_route()}
+        problem = backends.cuda_problem(self._device_of)
+        chosen = self.tuner and self.tuner.chosen
+        is_open = self.tuner is not None and not chosen
         is_exact = not is_open and all(one.codec.name == "none" for one in self.routes.values())
         facts = [
             f"codec {config.codec}"
@@ -245,8 +255,8 @@ class Compressor:
         return self.step < self.config.warmup_steps
 
     @property
-    def is_trying(self) -> bool:
-        return self.choice is not None and not self.choice.chosen and not self._is_warming_up
+    def is_tuning(self) -> bool:
+        return self.tuner is not None and not self.tuner.chosen and not self._is_warming_up
 
     @property
     def codecs(self) -> list[FlatCodec]:
@@ -255,7 +265,7 @@ class Compressor:
     def _every_route(self) -> list[Route]:
         return [route for routes in self._routes_by_codec.values() for route in routes.values()]
 
-    def _packer(self, parts: Sequence[Part], kept_by: int | None = None) -> Packer:
+    def _packer(self, parts: Sequence[GradientSlice], kept_by: int | None = None) -> Packer:
         """Parts of the rank `kept_by` never travel, and so need no residual."""
         assert parts[0].codec is not None
         loss_scale = self.loss_scale() if parts[0].feedback else 1.0
@@ -268,7 +278,7 @@ class Compressor:
 
     def _still_fits(self, key: str, matrix: Matrix) -> bool:
         name, _, layout = key.rpartition("|") if self._layout else (key, "", "")
-        is_open = self.choice is not None and not self.choice.chosen
+        is_open = self.tuner is not None and not self.tuner.chosen
         tables = self._routes_by_codec.values() if is_open else [self.routes]
         routes = [table[name] for table in tables if name in table and table[name].feedback]
         if layout:
@@ -285,9 +295,9 @@ class Compressor:
         return exact / max(total, 1)
 
 
-def _alike(parts: Sequence[Part]) -> list[list[Part]]:
+def _alike(parts: Sequence[GradientSlice]) -> list[list[GradientSlice]]:
     """The parts that can share a collective."""
-    groups: dict[tuple[FlatCodec | None, bool], list[Part]] = {}
+    groups: dict[tuple[FlatCodec | None, bool], list[GradientSlice]] = {}
     for part in parts:
         groups.setdefault((part.codec, part.feedback), []).append(part)
     return list(groups.values())

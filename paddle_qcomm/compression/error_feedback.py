@@ -15,7 +15,7 @@ from ..codecs.packers import RESIDUAL
 from ..codecs.pieces import Matrix
 from ..kernels.formats import TILE
 from ..paddle_compat import tensors
-from .slices import Part
+from .slices import GradientSlice
 
 
 class Residual(NamedTuple):
@@ -36,7 +36,7 @@ class ErrorFeedback:
     def __bool__(self) -> bool:
         return bool(self._residuals)
 
-    def residual(self, part: Part, loss_scale: float) -> Tensor:
+    def residual(self, part: GradientSlice, loss_scale: float) -> Tensor:
         kept = self._residuals.get(part.key)
         if kept is None or kept.matrix != part.matrix:
             payload = tensors.zeros(_nbytes(part.matrix), paddle.uint8, part.values)
@@ -84,7 +84,7 @@ class ErrorFeedback:
         }
 
     def set_state_dict(
-        self, state: Mapping[str, Any], fits: Callable[[str, Matrix], bool], beside: Tensor
+        self, state: Mapping[str, Any], fits: Callable[[str, Matrix], bool], device_of: Tensor
     ) -> None:
         loaded = {}
         for name, entry in state.items():
@@ -99,7 +99,7 @@ class ErrorFeedback:
                 raise ValueError(f"GradSync's state is damaged: the error feedback of {name}")
             if fits(name, matrix):
                 loaded[name] = Residual(
-                    matrix, paddle.to_tensor(residual, place=beside.place), loss_scale
+                    matrix, paddle.to_tensor(residual, place=device_of.place), loss_scale
                 )
         if dropped := [name for name in state if name not in loaded]:
             warnings.warn(

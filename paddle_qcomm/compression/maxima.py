@@ -41,7 +41,7 @@ class RunningMax:
     def _on_gradient(self, gradient: Tensor) -> None:
         with tensors.plain_ops():
             master = getattr(self.parameter.tensor, "main_grad", None)
-            if gradient is not None and gradient._is_initialized():
+            if gradient is not None and tensors.has_memory(gradient):
                 latest = _comparable(gradient)
             elif master is not None:  # An earlier hook has moved the gradient there.
                 latest = _comparable(master)

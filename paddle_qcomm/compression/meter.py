@@ -11,7 +11,7 @@ import paddle
 from paddle import Tensor
 
 from ..codecs.packers import Packer
-from ..codecs.pieces import Piece
+from ..codecs.pieces import TileRange
 
 
 @dataclass
@@ -43,10 +43,10 @@ class Stats:
         return Stats(**{**differences, "error": self.error})
 
 
-def now(after_device: bool, beside_sums: bool = False) -> float:
-    """With `beside_sums`, it does not wait for those on a second stream."""
+def now(after_device: bool, own_stream_only: bool = False) -> float:
+    """With `own_stream_only`, it does not wait for those on a second stream."""
     if after_device:
-        (paddle.device.current_stream() if beside_sums else paddle.device).synchronize()
+        (paddle.device.current_stream() if own_stream_only else paddle.device).synchronize()
     return time.perf_counter()
 
 
@@ -59,7 +59,7 @@ class ErrorMeter:
         self.seconds = 0.0
         """What this has added to a device's time. On a CPU it runs beside the wire."""
 
-    def __call__(self, packer: Packer, pieces: Sequence[Piece]) -> None:
+    def __call__(self, packer: Packer, pieces: Sequence[TileRange]) -> None:
         start = now(self._on_device)
         for piece in pieces:
             values, arrived = packer.round_trip(piece)

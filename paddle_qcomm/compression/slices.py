@@ -10,10 +10,11 @@ from paddle import Tensor
 from ..codecs.base import FlatCodec
 from ..codecs.pieces import Matrix
 from ..kernels.formats import TILE
+from ..paddle_compat import tensors
 
 
 @dataclass(frozen=True)
-class Part:
+class GradientSlice:
     key: str
     """Names its error feedback."""
     values: Tensor
@@ -24,11 +25,11 @@ class Part:
     owner: int = 0
     """The rank of the group that needs the sum, if only one does."""
 
-    def cut(self, start: int, stop: int, owner: int) -> Iterator[Part]:
+    def cut(self, start: int, stop: int, owner: int) -> Iterator[GradientSlice]:
         """One owner's run of these flat values."""
         for first, last, matrix in _runs(self.matrix, start, stop):
             if first < last:
-                key, values = f"{self.key} {first}", self.values._slice(first, last)
+                key, values = f"{self.key} {first}", tensors.narrow(self.values, first, last)
                 yield replace(self, key=key, values=values, matrix=matrix, owner=owner)
 
 

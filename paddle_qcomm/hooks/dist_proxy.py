@@ -13,7 +13,7 @@ from paddle.distributed import ReduceOp
 
 from ..collectives.tasks import Finished
 from ..paddle_compat.sharding_buffers import Gradient, in_storage
-from ..sync.sharded.strategy import ShardedSync
+from ..sync.sharded.strategy import ShardedStrategy
 from .distributed import swapped
 
 Locate = Callable[[Tensor], Sequence[Gradient]]
@@ -23,7 +23,7 @@ def _noting_failure(method: Callable[..., Any]) -> Callable[..., Any]:
     """Paddle turns an exception in a backward hook into an error that hides the cause."""
 
     @functools.wraps(method)
-    def noting(self: Collectives, *args: Any, **kwargs: Any) -> Any:
+    def noting(self: DistProxy, *args: Any, **kwargs: Any) -> Any:
         try:
             return method(self, *args, **kwargs)
         except Exception as error:
@@ -33,10 +33,10 @@ def _noting_failure(method: Callable[..., Any]) -> Callable[..., Any]:
     return noting
 
 
-class Collectives:
+class DistProxy:
     """Stands in for `paddle.distributed`. `locate` tells which gradients a tensor holds."""
 
-    def __init__(self, sync: ShardedSync, locate: Locate, may_overlap: bool = True) -> None:
+    def __init__(self, sync: ShardedStrategy, locate: Locate, may_overlap: bool = True) -> None:
         self._sync, self._locate, self._may_overlap = sync, locate, may_overlap
 
     def __getattr__(self, name: str) -> Any:
@@ -79,10 +79,10 @@ class Collectives:
             yield
 
 
-class Batching(Collectives):
+class BatchingProxy(DistProxy):
     """Holds back reduces, so that all owners are served at once and no link stands idle."""
 
-    def __init__(self, sync: ShardedSync, locate: Locate) -> None:
+    def __init__(self, sync: ShardedStrategy, locate: Locate) -> None:
         super().__init__(sync, locate)
         self._held: dict[tuple[Any, Any], list[tuple[Gradient, int]]] = {}
 
@@ -94,11 +94,11 @@ class Batching(Collectives):
             self._sync.reduce(owned, group, op, True)
 
 
-class Stage3(Collectives):
-    def __init__(self, sync: ShardedSync, model: Any) -> None:
+class Stage3Proxy(DistProxy):
+    def __init__(self, sync: ShardedStrategy, model: Any) -> None:
         super().__init__(sync, lambda tensor: in_storage(model._grad_storages.values(), tensor))
         self._model = model
-        self._by_name = {one.tensor.name: one.tensor for one in sync.compressor.parameters}
+        self._by_name = {one.tensor.name: one.tensor for one in sync.channel.parameters}
 
     @_noting_failure
     def all_reduce(

@@ -15,7 +15,7 @@ from ..paddle_compat import tensors
 from .distributed import swapped
 
 
-class Loan(ABC):
+class InFlightGradient(ABC):
     """A marker takes the gradient's place, and shows what the loop did to it. None would not.
 
     A later contribution starts a new gradient.
@@ -45,18 +45,18 @@ class Loan(ABC):
     def _give_back(self) -> None: ...
 
 
-def lend(parameter: Parameter) -> Loan:
+def detach_gradient(parameter: Parameter) -> InFlightGradient:
     has_master = getattr(parameter.tensor, "main_grad", None) is not None
-    return _MasterLoan(parameter) if has_master else _PlainLoan(parameter)
+    return _MasterGradient(parameter) if has_master else _PlainGradient(parameter)
 
 
-class _PlainLoan(Loan):
+class _PlainGradient(InFlightGradient):
     def __init__(self, parameter: Parameter) -> None:
         super().__init__(parameter)
         # A slice is a tensor of its own, and keeps the memory that clearing lets go of.
-        self.gradient = self.gradient._slice(0, self.gradient.shape[0])
+        self.gradient = tensors.narrow(self.gradient, 0, self.gradient.shape[0])
         self._stock_clear = self._tensor.clear_gradient
-        self._take_off()
+        self._start_sync()
         self._marker = paddle._C_ops.full([1], math.nan, self.gradient.dtype, self.gradient.place)
         self._tensor._copy_gradient_from(self._marker)
         self._address, self._undo = self._marker.data_ptr(), ExitStack()
@@ -74,13 +74,13 @@ class _PlainLoan(Loan):
             self.was_cleared = True
         elif found.inplace_version or found.data_ptr() != self._address:
             self.was_changed = True
-        self._take_off()
+        self._start_sync()
 
     def end(self) -> None:
         self._undo.close()
         super().end()
 
-    def _take_off(self) -> None:
+    def _start_sync(self) -> None:
         # Not the parameter's own method, which reports a clear as the loop's.
         Tensor.clear_gradient(self._tensor, False)
 
@@ -93,7 +93,7 @@ class _PlainLoan(Loan):
         self._tensor._copy_gradient_from(self.gradient)
 
 
-class _MasterLoan(Loan):
+class _MasterGradient(InFlightGradient):
     def __init__(self, parameter: Parameter) -> None:
         super().__init__(parameter)
         self._tensor.main_grad = self._marker = _AbsentMaster(self, self._tensor)
@@ -118,11 +118,11 @@ class _MasterLoan(Loan):
 class _AbsentMaster:
     """Paddle's hook adds to a master gradient before ours runs, so this takes its calls."""
 
-    def __init__(self, loan: Loan, parameter: Tensor) -> None:
-        self._loan, self._parameter = loan, parameter
+    def __init__(self, detached: InFlightGradient, parameter: Tensor) -> None:
+        self._detached, self._parameter = detached, parameter
 
     def add_(self, late: Tensor) -> None:
-        self._loan.remove_marker()
+        self._detached.remove_marker()
         self._parameter.main_grad = tensors.copy_of(late.astype("float32"))
 
     def zero_(self) -> None:

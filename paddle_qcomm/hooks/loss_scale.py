@@ -13,14 +13,14 @@ from paddle.distributed import ReduceOp
 
 from ..collectives.exact import exact_all_reduce
 from ..collectives.transport import Transport
-from ..compression.channel import Compressor
+from ..compression.channel import Channel
 from ..paddle_compat import tensors
 from ..paddle_compat.versions import require
 from .distributed import swapped
 
 
 @contextmanager
-def following(scaler: Any, compressor: Compressor, sums_come_first: bool) -> Iterator[None]:
+def track_loss_scale(scaler: Any, channel: Channel, sums_come_first: bool) -> Iterator[None]:
     """`sums_come_first` is true if gradients are always summed before they are unscaled."""
     require(scaler, "_unscale", "_enable", "_scale", "_update")
     stock_unscale, stock_update = scaler._unscale, scaler._update
@@ -28,7 +28,7 @@ def following(scaler: Any, compressor: Compressor, sums_come_first: bool) -> Ite
     is_plain, is_unscaled = "_unscale" not in vars(scaler), False
 
     # Under DiLoCo an island's ranks see the same gradients, and other islands need not skip.
-    world = None if compressor.config.diloco else Transport.of()
+    world = None if channel.config.diloco else Transport.of()
     # Reading it waits for the device, so that happens once in a step.
     scale_now = functools.cache(lambda: float(scaler._scale))
 
@@ -36,7 +36,7 @@ def following(scaler: Any, compressor: Compressor, sums_come_first: bool) -> Ite
         nonlocal is_unscaled
         if not scaler._enable:
             return
-        maxima = [one.parameter.gradient for one in compressor.maxima.values() if sums_come_first]
+        maxima = [one.parameter.gradient for one in channel.maxima.values() if sums_come_first]
         kept = [(one, tensors.copy_of(one)) for one in maxima if one is not None]
         stock_unscale(optimizer)
         is_unscaled = True
@@ -59,7 +59,7 @@ def following(scaler: Any, compressor: Compressor, sums_come_first: bool) -> Ite
     with (
         swapped(scaler, "_unscale", unscale),
         swapped(scaler, "_update", update),
-        swapped(compressor, "loss_scale", scale_of_gradients),
+        swapped(channel, "loss_scale", scale_of_gradients),
     ):
         yield
 

@@ -23,20 +23,22 @@ from ..paddle_compat.sharding_buffers import (
     index_of,
 )
 from ..paddle_compat.versions import paddle_module, require
-from ..sync.sharded.strategy import ShardedSync
+from ..sync.sharded.strategy import ShardedStrategy
 from ..sync.topology import redirect_data_all_reduce
-from .dist_proxy import Batching, Collectives, Stage3
+from .dist_proxy import BatchingProxy, DistProxy, Stage3Proxy
 from .distributed import swapped
 
 _FLEET = "paddle.distributed.fleet"
 
 
-def take_over(model: nn.Layer, wrapped: nn.Layer, optimizer: Any, config: Config) -> ShardedSync:
+def take_over(
+    model: nn.Layer, wrapped: nn.Layer, optimizer: Any, config: Config
+) -> ShardedStrategy:
     """Until the result's `undo` is closed."""
     kinds = {kind.__name__ for one in (wrapped, *_nested(optimizer)) for kind in type(one).__mro__}
     for kind, (layout, install) in _MODES.items():
         if kind in kinds:
-            sync = ShardedSync(model, config, layout)
+            sync = ShardedStrategy(model, config, layout)
             with ExitStack() as on_error:
                 on_error.callback(sync.undo.close)
                 install(sync, wrapped, optimizer)
@@ -49,7 +51,7 @@ def take_over(model: nn.Layer, wrapped: nn.Layer, optimizer: Any, config: Config
     )
 
 
-def _stage_1(sync: ShardedSync, wrapped: Any, optimizer: Any) -> None:
+def _stage_1(sync: ShardedStrategy, wrapped: Any, optimizer: Any) -> None:
     sharding = next(one for one in _nested(optimizer) if hasattr(type(one), "reduce_gradients"))
     require(sharding, "_rank2params", "_parameter_list")
     stock = sharding.reduce_gradients
@@ -69,7 +71,7 @@ def _stage_1(sync: ShardedSync, wrapped: Any, optimizer: Any) -> None:
             found = members.get(id(parameter), [(parameter, 0)])
             return [Gradient(one, tensor.contiguous(), offset) for one, offset in found]
 
-        batching = Batching(sync, locate)
+        batching = BatchingProxy(sync, locate)
         with batching.everywhere():
             stock(parameter_list, *args, **kwargs)
         batching.flush()
@@ -78,7 +80,7 @@ def _stage_1(sync: ShardedSync, wrapped: Any, optimizer: Any) -> None:
     _fused_buffers(sync, sharding._parameter_list)
 
 
-def _split_param(sync: ShardedSync, wrapped: Any, optimizer: Any) -> None:
+def _split_param(sync: ShardedStrategy, wrapped: Any, optimizer: Any) -> None:
     sharding = next(one for one in _nested(optimizer) if hasattr(type(one), "reduce_gradients"))
     require(sharding, "_comm_buffer_list", "_slice_params")
     for buffer in sharding._comm_buffer_list:
@@ -88,18 +90,18 @@ def _split_param(sync: ShardedSync, wrapped: Any, optimizer: Any) -> None:
     _fused_buffers(sync, [*sharding._parameter_list, *sharding._slice_params.values()])
 
 
-def _fused_buffers(sync: ShardedSync, optimized: Sequence[Tensor]) -> None:
+def _fused_buffers(sync: ShardedStrategy, optimized: Sequence[Tensor]) -> None:
     """`split_param` and each overlap option of stage 1 send their gradients in these."""
     kind = paddle_module(f"{_FLEET}.utils.tensor_fusion_helper").FusedCommBuffer
     require(kind, "_comm_grads", "_record_addr")
-    ours = [*(parameter.tensor for parameter in sync.compressor.parameters), *optimized]
+    ours = [*(parameter.tensor for parameter in sync.channel.parameters), *optimized]
     stock, our_ids = kind._comm_grads, set(map(id, ours))
 
     def comm_grads(buffer: Any) -> None:
         with ExitStack() as stack:
             if id(buffer._params[0]) in our_ids and buffer._comm_group.nranks > 1:
                 locate = functools.partial(in_fused_buffer, buffer)
-                stack.enter_context(Collectives(sync, locate).everywhere())
+                stack.enter_context(DistProxy(sync, locate).everywhere())
             stock(buffer)
 
     sync.undo.enter_context(swapped(kind, "_comm_grads", comm_grads))
@@ -110,7 +112,7 @@ def _fused_buffers(sync: ShardedSync, optimized: Sequence[Tensor]) -> None:
         sync.undo.enter_context(redirect_data_all_reduce(group, shared, sync.average_received))
 
 
-def _stage_2(sync: ShardedSync, wrapped: Any, optimizer: Any) -> None:
+def _stage_2(sync: ShardedStrategy, wrapped: Any, optimizer: Any) -> None:
     require(wrapped, "_grad_storages", "_all_params", "_offload", "_get_reduce_fn")
     by_shape: dict[tuple[int, ...], list[Tensor]] = {}
     for parameter in wrapped._all_params:
@@ -128,13 +130,13 @@ def _stage_2(sync: ShardedSync, wrapped: Any, optimizer: Any) -> None:
         return [Gradient(candidates[index], tensor.contiguous(), 0)]
 
     # With offload, the owner moves its sum to the host as soon as the call returns.
-    _stand_in(sync, "stage2", Collectives(sync, locate, may_overlap=not wrapped._offload))
+    _stand_in(sync, "stage2", DistProxy(sync, locate, may_overlap=not wrapped._offload))
     _refuse_maxima(sync, "offload", lambda parameter: wrapped._offload)
 
 
-def _stage_3(sync: ShardedSync, wrapped: Any, optimizer: Any) -> None:
+def _stage_3(sync: ShardedStrategy, wrapped: Any, optimizer: Any) -> None:
     require(wrapped, "_grad_storages", "_task_flow", "_group", "_offload", "_get_allreduce_fn")
-    _stand_in(sync, "stage3", Stage3(sync, wrapped))
+    _stand_in(sync, "stage3", Stage3Proxy(sync, wrapped))
     _refuse_maxima(sync, "offload", lambda parameter: wrapped._offload)
     _refuse_maxima(sync, "stage 3's slicing", lambda parameter: hasattr(parameter, "fw_storage"))
 
@@ -147,20 +149,20 @@ _MODES = {
 }
 
 
-def _stand_in(sync: ShardedSync, stage: str, collectives: Collectives) -> None:
+def _stand_in(sync: ShardedStrategy, stage: str, collectives: DistProxy) -> None:
     module = paddle_module(f"{_FLEET}.meta_parallel.sharding.group_sharded_{stage}")
     require(module, "dist")
     sync.undo.enter_context(swapped(module, "dist", collectives))
 
 
-def _refuse_maxima(sync: ShardedSync, reason: str, applies: Callable[[Tensor], bool]) -> None:
-    for name, maximum in sync.compressor.maxima.items():
+def _refuse_maxima(sync: ShardedStrategy, reason: str, applies: Callable[[Tensor], bool]) -> None:
+    for name, maximum in sync.channel.maxima.items():
         if applies(maximum.parameter.tensor):
             raise NotImplementedError(f"the rule fp32_max_grad for {name} cannot go with {reason}")
 
 
-def _store_maxima_before_the_update(sync: ShardedSync, optimizer: Any) -> None:
-    if not sync.compressor.maxima:
+def _store_maxima_before_the_update(sync: ShardedStrategy, optimizer: Any) -> None:
+    if not sync.channel.maxima:
         return
     *_, innermost = _nested(optimizer)
     require(innermost, "_apply_optimize")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -42,14 +42,31 @@ def nbytes_of(tensor: Tensor) -> int:
     return count_of(tensor) * tensor.element_size()
 
 
-def empty(count: int, dtype: Any, beside: Tensor) -> Tensor:
-    if count and beside.place.is_cpu_place() and dtype in _IN_NUMPY:
+def has_memory(tensor: Tensor) -> bool:
+    return bool(tensor._is_initialized())
+
+
+def narrow(tensor: Tensor, start: int, stop: int) -> Tensor:
+    """A view along the first axis, whether or not Paddle's views are on."""
+    return tensor._slice(start, stop)
+
+
+def moved_to(tensor: Tensor, place: Any) -> Tensor:
+    return tensor._copy_to(place, True)
+
+
+def cpu_as_default() -> AbstractContextManager[None]:
+    return paddle.base.framework._dygraph_place_guard(paddle.CPUPlace())
+
+
+def empty(count: int, dtype: Any, device_of: Tensor) -> Tensor:
+    if count and device_of.place.is_cpu_place() and dtype in _IN_NUMPY:
         # Paddle maps fresh pages for each large tensor, and touching those takes longer than
         # our kernels do.
         element = np.dtype(_IN_NUMPY[dtype])
         return from_numpy(recycled_bytes(count * element.itemsize).view(element))
     # paddle.empty would use the default device, which need not be the tensor's.
-    return paddle._C_ops.empty([count], dtype, beside.place)
+    return paddle._C_ops.empty([count], dtype, device_of.place)
 
 
 def from_numpy(array: np.ndarray) -> Tensor:
@@ -75,9 +92,9 @@ def on_host(tensor: Tensor) -> Tensor:
     return tensor._copy_to(paddle.CPUPlace(), True)
 
 
-def to_device(array: np.ndarray, beside: Tensor | None = None) -> Tensor:
-    """A copy where `beside` is, or else on the current device."""
-    place = paddle.framework._current_expected_place() if beside is None else beside.place
+def to_device(array: np.ndarray, device_of: Tensor | None = None) -> Tensor:
+    """A copy where `device_of` is, or else on the current device."""
+    place = paddle.framework._current_expected_place() if device_of is None else device_of.place
     _finish_gpu_stream(place)
     return paddle.to_tensor(array, place=place)
 
@@ -90,11 +107,11 @@ def _finish_gpu_stream(place: Any) -> None:
         paddle.device.current_stream().synchronize()
 
 
-def constant(key: Hashable, make: Callable[[], Any], beside: Tensor) -> Tensor:
+def constant(key: Hashable, make: Callable[[], Any], device_of: Tensor) -> Tensor:
     """The fp32 values that `make` returns, copied to each device once."""
-    slot = key, str(beside.place)
+    slot = key, str(device_of.place)
     if slot not in _CONSTANTS:
-        _CONSTANTS[slot] = to_device(np.asarray(make(), np.float32), beside)
+        _CONSTANTS[slot] = to_device(np.asarray(make(), np.float32), device_of)
     return _CONSTANTS[slot]
 
 
@@ -111,13 +128,13 @@ def all_finite(tensor: Tensor) -> bool | Tensor:
     return arrays.all_finite_16(as_numpy(tensor).view(np.uint16), infinity)
 
 
-def zeros(count: int, dtype: Any, beside: Tensor) -> Tensor:
-    if count and beside.place.is_cpu_place() and dtype in _IN_NUMPY:
+def zeros(count: int, dtype: Any, device_of: Tensor) -> Tensor:
+    if count and device_of.place.is_cpu_place() and dtype in _IN_NUMPY:
         return from_numpy(np.full(count, 0, _IN_NUMPY[dtype]))
-    return paddle._C_ops.full([count], 0, dtype, beside.place)
+    return paddle._C_ops.full([count], 0, dtype, device_of.place)
 
 
-def narrowed(values: Tensor, dtype: Any, ceiling: float) -> Tensor:
+def cast_within(values: Tensor, dtype: Any, ceiling: float) -> Tensor:
     """fp32 values as `dtype`. In fp16, magnitudes below `ceiling` stay finite."""
     if dtype == paddle.float16 and ceiling:
         clamped = values.clip(-formats.FP16_LARGEST, formats.FP16_LARGEST)

@@ -38,7 +38,7 @@ def encode(value: Tensor | np.ndarray, codec: FlatCodec, bits: float) -> Encoded
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError("pack would lose the mask of a masked array")
     if isinstance(value, Tensor):
-        is_ready = value.is_dense() and (value._is_initialized() or 0 in value.shape)
+        is_ready = value.is_dense() and (tensors.has_memory(value) or 0 in value.shape)
         if not is_ready:
             raise TypeError("pack takes dense tensors that hold values, not sparse or lazy ones")
         dtype, itemsize = str(value.dtype).removeprefix("paddle."), value.element_size()

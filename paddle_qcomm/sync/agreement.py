@@ -13,11 +13,11 @@ from paddle import Tensor, nn
 from .._version import __version__
 from ..collectives.flags import by_rank, gather_json
 from ..collectives.transport import Transport
-from ..compression.channel import Compressor
+from ..compression.channel import Channel
 from ..compression.parameters import shared_state
 from ..config import Config, ConfigLike, to_config
 from ..paddle_compat import tensors
-from .topology import data_group, hybrid_groups, is_sharded, model_is_split, refuse_beside_diloco
+from .topology import data_group, hybrid_groups, is_sharded, model_is_split, refuse_with_diloco
 
 _SAMPLE = 1024
 
@@ -49,17 +49,17 @@ def agree_on_setup(model: nn.Layer, source: ConfigLike, transport: Transport | N
         first = next(row for row in rows if len(set(row)) > 1)
         raise ValueError(f"qcomm needs the same setup on all ranks. {by_rank(first, ranks)}")
     if config.diloco:
-        refuse_beside_diloco()
+        refuse_with_diloco()
     return config
 
 
-def agree_on_state(compressor: Compressor, transport: Transport) -> None:
+def agree_on_state(channel: Channel, transport: Transport) -> None:
     """At the first sync, since only then is it sure that all has been loaded."""
-    position = f"{max(0, compressor.config.warmup_steps - compressor.step)} steps of warm-up left"
-    if compressor.choice:
-        position += f", auto has chosen {compressor.choice.chosen or 'nothing'}"
+    position = f"{max(0, channel.config.warmup_steps - channel.step)} steps of warm-up left"
+    if channel.tuner:
+        position += f", auto has chosen {channel.tuner.chosen or 'nothing'}"
     with tensors.plain_ops():
-        checksums = [_checksum(one.tensor) for one in compressor.parameters]
+        checksums = [_checksum(one.tensor) for one in channel.parameters]
     positions, digests = zip(*gather_json([position, _digest(checksums)], transport))
     ranks = transport.group.ranks
     if len(set(positions)) > 1:
@@ -68,7 +68,7 @@ def agree_on_state(compressor: Compressor, transport: Transport) -> None:
             "Call set_state_dict() on every rank, with states of the same step, or on none."
         )
     if len(set(digests)) > 1:
-        rows = zip(compressor.parameters, zip(*gather_json(checksums, transport)))
+        rows = zip(channel.parameters, zip(*gather_json(checksums, transport)))
         name, row = next((one.name, row) for one, row in rows if len(set(row)) > 1)
         warnings.warn(
             f"ranks start from different weights, which averaged gradients never mend. {name} "
@@ -80,10 +80,10 @@ def agree_on_state(compressor: Compressor, transport: Transport) -> None:
 
 def _checksum(weight: Tensor) -> int:
     """Of the first values. A copy of a whole model to the host would take long."""
-    if not weight._is_initialized():
+    if not tensors.has_memory(weight):
         return 0
     flat = tensors.dense(weight.detach()).reshape([-1])
-    sample = tensors.copy_of(flat._slice(0, min(_SAMPLE, flat.shape[0])))
+    sample = tensors.copy_of(tensors.narrow(flat, 0, min(_SAMPLE, flat.shape[0])))
     return zlib.crc32(tensors.to_host(sample).tobytes())
 
 

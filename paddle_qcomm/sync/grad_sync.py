@@ -13,12 +13,12 @@ from paddle import nn
 
 from ..collectives.exact import exact_broadcast
 from ..collectives.transport import Transport
-from ..compression.channel import Compressor
+from ..compression.channel import Channel
 from ..compression.meter import Stats
 from ..compression.parameters import shared_parameters, shared_state
 from ..config import ConfigLike
 from ..hooks.distributed import swapped
-from ..hooks.loss_scale import following
+from ..hooks.loss_scale import track_loss_scale
 from ..hooks.reducer import reducer_turned_off, refuse_sparse_reducer
 from ..paddle_compat import tensors
 from ..paddle_compat.versions import require, warn_if_untested
@@ -82,9 +82,9 @@ class GradSync:
         self._is_agreed = False
         with ExitStack() as undo:
             self._averager = Averager(config, parameters, exact, inside, undo)
-            self._compressor = self._averager.compressor
+            self._compressor = self._averager.channel
             if scaler is not None:
-                undo.enter_context(following(scaler, self._compressor, sums_come_first=True))
+                undo.enter_context(track_loss_scale(scaler, self._compressor, sums_come_first=True))
             if world and wrapper is not None:
                 undo.enter_context(reducer_turned_off(wrapper))
             if world and islands:
@@ -152,7 +152,7 @@ class GradSync:
         if self._outer is None:
             return self._compressor.state_dict()
         outer = {**self._outer.state_dict(), "island": self._compressor.state_dict()}
-        return {**self._outer.compressor.state_dict(), "diloco": outer}
+        return {**self._outer.channel.state_dict(), "diloco": outer}
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
         self._reporter.set_state_dict(state)
@@ -183,6 +183,6 @@ class GradSync:
         self._averager.is_accumulating = self._guard.is_accumulating or self._guard.is_shared
 
     @property
-    def _reporter(self) -> Compressor:
+    def _reporter(self) -> Channel:
         """The one whose traffic crosses the slow link."""
-        return self._outer.compressor if self._outer else self._compressor
+        return self._outer.channel if self._outer else self._compressor

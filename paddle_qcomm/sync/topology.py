@@ -55,7 +55,7 @@ def refuse_unsupported(model: nn.Layer, group: Any) -> None:
         )
 
 
-def refuse_beside_diloco() -> None:
+def refuse_with_diloco() -> None:
     if is_sharded() or model_is_split():
         mode = "sharding" if is_sharded() else "tensor or pipeline parallel"
         raise NotImplementedError(

@@ -27,7 +27,7 @@ from .modes import Mode
 class Checkpoints:
     def __init__(self, trainer: Any, mode: Mode, world: Transport) -> None:
         self._trainer, self._mode, self._world = trainer, mode, world
-        self._compressor = mode.compressor
+        self._compressor = mode.channel
         self._previous_step = trainer.state.global_step
 
     def load(self, checkpoint: str) -> str:
@@ -44,8 +44,8 @@ class Checkpoints:
                 changes = self._changes_since(state.get("config", {}))
             else:
                 self._announce_reset(folder, file)
-        if self._compressor.choice:
-            self._compressor.choice.agree(self._world)
+        if self._compressor.tuner:
+            self._compressor.tuner.agree(self._world)
         return changes
 
     @contextmanager

@@ -10,10 +10,10 @@ from typing import Any, Protocol
 import paddle
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 
-from ..compression.channel import Compressor
+from ..compression.channel import Channel
 from ..config import ConfigLike
 from ..hooks.distributed import swapped
-from ..hooks.loss_scale import following
+from ..hooks.loss_scale import track_loss_scale
 from ..hooks.sharding_adapters import take_over
 from ..paddle_compat.versions import degree, has_pipeline_option
 from ..sync.agreement import agree_on_job
@@ -46,7 +46,7 @@ def refuse_other_modes(args: Any) -> None:
 class Mode(Protocol):
     """Made at the start of a run, with a stack that undoes its changes at the end."""
 
-    compressor: Compressor
+    channel: Channel
     steps_between_measurements: int
 
     def begin_step(self) -> None: ...
@@ -105,12 +105,12 @@ class Replicated:
             "The Trainer's loop took this step without calling on_optimizer_begin, or ran a "
             "backward pass after qcomm's sync."
         )
-        self.compressor, self._averager = self._sync._reporter, self._sync._averager
+        self.channel, self._averager = self._sync._reporter, self._sync._averager
         self._schedule, self._position = trainer.lr_scheduler, 0
         if self._sync.config.diloco and getattr(trainer.args, "use_expert_parallel", False):
             raise NotImplementedError("diloco cannot be used with experts that ranks share")
         if trainer.args.world_size > 1:
-            ours = [parameter.tensor for parameter in self._averager.compressor.parameters]
+            ours = [parameter.tensor for parameter in self._averager.channel.parameters]
             undo.enter_context(redirect_data_all_reduce(group, ours, on_manual_all_reduce))
         self._micro_batches = 0
         self._has_synced = False
@@ -158,15 +158,15 @@ class Replicated:
         return loss
 
     def _wait(self) -> None:
-        steps, self._has_synced = self.compressor.stats.steps, True
+        steps, self._has_synced = self.channel.stats.steps, True
         self._sync.wait()
         # A group with nothing new to sync must still keep pace with the others' vote.
         if (
-            self.compressor.is_trying
+            self.channel.is_tuning
             and self._averager.transport
-            and self.compressor.stats.steps == steps
+            and self.channel.stats.steps == steps
         ):
-            self.compressor.end_step()
+            self.channel.end_step()
 
 
 class Sharded:
@@ -179,9 +179,11 @@ class Sharded:
         settings = agree_on_job(trainer.model, config)
         self._sync = take_over(trainer.model, trainer.model_wrapped, trainer.optimizer, settings)
         undo.callback(self._sync.undo.close)
-        self.compressor, stock = self._sync.compressor, trainer.training_step
+        self.channel, stock = self._sync.channel, trainer.training_step
         if trainer.do_grad_scaling:
-            undo.enter_context(following(trainer.scaler, self.compressor, sums_come_first=False))
+            undo.enter_context(
+                track_loss_scale(trainer.scaler, self.channel, sums_come_first=False)
+            )
 
         # Trainers scale and unscale stage 2's gradients before Paddle waits for an overlapped sum.
         @functools.wraps(stock)
@@ -212,7 +214,7 @@ class Sharded:
         pass
 
     def state_dict(self) -> dict[str, Any]:
-        return self.compressor.state_dict()
+        return self.channel.state_dict()
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.compressor.set_state_dict(state)
+        self.channel.set_state_dict(state)

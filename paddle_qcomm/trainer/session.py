@@ -32,10 +32,10 @@ class Session:
                 if is_sharded()
                 else Replicated(trainer, config, undo, broadcast, self._close_if_abandoned)
             )
-            self._compressor = self._mode.compressor
+            self._compressor = self._mode.channel
             changes, folder = "", loop.f_locals.get("resume_from_checkpoint")
             if world := Transport.of():
-                self._compressor.voters = world
+                self._compressor.decision_group = world
                 hook = trainer.model_wrapped.register_forward_pre_hook(self._close_if_abandoned)
                 undo.callback(hook.remove)
                 checkpoints = Checkpoints(trainer, self._mode, world)
@@ -99,7 +99,7 @@ class Session:
             logs["qcomm/ratio"] = round(self._stats.ratio, 3)
             if not self._stats.error:
                 del logs["qcomm/error"]
-        if self._compressor.choice and recent.ratio > 1 and not recent.error:
+        if self._compressor.tuner and recent.ratio > 1 and not recent.error:
             del logs["qcomm/error"]  # Measuring it would spoil the times of `auto`'s trial.
         return logs
 

@@ -14,9 +14,9 @@ from paddle_qcomm.cli import steps
 from paddle_qcomm.collectives.transport import Transport
 from paddle_qcomm.compression.parameters import Parameter
 from paddle_qcomm.hooks import sharding_adapters as call_sites
-from paddle_qcomm.hooks.in_flight_gradients import Loan
+from paddle_qcomm.hooks.in_flight_gradients import InFlightGradient
 from paddle_qcomm.sync.data_parallel.overlap import Overlap
-from paddle_qcomm.sync.sharded.strategy import ShardedSync
+from paddle_qcomm.sync.sharded.strategy import ShardedStrategy
 
 dist.init_parallel_env()
 EXACT = qcomm.get_codec("none")
@@ -54,11 +54,11 @@ def test_a_step_without_overlap_is_not_called_overlapped():
 
 
 def test_a_gradient_that_is_spoiled_on_its_way(monkeypatch):
-    def end(loan, stock=Loan.end):
-        loan.gradient.scale_(1.01)
-        stock(loan)
+    def end(detached, stock=InFlightGradient.end):
+        detached.gradient.scale_(1.01)
+        stock(detached)
 
-    monkeypatch.setattr(Loan, "end", end)
+    monkeypatch.setattr(InFlightGradient, "end", end)
     assert data_parallel()[2][:2] == [False, True]
 
 
@@ -77,10 +77,10 @@ def test_a_skipped_gradient_that_does_not_count_as_zero(monkeypatch):
 
 
 def test_a_sharded_sum_that_reaches_the_wrong_owner(monkeypatch):
-    def reduce(sync, gradients, *args, stock=ShardedSync.reduce):
+    def reduce(sync, gradients, *args, stock=ShardedStrategy.reduce):
         return stock(sync, [(one, (owner + 1) % WORLD) for one, owner in gradients], *args)
 
-    monkeypatch.setattr(ShardedSync, "reduce", reduce)
+    monkeypatch.setattr(ShardedStrategy, "reduce", reduce)
     assert "is the most to expect" in sharded().problem
 
 

@@ -39,7 +39,7 @@ def test_a_stock_bool_all_reduce_fails_and_ours_works():
 
 def test_all_ranks_take_the_best_way_that_the_ccl_has(recwarn):
     transport = Transport.of(new_group())
-    ways = transport.all_to_all_way(), transport.reduce_scatter_way()
+    ways = transport.all_to_all_method(), transport.reduce_scatter_method()
     # Paddle itself stands in for a missing all-to-all, if there are send and recv.
     assert ways == (("all-gather", "all-to-all") if "send" in LACKS else ("native", "native"))
     assert any("times its usual bytes" in str(one.message) for one in recwarn) == ("send" in LACKS)
@@ -63,7 +63,7 @@ def test_a_way_that_fails_on_one_rank_is_dropped_by_all(ranks, monkeypatch):
     if ranks > RANK:
         tensor = mine(5000)
         qcomm.all_reduce(tensor, group=group)
-        assert Transport.of(group).all_to_all_way() == "send and recv"
+        assert Transport.of(group).all_to_all_method() == "send and recv"
         assert relative_error(as_numpy(tensor), total(5000, ranks=range(ranks))) < 0.011
 
 

@@ -28,7 +28,7 @@ from support import (
 
 import paddle_qcomm as qcomm
 from paddle_qcomm.codecs.packers import Packer
-from paddle_qcomm.compression.channel import Compressor
+from paddle_qcomm.compression.channel import Channel
 from paddle_qcomm.compression.parameters import gradient_of
 
 dist.init_parallel_env()
@@ -108,13 +108,13 @@ def after_a_step(config=EXACT, master=False, **options):
 @pytest.fixture
 def sums(monkeypatch):
     """The names in each sum that has begun."""
-    begun, stock = [], Compressor.all_reduce
+    begun, stock = [], Channel.all_reduce
 
     def noting(self, parts, *args):
         begun.extend([[part.key for part in parts]] * bool(parts))
         stock(self, parts, *args)
 
-    monkeypatch.setattr(Compressor, "all_reduce", noting)
+    monkeypatch.setattr(Channel, "all_reduce", noting)
     return begun
 
 

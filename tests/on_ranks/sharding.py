@@ -23,7 +23,7 @@ from training import HalfModel, finish
 
 from paddle_qcomm.collectives.pipeline import InFlight
 from paddle_qcomm.collectives.transport import Transport
-from paddle_qcomm.compression.channel import Compressor
+from paddle_qcomm.compression.channel import Channel
 
 pytestmark = pytest.mark.parametrize("backend", ["numba"], indirect=True)
 STAGES = {
@@ -55,13 +55,13 @@ def test_a_quarter_of_the_gradient_bytes_for_the_same_training(name, backend):
 
 @pytest.mark.parametrize("name", ["stage 1", "split_param"])
 def test_paddle_asks_for_an_average_where_nccl_has_one(name, backend, monkeypatch):
-    def deliver(self, parts, transport, op, in_flight):
+    def reduce_to_owners(self, parts, transport, op, in_flight):
         ops.add(op)
         stock(self, parts, transport, op, in_flight)
 
-    stock, ops = Compressor.deliver, set()
+    stock, ops = Channel.reduce_to_owners, set()
     summed = summed_gradients(STAGES[name], "off")
-    monkeypatch.setattr(Compressor, "deliver", deliver)
+    monkeypatch.setattr(Channel, "reduce_to_owners", reduce_to_owners)
     monkeypatch.setattr(
         dygraph_sharding_optimizer, "is_avg_reduce_op_supported", lambda: True, False
     )

@@ -13,7 +13,7 @@ from paddle.distributed import ReduceOp
 from ...collectives.background import Background, why_no_background
 from ...collectives.flags import largest, same_on_all_ranks
 from ...collectives.transport import Transport
-from ...compression.channel import Compressor
+from ...compression.channel import Channel
 from ...compression.parameters import Parameter
 from ...config import Config
 from ...hooks.backward_end import after_each_backward
@@ -40,8 +40,8 @@ class Averager:
         undo: ExitStack,
     ) -> None:
         self._config, self._parameters, self._undo = config, parameters, undo
-        self.compressor, self.transport = Compressor(config, parameters, exact), transport
-        self._maxima = self.compressor.maxima
+        self.channel, self.transport = Channel(config, parameters, exact), transport
+        self._maxima = self.channel.maxima
         self.is_accumulating = False
         self._ran_backward: bool | None = None
         """Since the last sync. None until a backward pass has been seen at all."""
@@ -88,7 +88,7 @@ class Averager:
     def __str__(self) -> str:
         if self.transport is None:
             return f"codec {self._config.codec}, one rank: nothing to sync"
-        line, why_not = self.compressor.describe(self._wire), self._why_no_overlap
+        line, why_not = self.channel.describe(self._wire), self._why_no_overlap
         return line + (
             f", no overlap ({why_not})" if why_not else ", overlap" * bool(self._overlap)
         )
@@ -108,8 +108,8 @@ class Averager:
             if one.tensor.ndim and id(one.tensor) not in exact and one.name not in self._maxima
         }
         self._set_up_overlap(list(early.values()), transport)
-        self.compressor.voters = transport
-        self.compressor.prepare(self._wire)
+        self.channel.decision_group = transport
+        self.channel.prepare(self._wire)
         for parameter in trainable:
             hook = partial(self._on_gradient, early.get(parameter.name))
             self._undo.callback(parameter.tensor.register_hook(hook).remove)
@@ -121,7 +121,7 @@ class Averager:
         if is_pipelined():
             self._why_no_overlap = "a pipeline's schedule may change gradients after their hooks"
         else:
-            codecs = self.compressor.codecs
+            codecs = self.channel.codecs
             self._why_no_overlap = why_no_background(transport, codecs, early[0].tensor)
         if self._why_no_overlap:
             return
@@ -129,7 +129,7 @@ class Averager:
         # Gloo's two groups run on two threads, so their calls may come in any order.
         order = None if transport.blocks else CallOrder(self._background)
         self._overlap = Overlap(early, size, self._send, order)
-        self._undo.callback(self._overlap.end_loans)
+        self._undo.callback(self._overlap.reattach_gradients)
         self._undo.callback(self._background.close)
         if order:
             self._undo.enter_context(after_each_backward(self._on_backward_end))
@@ -139,32 +139,32 @@ class Averager:
             return
         self._ran_backward, self._is_in_backward = True, not self.is_accumulating
         if self._overlap and early:
-            may_send = not self.compressor.is_trying
+            may_send = not self.channel.is_tuning
             self._overlap.before_contribution(early, not self.is_accumulating, may_send)
 
     def _on_backward_end(self) -> None:
         was_ours, self._is_in_backward = self._is_in_backward, False
         if was_ours:
             with swapped(self, "_is_syncing", True):
-                self._draw_level(is_waiting=False)
+                self._start_missing_buckets(is_waiting=False)
 
-    def _draw_level(self, is_waiting: bool) -> None:
+    def _start_missing_buckets(self, is_waiting: bool) -> None:
         assert self._overlap is not None
-        self._overlap.note_arrival(not self.compressor.is_trying)
-        if not self.compressor.is_trying:
-            self._overlap.draw_level(is_waiting)
+        self._overlap.note_arrival(not self.channel.is_tuning)
+        if not self.channel.is_tuning:
+            self._overlap.start_missing_buckets(is_waiting)
 
     def _send(self, number: int, bucket: Sequence[Parameter], gradients: Sequence[Tensor]) -> None:
         assert self._background is not None
-        compressor, is_sample = self.compressor, number % _BUCKETS_PER_SAMPLE == 0
-        compressor.feedback.settle_alone()
-        compressor.begin_measuring(may_wait=False)
-        parts = list(map(compressor.part, bucket, gradients))
-        work = partial(compressor.all_reduce, parts, self._wire, ReduceOp.AVG, is_sample)
-        self._background.submit(work, compressor.ready_residuals(parts))
+        channel, is_sample = self.channel, number % _BUCKETS_PER_SAMPLE == 0
+        channel.feedback.settle_alone()
+        channel.begin_measuring(may_wait=False)
+        parts = list(map(channel.part, bucket, gradients))
+        work = partial(channel.all_reduce, parts, self._wire, ReduceOp.AVG, is_sample)
+        self._background.submit(work, channel.ready_residuals(parts))
 
     def _use_of(self, parameter: Parameter) -> int:
-        if self._overlap and self._overlap.is_lent(parameter):
+        if self._overlap and self._overlap.is_in_flight(parameter):
             return _DENSE
         gradient = None if parameter.tensor.stop_gradient else parameter.gradient
         if gradient is None:
@@ -177,10 +177,10 @@ class Averager:
     def _agree_on_use(self, transport: Transport) -> tuple[dict[str, int], bool, list[int]]:
         """The most that any rank has for each parameter, whether any gradient may be new, and the
         overlap's report."""
-        feedback, report = self.compressor.feedback, []
+        feedback, report = self.channel.feedback, []
         if self._overlap:
             feedback.settle_alone()
-            self._draw_level(is_waiting=True)
+            self._start_missing_buckets(is_waiting=True)
             report = self._overlap.report()
         mine = [self._use_of(parameter) for parameter in self._parameters]
         may_be_new = self._ran_backward is not False or _NEW_MAXIMUM in mine
@@ -192,20 +192,20 @@ class Averager:
         return uses, is_new, report
 
     def _combine(self, used: list[Parameter], sparse: list[Tensor], report: list[int]) -> None:
-        compressor, wire = self.compressor, self._wire
-        with compressor.timed(wire):
+        channel, wire = self.channel, self._wire
+        with channel.timed(wire):
             left = self._finish_buckets(used, report)
-            parts = [(one, compressor.part(one, one.dense_gradient())) for one in left]
+            parts = [(one, channel.part(one, one.dense_gradient())) for one in left]
             averaged = [part for one, part in parts if one.name not in self._maxima]
             maxima = [replace(part, codec=None) for one, part in parts if one.name in self._maxima]
-            compressor.all_reduce(averaged, wire, ReduceOp.AVG)
-            compressor.all_reduce(maxima, wire, ReduceOp.MAX)
+            channel.all_reduce(averaged, wire, ReduceOp.AVG)
+            channel.all_reduce(maxima, wire, ReduceOp.MAX)
             sent = sum(average_sparse(weight, wire) for weight in sparse)
-        compressor.stats.bytes_sent += sent
-        compressor.stats.stock_bytes += sent
-        if compressor.has_feedback:
-            compressor.feedback.check([one.dense_gradient() for one in used])
-        compressor.end_step()
+        channel.stats.bytes_sent += sent
+        channel.stats.stock_bytes += sent
+        if channel.has_feedback:
+            channel.feedback.check([one.dense_gradient() for one in used])
+        channel.end_step()
 
     def _finish_buckets(self, used: list[Parameter], report: list[int]) -> list[Parameter]:
         """Returns the parameters that are still to be averaged."""
@@ -217,9 +217,9 @@ class Averager:
             self._overlap.store_copies()
         finally:
             self._background.join()
-            self._overlap.end_loans()
+            self._overlap.reattach_gradients()
         if cleared := self._overlap.cleared:  # What they left behind may not even be finite.
-            self.compressor.feedback.keep(lambda key, _: key not in cleared)
+            self.channel.feedback.keep(lambda key, _: key not in cleared)
         self._overlap.learn({one.name for one in used})
         # By bucket in the first step too, so that a resumed run gives the same bits.
         for number, bucket in enumerate(self._overlap.buckets):

@@ -18,7 +18,7 @@ from paddle import Tensor
 
 from ...compression.parameters import Parameter
 from ...config import Config
-from ...hooks.in_flight_gradients import Loan, lend
+from ...hooks.in_flight_gradients import InFlightGradient, detach_gradient
 from ...paddle_compat import tensors
 from .call_order import CallOrder
 from .sparse import make_dense
@@ -40,9 +40,9 @@ class _Seen(NamedTuple):
     turn: int
     was_changed: int
     is_late: int
-    is_lent: int
+    is_in_flight: int
     was_cleared: int
-    was_changed_on_loan: int
+    was_changed_in_flight: int
 
 
 def bucket_values(parameters: Sequence[Parameter], config: Config) -> int:
@@ -84,7 +84,7 @@ class Overlap:
         self._expected: dict[str, int] = {}
         self._agreed: dict[str, _Seen] = {}
         self._is_off = False
-        self._loans: dict[str, Loan] = {}
+        self._in_flight: dict[str, InFlightGradient] = {}
         self._reset()
 
     def _reset(self) -> None:
@@ -100,8 +100,8 @@ class Overlap:
         if counts:
             self.note_arrival(may_send)
             self._arriving = parameter
-        if parameter.name in self._loans:
-            self._loans[parameter.name].remove_marker()
+        if parameter.name in self._in_flight:
+            self._in_flight[parameter.name].remove_marker()
 
     def note_arrival(self, may_send: bool) -> None:
         parameter, self._arriving = self._arriving, None
@@ -109,14 +109,14 @@ class Overlap:
             return
         self._counts[parameter.name] += 1
         self._turns[parameter.name] = self._turn = self._turn + 1
-        if parameter.name not in self._loans:
+        if parameter.name not in self._in_flight:
             self._stamps[parameter.name] = _stamp(parameter)
         while may_send and self._started < len(self.buckets) and self._next_is_ready():
             if self._order:
                 self._order.announce_bucket()
-            self._start(self._lend)
+            self._start(self._detach)
 
-    def draw_level(self, is_waiting: bool) -> None:
+    def start_missing_buckets(self, is_waiting: bool) -> None:
         """Start what another rank has started, before any call on another communicator."""
         while (
             self._order
@@ -124,15 +124,15 @@ class Overlap:
             and self._order.peer_started_bucket(is_waiting)
         ):
             # In `wait()`, a peer may have sent and then cleared a batch that this rank never had.
-            self._start(self._copy if is_waiting else self._lend)
+            self._start(self._copy if is_waiting else self._detach)
 
-    def is_lent(self, parameter: Parameter) -> bool:
-        return parameter.name in self._loans and not self._loans[parameter.name].was_cleared
+    def is_in_flight(self, parameter: Parameter) -> bool:
+        return parameter.name in self._in_flight and not self._in_flight[parameter.name].was_cleared
 
     def report(self) -> list[int]:
         """What `catch_up` needs the largest of, over the ranks."""
-        for loan in self._loans.values():
-            loan.remove_marker()
+        for detached in self._in_flight.values():
+            detached.remove_marker()
         return [self._started, *(fact for one in self._parameters for fact in self._seen(one))]
 
     def catch_up(self, report: Sequence[int]) -> set[str]:
@@ -146,12 +146,12 @@ class Overlap:
             self._start(self._stand_in)
         sent = [one.name for bucket in self.buckets[: report[0]] for one in bucket]
         for name in sent:
-            if self._agreed[name].was_changed_on_loan:
+            if self._agreed[name].was_changed_in_flight:
                 raise RuntimeError(
                     f"the gradient of {name} was changed while qcomm averaged it. Change it "
                     "after wait(), or set `overlap: false`."
                 )
-            if self._agreed[name].was_cleared and self._agreed[name].is_lent:
+            if self._agreed[name].was_cleared and self._agreed[name].is_in_flight:
                 raise RuntimeError(
                     f"only some ranks cleared the gradient of {name} while qcomm averaged it. "
                     "Call wait() before clearing, or set `overlap: false`."
@@ -185,10 +185,10 @@ class Overlap:
             members.sort(key=lambda one: self._agreed[one.name].turn or math.inf)
             self._expected, self.buckets = expected, _tapered(members, self._bucket_size)
 
-    def end_loans(self) -> None:
-        loans, self._loans = self._loans, {}
-        for loan in loans.values():
-            loan.end()
+    def reattach_gradients(self) -> None:
+        in_flight, self._in_flight = self._in_flight, {}
+        for detached in in_flight.values():
+            detached.end()
         self._reset()
 
     def store_copies(self) -> None:
@@ -210,10 +210,10 @@ class Overlap:
         self._send(self._started, bucket, gradients)
         self._started += 1
 
-    def _lend(self, parameter: Parameter) -> Tensor:
+    def _detach(self, parameter: Parameter) -> Tensor:
         _densify(parameter)
-        loan = self._loans[parameter.name] = lend(parameter)
-        return loan.gradient
+        detached = self._in_flight[parameter.name] = detach_gradient(parameter)
+        return detached.gradient
 
     def _copy(self, parameter: Parameter) -> Tensor:
         _densify(parameter)
@@ -229,15 +229,15 @@ class Overlap:
 
     def _seen(self, parameter: Parameter) -> _Seen:
         name = parameter.name
-        loan, stamp = self._loans.get(name), self._stamps.get(name)
+        detached, stamp = self._in_flight.get(name), self._stamps.get(name)
         return _Seen(
             self._counts[name],
             self._turns.get(name, 0),
-            was_changed=not loan and stamp is not None and stamp != _stamp(parameter),
-            is_late=loan is not None and loan.late is not None,
-            is_lent=self.is_lent(parameter),
-            was_cleared=loan is not None and loan.was_cleared,
-            was_changed_on_loan=loan is not None and loan.was_changed,
+            was_changed=not detached and stamp is not None and stamp != _stamp(parameter),
+            is_late=detached is not None and detached.late is not None,
+            is_in_flight=self.is_in_flight(parameter),
+            was_cleared=detached is not None and detached.was_cleared,
+            was_changed_in_flight=detached is not None and detached.was_changed,
         )
 
 

@@ -18,7 +18,7 @@ from ...collectives.background import Background, why_no_background
 from ...collectives.flags import same_on_all_ranks
 from ...collectives.quantized import ring_bytes
 from ...collectives.transport import Transport
-from ...compression.channel import Compressor
+from ...compression.channel import Channel
 from ...compression.meter import ErrorMeter
 from ...compression.parameters import Parameter, in_buckets
 from ...config import Config
@@ -29,7 +29,7 @@ from .replica import Replica
 STATE_VERSION = 1
 
 
-class _Flight(NamedTuple):
+class _PendingFragment(NamedTuple):
     """A fragment whose average is applied some steps after it left."""
 
     due: int
@@ -51,15 +51,15 @@ class OuterLoop:
         self._settings, self._replica, self._islands = config.diloco, replica, islands
         self._by_name = {one.name: one for one in parameters}
         self._fragments = _fragments(parameters, self._settings.fragments)
-        self.compressor = Compressor(config, parameters, set(), "diloco")
+        self.channel = Channel(config, parameters, set(), "diloco")
         self._why_waiting = ""
         if self._settings.steps_in_flight and parameters:
-            codecs, beside = self.compressor.codecs, parameters[0].tensor
-            self._why_waiting = why_no_background(world, codecs, beside)
+            codecs, device_of = self.channel.codecs, parameters[0].tensor
+            self._why_waiting = why_no_background(world, codecs, device_of)
         is_streaming = self._settings.steps_in_flight and not self._why_waiting
         self._background = Background(world) if is_streaming else None
         self._wire = islands.crossing(self._background.transport if self._background else world)
-        self.compressor.prepare(self._wire)
+        self.channel.prepare(self._wire)
         gradients = sum(
             tensors.count_of(one.tensor) * 4
             if hasattr(one.tensor, "main_grad")
@@ -72,7 +72,7 @@ class OuterLoop:
 
     def start_anew(self) -> None:
         self.steps, self._is_agreed = 0, False
-        self._flight: _Flight | None = None
+        self._pending: _PendingFragment | None = None
         self._moved: set[str] = set()
         """The weights that may differ between ranks."""
         self._momenta: dict[str, Tensor] = {}
@@ -106,7 +106,7 @@ class OuterLoop:
         if settings.fragments > 1:
             text += f" in {len(self._fragments)} fragments"
         text += f" (and wait for each, as {self._why_waiting})" * bool(self._why_waiting)
-        return f"{self.compressor.describe(self._wire)}, {text}"
+        return f"{self.channel.describe(self._wire)}, {text}"
 
     @property
     def is_shared(self) -> bool:
@@ -114,28 +114,30 @@ class OuterLoop:
 
     def step(self) -> None:
         """After each local step, also one that the loss scaler skipped."""
-        settings, stats = self._settings, self.compressor.stats
+        settings, stats = self._settings, self.channel.stats
         self.steps += 1
         self._moved.update(self._by_name)
         stats.steps, stats.timed_steps = stats.steps + 1, stats.timed_steps + 1
         stats.stock_bytes += self._stock_bytes
         with self._working():
-            if self._flight and self._flight.due <= self.steps:
-                self._land()
+            if self._pending and self._pending.due <= self.steps:
+                self._finish_sync()
             for number, fragment in enumerate(self._fragments, 1):
                 turn = number * settings.local_steps // len(self._fragments)
                 if (self.steps - turn) % settings.local_steps:
                     continue
-                self._land()
+                self._finish_sync()
                 if settings.steps_in_flight:
-                    self._flight = self._take_off(fragment, self.steps + settings.steps_in_flight)
+                    self._pending = self._start_sync(
+                        fragment, self.steps + settings.steps_in_flight
+                    )
                 else:
                     self._sync_now(fragment, is_plain=False)
 
     def finish(self) -> None:
         """A plain average: a momentum step is sized for a whole round, and none would follow."""
         with self._working():
-            self._land()
+            self._finish_sync()
             self._sync_now(
                 [one for name, one in self._by_name.items() if name in self._moved], True
             )
@@ -148,18 +150,18 @@ class OuterLoop:
         def copies(values: Mapping[str, Tensor]) -> dict[str, Tensor]:
             return {name: tensors.on_host(value) for name, value in values.items()}
 
-        flight = self._flight or _Flight(0, {}, {})
+        pending = self._pending or _PendingFragment(0, {}, {})
         with self._working():
-            self._await_sum(flight)
+            self._await_sum(pending)
             return {
                 "version": STATE_VERSION,
                 "steps": self.steps,
                 "moved": sorted(self._moved),
                 "anchors": copies(self._anchors),
                 "momenta": copies(self._momenta),
-                "due": flight.due,
-                "averages": copies(flight.averages),
-                "departures": copies(flight.departures),
+                "due": pending.due,
+                "averages": copies(pending.averages),
+                "departures": copies(pending.departures),
                 "replica": self._replica.state_dict(),
             }
 
@@ -186,23 +188,23 @@ class OuterLoop:
                 self._background.join()
             self._replica.set_state_dict(state["replica"])
             self._anchors, self._momenta = loaded("anchors", True), loaded("momenta", True)
-            flight = _Flight(state["due"], loaded("averages"), loaded("departures"))
+            pending = _PendingFragment(state["due"], loaded("averages"), loaded("departures"))
         self.steps, self._moved, self._is_agreed = state["steps"], set(state["moved"]), False
-        self._flight = flight if flight.averages else None
+        self._pending = pending if pending.averages else None
 
     @contextmanager
     def _working(self) -> Iterator[None]:
         start = time.perf_counter()
         with tensors.plain_ops():
             yield
-        self.compressor.stats.seconds += time.perf_counter() - start
+        self.channel.stats.seconds += time.perf_counter() - start
 
     def _sync_now(self, parameters: Sequence[Parameter], is_plain: bool) -> None:
-        for bucket in in_buckets(parameters, self.compressor.config.bucket_mb * 2**18):
-            self._apply(self._take_off(bucket, self.steps), is_plain)
+        for bucket in in_buckets(parameters, self.channel.config.bucket_mb * 2**18):
+            self._apply(self._start_sync(bucket, self.steps), is_plain)
         self._moved.difference_update(one.name for one in parameters)
 
-    def _take_off(self, parameters: Sequence[Parameter], due: int) -> _Flight:
+    def _start_sync(self, parameters: Sequence[Parameter], due: int) -> _PendingFragment:
         weights = {one.name: self._replica.weights(one) for one in parameters}
         if not all(map(tensors.all_finite, weights.values())):
             self._start_over()
@@ -210,48 +212,46 @@ class OuterLoop:
         moves = {
             name: self._fetched(self._anchors[name], own) - own for name, own in weights.items()
         }
-        parts = [self.compressor.part(one, moves[one.name]) for one in parameters]
+        parts = [self.channel.part(one, moves[one.name]) for one in parameters]
 
         def average() -> None:
-            compressor = self.compressor
-            compressor.stats.bytes_sent += compressor.send(
-                parts, self._wire, ReduceOp.AVG, self._meter
-            )
+            channel = self.channel
+            channel.stats.bytes_sent += channel.send(parts, self._wire, ReduceOp.AVG, self._meter)
 
         if self._background:
-            self._background.submit(average, self.compressor.ready_residuals(parts))
+            self._background.submit(average, self.channel.ready_residuals(parts))
         else:
             average()
-        return _Flight(due, moves, weights if due > self.steps else {})
+        return _PendingFragment(due, moves, weights if due > self.steps else {})
 
-    def _land(self) -> None:
-        flight, self._flight = self._flight, None
-        if flight:
-            self._apply(flight, is_plain=False)
+    def _finish_sync(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            self._apply(pending, is_plain=False)
 
-    def _await_sum(self, flight: _Flight) -> bool:
+    def _await_sum(self, pending: _PendingFragment) -> bool:
         """Whether it is finite, which is the same on all ranks."""
         if self._background:
             self._background.join()
-        is_finite = all(map(tensors.all_finite, flight.averages.values()))
-        self.compressor.feedback.settle(not is_finite)
-        self.compressor.stats.error = self._meter.relative_error() or self.compressor.stats.error
+        is_finite = all(map(tensors.all_finite, pending.averages.values()))
+        self.channel.feedback.settle(not is_finite)
+        self.channel.stats.error = self._meter.relative_error() or self.channel.stats.error
         self._meter = ErrorMeter(False)
         return is_finite
 
-    def _apply(self, flight: _Flight, is_plain: bool) -> None:
-        if not (is_finite := self._await_sum(flight)):
+    def _apply(self, pending: _PendingFragment, is_plain: bool) -> None:
+        if not (is_finite := self._await_sum(pending)):
             warnings.warn(
                 f"DiLoCo drops a part of the outer step at step {self.steps}: its sum overflowed",
                 stacklevel=2,
             )
-        for name, average in flight.averages.items():
+        for name, average in pending.averages.items():
             parameter, anchor = self._by_name[name], self._fetched(self._anchors[name], average)
             if is_finite:
                 anchor = anchor - (average if is_plain else self._nesterov(name, average))
                 self._anchors[name] = self._stored(anchor)
-            if name in flight.departures:  # What this rank has learned since then is kept.
-                anchor = anchor + (self._replica.weights(parameter) - flight.departures[name])
+            if name in pending.departures:  # What this rank has learned since then is kept.
+                anchor = anchor + (self._replica.weights(parameter) - pending.departures[name])
             self._replica.set_weights(parameter, anchor)
 
     def _nesterov(self, name: str, average: Tensor) -> Tensor:
@@ -278,8 +278,8 @@ class OuterLoop:
     def _stored(self, values: Tensor) -> Tensor:
         return tensors.on_host(values) if self._settings.offload else values
 
-    def _fetched(self, stored: Tensor, beside: Tensor) -> Tensor:
-        return stored._copy_to(beside.place, True) if self._settings.offload else stored
+    def _fetched(self, stored: Tensor, device_of: Tensor) -> Tensor:
+        return tensors.moved_to(stored, device_of.place) if self._settings.offload else stored
 
 
 def _fragments(parameters: Sequence[Parameter], count: int) -> list[list[Parameter]]:

@@ -23,12 +23,12 @@ class Replica:
         """An fp32 copy, of the master weights where the optimizer has some."""
         master = self._master(parameter)
         if master is not None:  # An optimizer may keep them on the host.
-            return tensors.copy_of(master._copy_to(parameter.tensor.place, True))
+            return tensors.copy_of(tensors.moved_to(master, parameter.tensor.place))
         return tensors.copy_of(parameter.tensor.astype("float32"))
 
     def set_weights(self, parameter: Parameter, values: Tensor) -> None:
         if (master := self._master(parameter)) is not None:
-            master.copy_(values._copy_to(master.place, True), True)
+            master.copy_(tensors.moved_to(values, master.place), True)
         paddle.assign(values.astype(parameter.tensor.dtype), parameter.tensor.detach())
 
     def clear_non_finite_moments(self) -> None:
