@@ -24,13 +24,13 @@ __all__ = [
 
 class QCommCallback(Callback, TrainerCallback):
     __doc__ = Callback.__doc__
-    _package = "paddleformers"
+    trainer_package = "paddleformers"
 
 
 class QCommMixin(Mixin):
     """Makes a Trainer class obey the `qcomm` argument: `class Mine(QCommMixin, SFTTrainer)`."""
 
-    _qcomm_callback_class = QCommCallback
+    qcomm_callback_class = QCommCallback
 
 
 class QCommTrainer(QCommMixin, Trainer):

@@ -24,13 +24,13 @@ __all__ = [
 
 class QCommCallback(Callback, TrainerCallback):
     __doc__ = Callback.__doc__
-    _package = "paddlenlp"
+    trainer_package = "paddlenlp"
 
 
 class QCommMixin(Mixin):
     """Makes a Trainer class obey the `qcomm` argument: `class Mine(QCommMixin, SFTTrainer)`."""
 
-    _qcomm_callback_class = QCommCallback
+    qcomm_callback_class = QCommCallback
 
 
 class QCommTrainer(QCommMixin, Trainer):

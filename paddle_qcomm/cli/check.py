@@ -19,10 +19,11 @@ from ..codecs.base import FlatCodec
 from ..codecs.catalog import get_codec
 from ..collectives.all_reduce import all_reduce
 from ..collectives.flags import by_rank, gather_json, largest
-from ..collectives.preparation import agree_on_kernels
+from ..collectives.same_setup import agree_on_kernels
 from ..collectives.transport import Transport
 from ..config import Config
-from ..config.names import AUTO, AUTO_CANDIDATES, MAX_GRAD
+from ..config.names import AUTO, AUTO_CANDIDATES, MAX_GRAD, WITH_A_BUDGET
+from ..paddle_compat.topology import Topology
 from ..sync.agreement import agree_on_setup
 from .check_report import CheckReport
 from .steps import DataParallelSteps, sharded_step
@@ -48,7 +49,7 @@ def run_check(source: str, mib: int, timeout: int) -> int:
             dist.init_parallel_env()
     transport = Transport.of()
     with report.time_limit("comparing the configs"):  # A bad one needs no bug report.
-        config = agree_on_setup(paddle.nn.Layer(), source, transport)
+        config = agree_on_setup(paddle.nn.Layer(), source, transport, Topology())
     codecs = _codecs_of(config)
     with report.stage("the set-up"):
         _describe_setup(report, config, codecs, transport)
@@ -97,7 +98,7 @@ def _describe_setup(
     report: CheckReport, config: Config, codecs: Sequence[FlatCodec], transport: Transport | None
 ) -> None:
     device_of = paddle.zeros([1])
-    unused = set() if any(codec.name == "adaptive" for codec in codecs) else {"bits"}
+    unused = set() if any(codec.name in WITH_A_BUDGET for codec in codecs) else {"bits"}
     report.fact("config", config.model_dump_json(exclude_none=True, exclude=unused))
     is_gpu = device_of.place.is_gpu_place()
     model = paddle.device.cuda.get_device_name() if is_gpu else f"{platform.machine()} host"
@@ -131,7 +132,8 @@ def _describe_ccl(transport: Transport | None) -> str:
         ccl = _CCL_FOR_DEVICE.get(paddle.get_device().split(":")[0], "xccl")
         return f"{ccl}, not tried: run this under fleetrun to test the collectives"
     return (
-        f"{transport.backend}, {transport.size} ranks; all-to-all: {transport.all_to_all_method()}; "
+        f"{transport.backend}, {transport.size} ranks; "
+        f"all-to-all: {transport.all_to_all_method()}; "
         f"reduce-scatter: {transport.reduce_scatter_method()}"
     )
 

@@ -3,23 +3,21 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
-from typing import Any
+from contextlib import closing
 
 import numpy as np
 import paddle
 from paddle import Tensor, nn
-from paddle.distributed import fleet
 
 from ..codecs.base import FlatCodec
 from ..collectives.flags import all_ranks, same_on_all_ranks
 from ..collectives.transport import Transport
 from ..config import Config, to_config
-from ..hooks.sharding_adapters import take_over
-from ..paddle_compat.versions import paddle_module
+from ..hooks.fleet import stage_1_over
+from ..paddle_compat.topology import Topology
 from ..sync.grad_sync import GradSync
+from ..sync.sharded.strategy import ShardedStrategy
 from .trials import Trial, compared, loss_on_cpu, setting_for
 
 _LAYERS, _WIDTH, _BATCH = 4, 512, 33
@@ -86,57 +84,21 @@ class DataParallelSteps:
 
 def sharded_step(codec: FlatCodec, config: Config, transport: Transport) -> Trial:
     """Paddle's own optimizer for stage 1 reduces, updates and broadcasts, as in a Trainer."""
-    name = "paddle.distributed.fleet.meta_optimizers.dygraph_optimizer.dygraph_sharding_optimizer"
-    model, groups = _Model(), _OneShardingGroup(transport.group)
-    weights = model.parameters()
-    with ExitStack() as undo:
-        _set_in_fleet(undo, _hcg=groups, _user_defined_strategy=fleet.DistributedStrategy())
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "nccl reduce_avg")  # Paddle then sums and divides.
-            sgd = paddle.optimizer.SGD(1.0, weights)
-            optimizer = paddle_module(name).DygraphShardingOptimizer(sgd, groups)
-        sync = take_over(model, model, optimizer, _config_for(codec, config))
-        undo.callback(sync.undo.close)
-        model(transport.rank, 0).backward()
-        optimizer.reduce_gradients(weights, groups)
-        optimizer.step()
-        sync.end_step()
+    model, group = _Model(), transport.group
+    weights, topology = model.parameters(), Topology(sharding=group.nranks, sharding_group=group)
+    with stage_1_over(group, paddle.optimizer.SGD(1.0, weights)) as (optimizer, groups):
+        sync = ShardedStrategy(model, model, optimizer, _config_for(codec, config), topology)
+        with closing(sync):
+            model(transport.rank, 0).backward()
+            optimizer.reduce_gradients(weights, groups)
+            optimizer.step()
+            sync.after_update()
     # From zero, at a rate of 1, each weight has moved by its averaged gradient.
     expected = [-average for average in _averages(transport.size, 0)]
     trial = _judged("a sharded step (stage 1)", codec, weights, expected, transport)
     if all_ranks(not sync.channel.stats.bytes_sent):
         return trial._replace(problem="Paddle sent the gradients itself, past qcomm")
     return trial
-
-
-class _OneShardingGroup:
-    """What `fleet.init` would arrange. It makes many groups, which can hang on Gloo."""
-
-    def __init__(self, group: Any) -> None:
-        self._group = group
-
-    def get_sharding_parallel_group(self) -> Any:
-        return self._group
-
-    def get_sharding_parallel_rank(self) -> int:
-        return self._group.rank
-
-    def get_sharding_parallel_world_size(self) -> int:
-        return self._group.nranks
-
-    def get_data_parallel_world_size(self) -> int:
-        return 1
-
-    get_model_parallel_world_size = get_pipe_parallel_world_size = get_data_parallel_world_size
-
-
-def _set_in_fleet(undo: ExitStack, **values: object) -> None:
-    for name, value in values.items():
-        if hasattr(fleet.fleet, name):
-            undo.callback(setattr, fleet.fleet, name, getattr(fleet.fleet, name))
-        else:
-            undo.callback(delattr, fleet.fleet, name)
-        setattr(fleet.fleet, name, value)
 
 
 def _config_for(codec: FlatCodec, config: Config) -> Config:

@@ -18,6 +18,7 @@ from ..collectives.flags import all_ranks, any_rank, gather_json
 from ..collectives.one_way import reduce
 from ..collectives.transport import Transport
 from ..config import Config
+from ..config.names import WITH_A_BUDGET
 from ..paddle_compat import tensors
 
 _COUNT = 100_003
@@ -30,7 +31,7 @@ class Trial(NamedTuple):
 
 
 def setting_for(codec: FlatCodec, config: Config) -> dict[str, object]:
-    return {"codec": codec.name, **({"bits": config.bits} if codec.name == "adaptive" else {})}
+    return {"codec": codec.name, **({"bits": config.bits} if codec.name in WITH_A_BUDGET else {})}
 
 
 def round_trip_trial(codec: FlatCodec) -> Trial:

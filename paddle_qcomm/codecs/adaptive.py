@@ -29,7 +29,10 @@ class Adaptive(FlatCodec):
     aligns_rows = True
 
     def __init__(self, budget: float) -> None:
-        self.budget = budget
+        self.budget, self.survey = budget, LEVELS
+
+    def layout_for(self, surveyed: np.ndarray) -> np.ndarray:
+        return layout_of(bit_map(surveyed, self.budget))
 
     def nbytes(self, count: int) -> int:
         return budget_for(tiles_for(count), self.budget)

@@ -43,6 +43,14 @@ class Codec(ABC):
 class FlatCodec(Codec):
     """Checks its input, and leaves flat values to kernels if it has any, and else to Paddle ops."""
 
+    survey: FlatCodec | None = None
+    """Where a tile's size depends on the values: the codec that gives each tile one byte. Ranks
+    take the largest of each, and `layout_for` turns those into sizes."""
+
+    def layout_for(self, surveyed: np.ndarray) -> np.ndarray:
+        """The position of each tile, and of the last one's end."""
+        raise NotImplementedError
+
     @property
     def bits(self) -> float:
         """Sent for each value of a large tensor."""

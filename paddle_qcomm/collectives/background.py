@@ -11,7 +11,6 @@ import paddle
 from paddle import Tensor
 from paddle.distributed import ReduceOp
 
-from ..codecs.adaptive import Adaptive
 from ..codecs.base import FlatCodec, FusedCodec
 from ..codecs.catalog import get_codec
 from ..paddle_compat import tensors
@@ -32,8 +31,8 @@ def why_no_background(transport: Transport, codecs: Sequence[FlatCodec], device_
     if transport.backend == "bkcl":
         return "an XPU's collectives share its compute stream"
     for codec in codecs or [get_codec("none")]:
-        if isinstance(codec, Adaptive):
-            return "adaptive waits for the device in each bucket"
+        if codec.survey:
+            return f"{codec.name} waits for the device in each bucket"
         # cuBLAS and Eigen stay on the default stream, whatever the current one is.
         if not (isinstance(codec, FusedCodec) and codec.has_kernels(device_of)):
             return f"{codec.name} runs on Paddle ops, which may ignore a second stream"
@@ -49,7 +48,7 @@ class Background:
 
     def __init__(self, parent: Transport) -> None:
         # Groups cannot be destroyed, so a closed one serves the next that asks.
-        made, self._taken = parent.agreed.setdefault("background", ({}, set()))
+        made, self._taken = parent.agreed.background_groups, parent.agreed.busy_background_groups
         (self._number,) = largest([max(self._taken, default=0) + 1], parent)
         if self._number not in made:
             made[self._number] = subgroup(parent, range(parent.size), inline=not parent.blocks)

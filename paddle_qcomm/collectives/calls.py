@@ -16,7 +16,7 @@ from ..codecs.pieces import Matrix
 from ..config import Config, ConfigLike, to_config
 from ..config.names import canonical_name
 from ..paddle_compat import tensors
-from .same_config import compare_if_new
+from .same_setup import compare_if_new
 from .transport import Transport, ranks_of
 
 _NEED_GRAD_SYNC = {"warmup_steps": 0, "rules": (), "error_feedback": None, "diloco": None}

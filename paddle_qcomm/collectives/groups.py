@@ -7,10 +7,8 @@ from collections.abc import Sequence
 
 import paddle
 import paddle.distributed as dist
-from paddle.distributed import collective
-from paddle.distributed.communication.group import Group
 
-from ..paddle_compat.versions import require
+from ..paddle_compat.process_groups import job_store, new_group
 from .flags import gather_json
 from .network import host_id, store_address
 from .transport import Transport
@@ -22,17 +20,17 @@ _made = 0
 
 def ranks_by_host(transport: Transport) -> list[list[int]]:
     """At a group's first call, all its ranks must take part."""
-    if "ranks by host" not in transport.agreed:
+    if not transport.agreed.ranks_by_host:
         hosts: dict[str, list[int]] = {}
         for rank, host in enumerate(gather_json(host_id(), transport)):
             hosts.setdefault(host, []).append(rank)
-        transport.agreed["ranks by host"] = list(hosts.values())
-    return transport.agreed["ranks by host"]
+        transport.agreed.ranks_by_host = list(hosts.values())
+    return transport.agreed.ranks_by_host
 
 
 def describe_ranks(transport: Transport) -> str:
     """What `ranks_by_host` has found. It calls no other rank."""
-    sizes = [len(ranks) for ranks in transport.agreed["ranks by host"]]
+    sizes = [len(ranks) for ranks in transport.agreed.ranks_by_host]
     if len(sizes) == 1:
         return f"{transport.size} ranks on 1 host"
     each = f"{min(sizes)} to " * (min(sizes) < max(sizes)) + str(max(sizes))
@@ -46,7 +44,6 @@ def subgroup(parent: Transport, members: Sequence[int], inline: bool = False) ->
     other's keys unless each has a store of its own.
     """
     global _made
-    require(collective, "_new_process_group_impl", "_default_store")
     is_gloo = parent.backend == "gloo"
     with socket.socket() as reserved:
         if is_gloo:
@@ -57,7 +54,7 @@ def subgroup(parent: Transport, members: Sequence[int], inline: bool = False) ->
     if len(members) < 2:
         return None
     rank, ranks = members.index(parent.rank), [parent.group.ranks[one] for one in members]
-    number, store = _FIRST_ID + _made * dist.get_world_size() + ranks[0], collective._default_store
+    number, store = _FIRST_ID + _made * dist.get_world_size() + ranks[0], job_store()
     if is_gloo:
         _, address, port = offers[members[0]]
         if address is None:
@@ -66,11 +63,7 @@ def subgroup(parent: Transport, members: Sequence[int], inline: bool = False) ->
                 "GLOO_SOCKET_IFNAME there to an interface that has an IPv4 address."
             )
         store = paddle.base.core.TCPStore(address, port, rank == 0, len(ranks))
-    name = f"qcomm{number}"
-    process_group = collective._new_process_group_impl(
-        parent.backend, store, rank, len(ranks), name, None, number
-    )
-    made = Transport(Group(rank, number, ranks, pg=process_group, name=name))
-    made.is_inline = made.agreed["inline"] = inline or parent.is_inline
+    made = Transport(new_group(parent.backend, store, rank, ranks, number))
+    made.is_inline = made.agreed.is_inline = inline or parent.is_inline
     gather_json(None, made)  # A CCL connects at its first call, which blocks the host.
     return made

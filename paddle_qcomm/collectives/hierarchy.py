@@ -7,7 +7,6 @@ on each host. It gets its host's exact sum of the group's share, and sends it to
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import paddle
 from paddle import Tensor
@@ -23,36 +22,19 @@ from .groups import ranks_by_host, subgroup
 from .owner_plan import runs_by_owner, split
 from .pipeline import InFlight, Job
 from .plan import Tiles, divide_up, lay_out
-from .preparation import agree_on_kernels
 from .quantized import Observer, bucket_tiles, observers_for, quantized_sum, ring_bytes
+from .same_setup import agree_on_kernels
 from .to_owners import reduce_to_owners
-from .transport import Transport
-
-
-@dataclass(frozen=True)
-class Hosts:
-    members: list[list[int]]
-    """The group's ranks on each host."""
-    host: int
-    local_rank: int
-    """It is also the number of this rank's inter-host group, if there are that many."""
-    inside: Transport | None
-    between: Transport | None
-
-    @property
-    def group_count(self) -> int:
-        return min(map(len, self.members))
+from .transport import Hosts, Transport
 
 
 def hosts_of(transport: Transport, config: Config) -> Hosts | None:
     """None if the sum stays flat. At a group's first call, all its ranks must take part."""
     if not config.hierarchy or transport.size < 3:
         return None
-    if "hosts" not in transport.agreed:
-        members = ranks_by_host(transport)
-        is_mixed = 1 < len(members) < transport.size
-        transport.agreed["hosts"] = arranged(transport, members) if is_mixed else None
-    return transport.agreed["hosts"]
+    if not transport.agreed.hosts and 1 < len(members := ranks_by_host(transport)) < transport.size:
+        transport.agreed.hosts = arranged(transport, members)
+    return transport.agreed.hosts
 
 
 def arranged(transport: Transport, members: list[list[int]]) -> Hosts:

@@ -11,7 +11,6 @@ import paddle
 from paddle import Tensor
 from paddle.distributed import ReduceOp
 
-from ..codecs.adaptive import Adaptive
 from ..codecs.base import FlatCodec
 from ..codecs.packers import Packer, ceiling_for, packer_for
 from ..codecs.pieces import Matrix
@@ -22,8 +21,8 @@ from .calls import Request
 from .hierarchy import hosts_of, sum_to_owners
 from .pipeline import Job, run_pipelined
 from .plan import Chunk, plan_chunks
-from .preparation import agree_on_kernels
 from .quantized import chunk_tiles_for
+from .same_setup import agree_on_kernels
 from .tasks import Finished, task_for
 
 
@@ -162,8 +161,8 @@ def _send_once(
 
 
 def _packer(codec: FlatCodec, tensor: Tensor) -> Packer:
-    # Nothing is encoded twice, so each adaptive payload can bring its own bit map.
-    return Packer(codec, [tensor]) if isinstance(codec, Adaptive) else packer_for(codec, [tensor])
+    # Nothing is encoded twice, so a payload can bring its own layout.
+    return Packer(codec, [tensor]) if codec.survey else packer_for(codec, [tensor])
 
 
 def _one_for_each_rank(given: Sequence[Tensor] | Tensor, like: Tensor, ranks: int) -> list[Tensor]:

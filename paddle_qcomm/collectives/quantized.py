@@ -7,16 +7,14 @@ from typing import Optional
 
 import numpy as np
 
-from ..codecs.adaptive import LEVELS, Adaptive
 from ..codecs.base import FlatCodec
-from ..codecs.bit_map import bit_map, layout_of
 from ..codecs.packers import Packer, ceiling_for, packer_for
 from ..codecs.pieces import Matrix, TileRange
 from ..kernels.formats import TILE
 from .flags import largest_bytes
 from .pipeline import Job, run_pipelined
 from .plan import Chunk, Tiles, lay_out, plan_chunks, plan_mapped_chunks
-from .preparation import agree_on_kernels
+from .same_setup import agree_on_kernels
 from .transport import Transport
 
 Observer = Optional[Callable[[Packer, Sequence[TileRange]], None]]
@@ -41,12 +39,12 @@ def quantized_sum(
     agree_on_kernels(packer.values[0], transport)
     sharding = (1, 0) if ranks == 2 else (ranks, transport.rank)
     chunk_tiles = chunk_tiles_for(codec, transport, bucket_mb)
-    if not isinstance(codec, Adaptive):
+    if codec.survey is None:
         chunks = plan_chunks(tuple(matrices), codec, chunk_tiles, *sharding)
         return _send(packer, chunks, transport, weight, observer)
     tiles, sent = Tiles(matrices), 0
     for first, stop in tiles.runs(bucket_tiles(bucket_mb)):
-        pieces, nbytes = lay_out(list(tiles.pieces(first, stop)), LEVELS)
+        pieces, nbytes = lay_out(list(tiles.pieces(first, stop)), codec.survey)
         layout = agree_on_layout(packer, pieces, nbytes, transport)
         chunk_bytes = codec.nbytes(chunk_tiles * TILE)
         chunks = plan_mapped_chunks(tiles, first, layout, codec, chunk_bytes, *sharding)
@@ -57,10 +55,10 @@ def quantized_sum(
 def agree_on_layout(
     packer: Packer, pieces: Sequence[TileRange], tiles: int, transport: Transport
 ) -> np.ndarray:
-    """Where each adaptive tile starts. This rank has no say on tiles that no piece covers."""
-    assert isinstance(packer.codec, Adaptive)
-    levels = packer_for(LEVELS, packer.values, packer.residuals).encode(pieces, tiles)
-    return layout_of(bit_map(largest_bytes(levels, transport), packer.codec.budget))
+    """Where each tile starts. This rank has no say on tiles that no piece covers."""
+    assert packer.codec.survey is not None
+    own = packer_for(packer.codec.survey, packer.values, packer.residuals).encode(pieces, tiles)
+    return packer.codec.layout_for(largest_bytes(own, transport))
 
 
 def observers_for(chunks: int, observer: Observer) -> list[Observer]:

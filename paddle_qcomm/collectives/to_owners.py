@@ -8,14 +8,12 @@ from dataclasses import replace
 import paddle
 from paddle import Tensor
 
-from ..codecs.adaptive import LEVELS, Adaptive
 from ..codecs.packers import Packer
 from ..codecs.pieces import Matrix, TileRange
 from ..paddle_compat import tensors
 from .owner_plan import Round, Shares, plan_rounds, plan_shares, round_of
 from .pipeline import InFlight, Job, run_pipelined
 from .plan import lay_out
-from .preparation import agree_on_kernels
 from .quantized import (
     Observer,
     agree_on_layout,
@@ -24,6 +22,7 @@ from .quantized import (
     observers_for,
     ring_bytes,
 )
+from .same_setup import agree_on_kernels
 from .transport import FILLER, Transport
 
 
@@ -46,7 +45,7 @@ def reduce_to_owners(
     agree_on_kernels(packer.values[0], transport)
     transport.exchange_method()
     problem = tuple(matrices), tuple(owners), ranks
-    if isinstance(codec, Adaptive):
+    if codec.survey:
         rounds = []
         for shares in plan_shares(*problem, bucket_tiles(bucket_mb)):
             rounds.append(round_of(_with_layouts(shares, packer, owners, transport), codec, rank))
@@ -108,7 +107,10 @@ def _with_layouts(
     shares: Shares, packer: Packer, owners: Sequence[int], transport: Transport
 ) -> Shares:
     """Gives each tile its bits, by the values that travel: not by an owner's running sum."""
-    pieces, count = lay_out([piece for share in shares.pieces for piece in share], LEVELS)
+    assert packer.codec.survey is not None
+    pieces, count = lay_out(
+        [piece for share in shares.pieces for piece in share], packer.codec.survey
+    )
     others = [piece for piece in pieces if owners[piece.index] != transport.rank]
     layout = agree_on_layout(packer, others, count, transport)
     mapped: Iterator[TileRange] = (

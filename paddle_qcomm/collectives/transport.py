@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -13,12 +14,45 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 from paddle.distributed import ReduceOp
-from paddle.distributed.communication.group import _get_global_group
 
 from ..paddle_compat import tensors
+from ..paddle_compat.process_groups import global_group
 from .tasks import Finished
 
-_AGREED: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
+
+@dataclass(frozen=True)
+class Hosts:
+    members: list[list[int]]
+    """The group's ranks on each host."""
+    host: int
+    local_rank: int
+    """It is also the number of this rank's inter-host group, if there are that many."""
+    inside: Transport | None
+    between: Transport | None
+
+    @property
+    def group_count(self) -> int:
+        return min(map(len, self.members))
+
+
+@dataclass
+class Agreed:
+    """What a group's ranks have settled together, and need not settle again."""
+
+    is_inline: bool = False
+    has_same_kernels: bool = False
+    methods: dict[str, str] = field(default_factory=dict)
+    """How the group makes each collective that a CCL may lack."""
+    ranks_by_host: list[list[int]] = field(default_factory=list)
+    hosts: Hosts | None = None
+    background_groups: dict[int, Transport] = field(default_factory=dict)
+    busy_background_groups: set[int] = field(default_factory=set)
+    configs: set[tuple[object, ...]] = field(default_factory=set)
+    """Those that its single collectives have compared, in `calls` calls."""
+    calls: int = 0
+
+
+_AGREED: WeakKeyDictionary[Any, Agreed] = WeakKeyDictionary()
 
 FILLER = 4
 """The bytes sent in place of nothing: Gloo counts calls, and Paddle refuses empty slices."""
@@ -43,9 +77,8 @@ class Transport:
         self.backend: str = group.backend.lower()
         self.blocks = self.backend == "gloo"
         """Whether a call returns only once the data has arrived."""
-        self.agreed = _AGREED.setdefault(group, {})
-        """What the group's ranks have settled together, and need not settle again."""
-        self.is_inline: bool = self.agreed.get("inline", False)
+        self.agreed = _AGREED.setdefault(group, Agreed())
+        self.is_inline = self.agreed.is_inline
         """Whether calls go on the current stream. The group's own stream is a blocking one, for
         which every copy to or from the host would wait."""
         self.shares_cores = False
@@ -59,7 +92,7 @@ class Transport:
                 return None
             if not dist.is_initialized():
                 raise RuntimeError("call paddle.distributed.init_parallel_env() before qcomm")
-            group = _get_global_group()
+            group = global_group()
         return cls(group) if group.is_member() else None
 
     def all_reduce(self, tensor: Tensor, op: Any) -> None:
@@ -150,9 +183,9 @@ class Transport:
     def _first_that_works(
         self, name: str, methods: Sequence[str], works: Callable[[str], bool]
     ) -> str:
-        """Paddle cannot be asked what a CCL has, so each way is tried, once for each group."""
-        if name in self.agreed:
-            return self.agreed[name]
+        """Paddle cannot be asked what a CCL has, so each method is tried, once for each group."""
+        if name in self.agreed.methods:
+            return self.agreed.methods[name]
         problem = ""
         for method in methods:
             try:
@@ -168,7 +201,7 @@ class Transport:
                         f"sends {(self.size + 1) / 2:g} times its usual bytes, or more",
                         stacklevel=2,
                     )
-                return self.agreed.setdefault(name, method)
+                return self.agreed.methods.setdefault(name, method)
         raise RuntimeError(
             f"qcomm found no working {name}: {problem or 'it failed on another rank'}"
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple
@@ -15,7 +14,10 @@ from ..codecs.packers import RESIDUAL
 from ..codecs.pieces import Matrix
 from ..kernels.formats import TILE
 from ..paddle_compat import tensors
+from ..serialization.schemas import ResidualState
 from .slices import GradientSlice
+
+Fits = Callable[[str, Matrix], bool]
 
 
 class Residual(NamedTuple):
@@ -39,7 +41,9 @@ class ErrorFeedback:
     def residual(self, part: GradientSlice, loss_scale: float) -> Tensor:
         kept = self._residuals.get(part.key)
         if kept is None or kept.matrix != part.matrix:
-            payload = tensors.zeros(_nbytes(part.matrix), paddle.uint8, part.values)
+            payload = tensors.zeros(
+                part.matrix.tiles * RESIDUAL.tile_bytes, paddle.uint8, part.values
+            )
         elif kept.loss_scale != loss_scale:
             lost = RESIDUAL.decode(kept.payload, [part.matrix.tiles * TILE])
             payload = RESIDUAL.encode(lost * (loss_scale / kept.loss_scale))
@@ -58,7 +62,7 @@ class ErrorFeedback:
             finite.append(1 - self.unread.astype("float32"))
         self.unread = (1 - paddle.stack(finite).min()).astype("int32")
 
-    def keep(self, fits: Callable[[str, Matrix], bool]) -> None:
+    def keep(self, fits: Fits) -> None:
         self._residuals = {
             key: one for key, one in self._residuals.items() if fits(key, one.matrix)
         }
@@ -84,23 +88,13 @@ class ErrorFeedback:
         }
 
     def set_state_dict(
-        self, state: Mapping[str, Any], fits: Callable[[str, Matrix], bool], device_of: Tensor
+        self, state: Mapping[str, ResidualState], fits: Fits, device_of: Tensor
     ) -> None:
         loaded = {}
-        for name, entry in state.items():
-            try:
-                matrix, residual = Matrix(*entry["matrix"]), paddle.to_tensor(entry["residual"])
-                is_whole = (residual.dtype, residual.shape) == (paddle.uint8, [_nbytes(matrix)])
-                loss_scale = float(entry.get("loss_scale", 1))
-                is_whole = is_whole and 0 < loss_scale < math.inf
-            except (KeyError, TypeError, ValueError):
-                is_whole = False
-            if not is_whole:
-                raise ValueError(f"GradSync's state is damaged: the error feedback of {name}")
-            if fits(name, matrix):
-                loaded[name] = Residual(
-                    matrix, paddle.to_tensor(residual, place=device_of.place), loss_scale
-                )
+        for name, saved in state.items():
+            if fits(name, matrix := Matrix(*saved.matrix)):
+                payload = paddle.to_tensor(saved.residual, place=device_of.place)
+                loaded[name] = Residual(matrix, payload, saved.loss_scale)
         if dropped := [name for name in state if name not in loaded]:
             warnings.warn(
                 f"qcomm drops the saved error feedback of {len(dropped)} parameters, such as "
@@ -108,7 +102,3 @@ class ErrorFeedback:
                 stacklevel=4,
             )
         self._residuals, self.unread = loaded, None
-
-
-def _nbytes(matrix: Matrix) -> int:
-    return matrix.tiles * RESIDUAL.tile_bytes

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import paddle
@@ -12,6 +13,8 @@ from paddle import Tensor
 
 from ..codecs.packers import Packer
 from ..codecs.pieces import TileRange
+from ..collectives.transport import Transport
+from .policy import Policy
 
 
 @dataclass
@@ -43,7 +46,7 @@ class Stats:
         return Stats(**{**differences, "error": self.error})
 
 
-def now(after_device: bool, own_stream_only: bool = False) -> float:
+def _now(after_device: bool, own_stream_only: bool = False) -> float:
     """With `own_stream_only`, it does not wait for those on a second stream."""
     if after_device:
         (paddle.device.current_stream() if own_stream_only else paddle.device).synchronize()
@@ -60,15 +63,55 @@ class ErrorMeter:
         """What this has added to a device's time. On a CPU it runs beside the wire."""
 
     def __call__(self, packer: Packer, pieces: Sequence[TileRange]) -> None:
-        start = now(self._on_device)
+        start = _now(self._on_device)
         for piece in pieces:
             values, arrived = packer.round_trip(piece)
             lost = arrived - values
             self._squares += [(lost * lost).sum(), (values * values).sum()]
-        self.seconds += (now(self._on_device) - start) * self._on_device
+        self.seconds += (_now(self._on_device) - start) * self._on_device
 
     def relative_error(self) -> float:
         if not self._squares:
             return 0.0
         lost, total = paddle.stack(self._squares).numpy().reshape(-1, 2).sum(0, dtype=float)
         return math.sqrt(lost / total) if total else 0.0
+
+
+class StepMeter:
+    """Times each step's sync, and now and then measures its error."""
+
+    def __init__(self, stats: Stats, policy: Policy) -> None:
+        self._stats, self._policy, self._seconds = stats, policy, 0.0
+        self.error: ErrorMeter | None = None
+        """Only in a step that is measured."""
+        self.is_timing = self.is_requested = self._has_measured = False
+        """`is_requested` asks for the next step's error, and on a device its time."""
+
+    def begin(self, may_wait: bool) -> None:
+        """If this step is due. A meter that may wait for the device can leave out its own time."""
+        is_due = self.is_requested or not (self._policy.is_warming_up or self._has_measured)
+        if is_due and not self._policy.is_tuning:
+            self.error = self.error or ErrorMeter(may_wait)
+
+    @contextmanager
+    def timed(self, transport: Transport) -> Iterator[None]:
+        """Goes around each piece of a step's sync."""
+        self.begin(not transport.blocks)
+        waits = (self.error is not None or self._policy.is_tuning) and not transport.blocks
+        self.is_timing = waits or transport.blocks
+        start = _now(waits, own_stream_only=transport.is_inline)
+        yield
+        self._seconds += (_now(waits) - start) * self.is_timing
+
+    def end_step(self) -> float:
+        """Returns the step's seconds in sync."""
+        stats, seconds = self._stats, self._seconds
+        stats.steps += 1
+        stats.timed_steps += self.is_timing
+        stats.seconds += seconds
+        if self.error:
+            stats.seconds -= self.error.seconds
+            stats.error = self.error.relative_error()
+            self.is_requested, self._has_measured = False, not self._policy.is_warming_up
+        self.error, self.is_timing, self._seconds = None, False, 0.0
+        return seconds

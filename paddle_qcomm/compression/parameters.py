@@ -1,8 +1,8 @@
-"""A model's parameters, and where their gradients live."""
+"""A model's parameters, with the names that rules match and the axis that tokens lie along."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import paddle
@@ -12,6 +12,7 @@ from ..codecs.base import Codec
 from ..codecs.pieces import Matrix
 from ..kernels.formats import TILE
 from ..paddle_compat import tensors
+from ..paddle_compat.layers import every_name, gradient_of
 
 
 @dataclass(frozen=True)
@@ -52,12 +53,6 @@ class Parameter:
         return Matrix(1, tensors.count_of(self.tensor))
 
 
-def gradient_of(parameter: Tensor) -> Tensor | None:
-    """The master gradient where the parameter keeps one, else the plain one."""
-    master = getattr(parameter, "main_grad", None)
-    return parameter.grad if master is None else master
-
-
 def shared_parameters(model: nn.Layer) -> list[Parameter]:
     """Without the experts that belong to one data-parallel rank alone."""
     return [one for one in parameters_of(model) if not getattr(one.tensor, "no_sync", False)]
@@ -77,7 +72,7 @@ def parameters_of(model: nn.Layer) -> list[Parameter]:
         return 1 if columns == vocabulary or ("lm_head" in name and columns > rows) else None
 
     names: dict[int, list[str]] = {}
-    for name, tensor in _every_name(model, ""):
+    for name, tensor in every_name(model):
         names.setdefault(id(tensor), []).append(name)
     return [
         Parameter(
@@ -101,26 +96,6 @@ def in_buckets(parameters: Sequence[Parameter], values: float) -> list[list[Para
         buckets[-1].append(parameter)
         filled += tensors.count_of(parameter.tensor)
     return buckets
-
-
-def shared_state(model: nn.Layer) -> dict[str, Tensor]:
-    """The parameters and saved buffers that all ranks must start from."""
-    seen: set[int] = set()
-    state = {}
-    for name, tensor in model._obtain_parameters_buffers().items():
-        if id(tensor) not in seen and not getattr(tensor, "no_sync", False):
-            seen.add(id(tensor))
-            state[name] = tensor
-    return state
-
-
-def _every_name(layer: nn.Layer, prefix: str) -> Iterator[tuple[str, Tensor]]:
-    """Unlike `named_parameters`, this names a tied weight each time."""
-    for name, tensor in layer._parameters.items():
-        yield prefix + name, tensor
-    for name, child in layer._sub_layers.items():
-        if child is not None:
-            yield from _every_name(child, f"{prefix}{name}.")
 
 
 def _is_embedding(layer: nn.Layer) -> bool:

@@ -1,4 +1,4 @@
-"""Which way each parameter's gradient travels."""
+"""Which codec a gradient gets in each step: by the rules, the warm-up and `auto`."""
 
 from __future__ import annotations
 
@@ -6,14 +6,22 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from paddle import Tensor
+
 from ..codecs.base import FlatCodec
 from ..codecs.catalog import get_codec
 from ..codecs.pieces import Matrix
+from ..collectives.calls import choose_codec
+from ..collectives.transport import Transport
 from ..config import Config
-from ..config.names import MAX_GRAD
+from ..config.names import AUTO, AUTO_CANDIDATES, MAX_GRAD
 from ..config.rules import targets_for
 from ..kernels.formats import TILE
+from ..paddle_compat import tensors
+from .maxima import RunningMax
 from .parameters import Parameter
+from .slices import GradientSlice
+from .tuner import CodecTuner
 
 _WORTH_A_WARNING = 1 << 16
 
@@ -25,7 +33,74 @@ class Route:
     feedback: bool
 
 
-def routes_for(
+class Policy:
+    """`exact` has the ids of parameters that must travel without loss."""
+
+    def __init__(
+        self, config: Config, parameters: Sequence[Parameter], exact: set[int], layout: str = ""
+    ) -> None:
+        self.config, self.parameters, self._layout = config, parameters, layout
+        self.tuner = CodecTuner() if config.codec == AUTO else None
+        self.decision_group: Transport | None = None
+        """The ranks that `auto` chooses for."""
+        self.step = 0
+        """The optimizer steps before this one."""
+        self._tables = {
+            name: _routes_for(config.model_copy(update={"codec": name}), parameters, exact)
+            for name in (AUTO_CANDIDATES if self.tuner else [config.codec])
+        }
+        self.every_route = [route for table in self._tables.values() for route in table.values()]
+        self.codecs = list(dict.fromkeys(route.codec for route in self.every_route))
+        self.has_feedback = any(route.feedback for route in self.every_route)
+        self.maxima = {
+            one.name: RunningMax(one) for one in parameters if one.name not in self.routes
+        }
+
+    @property
+    def routes(self) -> dict[str, Route]:
+        return self._tables[self.tuner.codec if self.tuner else self.config.codec]
+
+    @property
+    def chosen(self) -> str | None:
+        return self.tuner.chosen if self.tuner else None
+
+    @property
+    def is_undecided(self) -> bool:
+        return self.tuner is not None and not self.tuner.chosen
+
+    @property
+    def is_warming_up(self) -> bool:
+        return self.step < self.config.warmup_steps
+
+    @property
+    def is_tuning(self) -> bool:
+        return self.is_undecided and not self.is_warming_up
+
+    def resume(self, step: int, chosen: str | None) -> None:
+        self.step, self.tuner = step, CodecTuner(chosen) if self.tuner else None
+
+    def slice_of(self, parameter: Parameter, values: Tensor) -> GradientSlice:
+        """How a parameter's whole gradient travels in this step."""
+        route, flat = self.routes.get(parameter.name), Matrix(1, tensors.count_of(values))
+        key = f"{parameter.name}|{self._layout}" if self._layout else parameter.name
+        if route is None or self.is_warming_up:
+            return GradientSlice(key, values, choose_codec(get_codec("none"), values, flat), flat)
+        codec = choose_codec(route.codec, values, route.matrix)
+        if codec is route.codec:
+            return GradientSlice(key, values, codec, route.matrix, route.feedback)
+        return GradientSlice(key, values, codec, flat)
+
+    def still_fits(self, key: str, matrix: Matrix) -> bool:
+        """Whether a residual can be used again."""
+        name, _, layout = key.rpartition("|") if self._layout else (key, "", "")
+        tables = self._tables.values() if self.is_undecided else [self.routes]
+        routes = [table[name] for table in tables if name in table and table[name].feedback]
+        if layout:
+            return bool(routes) and f"{layout} ".startswith(f"{self._layout} ")
+        return any(route.matrix == matrix for route in routes)
+
+
+def _routes_for(
     config: Config, parameters: Sequence[Parameter], exact: set[int]
 ) -> dict[str, Route]:
     """By name, for every parameter that is averaged. The others combine by MAX."""

@@ -12,8 +12,8 @@ _WORTH_A_LOSS = 0.9
 
 
 class CodecTuner:
-    def __init__(self) -> None:
-        self.chosen: str | None = None
+    def __init__(self, chosen: str | None = None) -> None:
+        self.chosen = chosen
         self._seconds: list[float] = []
 
     @property

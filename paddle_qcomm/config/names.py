@@ -22,6 +22,8 @@ BUILT_IN = (
     "float4",
     "normfloat4",
 )
+WITH_A_BUDGET = ("adaptive",)
+"""The codecs that the setting `bits` applies to."""
 MAX_GRAD = "fp32_max_grad"
 """No codec, but what a rule may name in place of one."""
 

@@ -5,47 +5,25 @@ Paddle's own final hook also runs at the end of each pass that recompute nests i
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import paddle
 
-from ..paddle_compat.versions import require
-from .distributed import swapped
+from .swap import SharedHook, wrapped
 
-_callbacks: list[Callable[[], None]] = []
-_patch = ExitStack()
+_depth = 0
 
 
-@contextmanager
-def after_each_backward(callback: Callable[[], None]) -> Iterator[None]:
-    """Blocks may end in any order."""
-    eager = paddle.base.core.eager
-    require(eager, "run_backward")
-    if not _callbacks:
-        _patch.enter_context(swapped(eager, "run_backward", _calling_back(eager.run_backward)))
-    _callbacks.append(callback)
+def _run_backward(stock: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    global _depth
+    _depth += 1
     try:
-        yield
+        stock(*args, **kwargs)
+        for callback in BACKWARD_END.listeners * (_depth == 1):
+            callback()
     finally:
-        _callbacks.remove(callback)
-        if not _callbacks:
-            _patch.close()
+        _depth -= 1
 
 
-def _calling_back(stock: Callable[..., None]) -> Callable[..., None]:
-    depth = 0
-
-    def run_backward(*args: Any, **kwargs: Any) -> None:
-        nonlocal depth
-        depth += 1
-        try:
-            stock(*args, **kwargs)
-            if depth == 1:
-                for callback in list(_callbacks):
-                    callback()
-        finally:
-            depth -= 1
-
-    return run_backward
+BACKWARD_END = SharedHook(lambda: wrapped(paddle.base.core.eager, "run_backward", _run_backward))

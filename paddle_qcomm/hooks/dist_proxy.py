@@ -5,18 +5,31 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Protocol
 
 import paddle.distributed as dist
 from paddle import Tensor
 from paddle.distributed import ReduceOp
 
 from ..collectives.tasks import Finished
+from ..compression.channel import Channel
 from ..paddle_compat.sharding_buffers import Gradient, in_storage
-from ..sync.sharded.strategy import ShardedStrategy
-from .distributed import swapped
+from .swap import swapped
 
 Locate = Callable[[Tensor], Sequence[Gradient]]
+
+
+class Sender(Protocol):
+    """What the proxies and adapters need of the sharded strategy."""
+
+    channel: Channel
+    undo: ExitStack
+    failure: Exception | None
+
+    def reduce(self, *args: Any, **kwargs: Any) -> Any: ...
+    def reduce_scatter(self, *args: Any, **kwargs: Any) -> Any: ...
+    def all_reduce(self, *args: Any, **kwargs: Any) -> None: ...
+    def average_over_data_group_later(self, weights: Sequence[Tensor]) -> None: ...
 
 
 def _noting_failure(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -36,7 +49,7 @@ def _noting_failure(method: Callable[..., Any]) -> Callable[..., Any]:
 class DistProxy:
     """Stands in for `paddle.distributed`. `locate` tells which gradients a tensor holds."""
 
-    def __init__(self, sync: ShardedStrategy, locate: Locate, may_overlap: bool = True) -> None:
+    def __init__(self, sync: Sender, locate: Locate, may_overlap: bool = True) -> None:
         self._sync, self._locate, self._may_overlap = sync, locate, may_overlap
 
     def __getattr__(self, name: str) -> Any:
@@ -82,7 +95,7 @@ class DistProxy:
 class BatchingProxy(DistProxy):
     """Holds back reduces, so that all owners are served at once and no link stands idle."""
 
-    def __init__(self, sync: ShardedStrategy, locate: Locate) -> None:
+    def __init__(self, sync: Sender, locate: Locate) -> None:
         super().__init__(sync, locate)
         self._held: dict[tuple[Any, Any], list[tuple[Gradient, int]]] = {}
 
@@ -95,10 +108,10 @@ class BatchingProxy(DistProxy):
 
 
 class Stage3Proxy(DistProxy):
-    def __init__(self, sync: ShardedStrategy, model: Any) -> None:
+    def __init__(self, sync: Sender, model: Any) -> None:
         super().__init__(sync, lambda tensor: in_storage(model._grad_storages.values(), tensor))
         self._model = model
-        self._by_name = {one.tensor.name: one.tensor for one in sync.channel.parameters}
+        self._by_name = {one.tensor.name: one.tensor for one in sync.channel.policy.parameters}
 
     @_noting_failure
     def all_reduce(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,26 +14,14 @@ from paddle.distributed import ReduceOp
 from ..collectives.all_reduce import all_reduce
 from ..collectives.calls import stateless_config
 from ..collectives.exact import sendable
-from ..collectives.same_config import compare
+from ..collectives.same_setup import compare
 from ..collectives.transport import Transport
 from ..config import ConfigLike
 from ..paddle_compat import tensors
+from .swap import swapped, wrapped
 
 SMALL = 1024
 """Tensors of fewer values are losses, norms or flags, which `patch` keeps exact."""
-
-
-@contextmanager
-def swapped(owner: object, name: str, replacement: object) -> Iterator[None]:
-    original, is_own = getattr(owner, name), name in vars(owner)
-    setattr(owner, name, replacement)
-    try:
-        yield
-    finally:
-        if is_own:
-            setattr(owner, name, original)
-        else:
-            delattr(owner, name)
 
 
 @contextmanager
@@ -64,22 +51,15 @@ def patch(config: ConfigLike = "int8") -> Iterator[None]:
 @contextmanager
 def bools_sent_as_int32() -> Iterator[None]:
     """Keep bool flags and buffers away from the CCL. All other calls stay as they are."""
-    with (
-        swapped(dist, "all_reduce", _without_bool(dist.all_reduce)),
-        swapped(dist, "broadcast", _without_bool(dist.broadcast)),
-    ):
+    with wrapped(dist, "all_reduce", _without_bool), wrapped(dist, "broadcast", _without_bool):
         yield
 
 
-def _without_bool(collective: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(collective)
-    def widening(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        if tensor.dtype != paddle.bool:
-            return collective(tensor, *args, **kwargs)
-        with tensors.plain_ops(), sendable(tensor) as wide:
-            task = collective(wide, *args, **kwargs)
-            if task is not None:
-                task.wait()
-        return task
-
-    return widening
+def _without_bool(collective: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if tensor.dtype != paddle.bool:
+        return collective(tensor, *args, **kwargs)
+    with tensors.plain_ops(), sendable(tensor) as wide:
+        task = collective(wide, *args, **kwargs)
+        if task is not None:
+            task.wait()
+    return task

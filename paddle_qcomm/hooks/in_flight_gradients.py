@@ -12,7 +12,7 @@ from paddle import Tensor
 
 from ..compression.parameters import Parameter
 from ..paddle_compat import tensors
-from .distributed import swapped
+from .swap import swapped
 
 
 class InFlightGradient(ABC):

@@ -15,8 +15,9 @@ from ..collectives.exact import exact_all_reduce
 from ..collectives.transport import Transport
 from ..compression.channel import Channel
 from ..paddle_compat import tensors
+from ..paddle_compat.optimizers import parameters_in
 from ..paddle_compat.versions import require
-from .distributed import swapped
+from .swap import swapped
 
 
 @contextmanager
@@ -36,7 +37,9 @@ def track_loss_scale(scaler: Any, channel: Channel, sums_come_first: bool) -> It
         nonlocal is_unscaled
         if not scaler._enable:
             return
-        maxima = [one.parameter.gradient for one in channel.maxima.values() if sums_come_first]
+        maxima = [
+            one.parameter.gradient for one in channel.policy.maxima.values() if sums_come_first
+        ]
         kept = [(one, tensors.copy_of(one)) for one in maxima if one is not None]
         stock_unscale(optimizer)
         is_unscaled = True
@@ -67,17 +70,10 @@ def track_loss_scale(scaler: Any, channel: Channel, sums_come_first: bool) -> It
 def _found_anywhere(scaler: Any, optimizer: Any, world: Transport | None) -> Tensor:
     """Paddle's plain scaler overlooks master gradients, and another rank's experts."""
     found = scaler._found_inf.astype("int32")
-    masters = [getattr(one, "main_grad", None) for one in _parameters_of(optimizer)]
+    masters = [getattr(one, "main_grad", None) for one in parameters_in(optimizer)]
     if masters := [one for one in masters if one is not None]:
         _, in_masters = paddle._C_ops.check_finite_and_unscale_(masters, scaler._scale)
         found = found + in_masters.astype("int32")
     if world:
         exact_all_reduce(found, ReduceOp.MAX, world)
     return found.astype("bool")
-
-
-def _parameters_of(optimizer: Any) -> list[Tensor]:
-    listed = optimizer._parameter_list
-    return [
-        one for entry in listed for one in (entry["params"] if isinstance(entry, dict) else [entry])
-    ]

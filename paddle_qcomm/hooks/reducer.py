@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
+from weakref import WeakKeyDictionary, ref
 
 import paddle
 
-from ..paddle_compat.versions import require
-from .distributed import swapped
+from .swap import SharedHook, swapped, wrapped
 
-_blocks: Counter[int] = Counter()
-_was_on: dict[int, bool] = {}
+_turned_off: WeakKeyDictionary[Any, SharedHook] = WeakKeyDictionary()
 
 
 class _Unbuilt:
@@ -25,36 +23,24 @@ class _Unbuilt:
         self._wrapper._reducer.prepare_for_backward(outputs)
 
 
-@contextmanager
-def reducers_built_on_demand() -> Iterator[None]:
+def reducers_built_on_demand() -> AbstractContextManager[None]:
     """A reducer's hooks cannot be removed, and while it is off, sparse gradients crash them."""
-    require(paddle.DataParallel, "init_reducer")
-    build = paddle.DataParallel.init_reducer
 
-    def put_off(wrapper: Any) -> None:
+    def put_off(build: Callable[[Any], None], wrapper: Any) -> None:
         wrapper._reducer = _Unbuilt(wrapper, build)
 
-    with swapped(paddle.DataParallel, "init_reducer", put_off):
-        yield
+    return wrapped(paddle.DataParallel, "init_reducer", put_off)
 
 
-@contextmanager
-def reducer_turned_off(wrapper: Any) -> Iterator[None]:
+def reducer_turned_off(wrapper: Any) -> AbstractContextManager[None]:
     """Until the last of the blocks for this wrapper has ended, in whatever order they do."""
-    key = id(wrapper)
-    _was_on.setdefault(key, wrapper.grad_need_sync)
-    _blocks[key] += 1
-    wrapper.grad_need_sync = False
-    try:
-        yield
-    finally:
-        _blocks[key] -= 1
-        if not _blocks[key]:
-            del _blocks[key]
-            wrapper.grad_need_sync = _was_on.pop(key)
+    _refuse_sparse_gradients(wrapper)
+    weak = ref(wrapper)
+    hook = SharedHook(lambda: swapped(weak(), "grad_need_sync", False))
+    return _turned_off.setdefault(wrapper, hook).listening(None)
 
 
-def refuse_sparse_reducer(wrapper: Any) -> None:
+def _refuse_sparse_gradients(wrapper: Any) -> None:
     if isinstance(getattr(wrapper, "_reducer", None), (_Unbuilt, type(None))):
         return
     for name, layer in wrapper._layers.named_sublayers(include_self=True):

@@ -6,15 +6,15 @@ Paddle's own code keeps running around them, so parameters, norms and flags trav
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 from paddle import Tensor, nn
 
-from ..compression.parameters import gradient_of
-from ..config import Config
+from ..paddle_compat.layers import gradient_of
+from ..paddle_compat.optimizers import nested
 from ..paddle_compat.sharding_buffers import (
     Gradient,
     fused_members,
@@ -23,41 +23,40 @@ from ..paddle_compat.sharding_buffers import (
     index_of,
 )
 from ..paddle_compat.versions import paddle_module, require
-from ..sync.sharded.strategy import ShardedStrategy
-from ..sync.topology import redirect_data_all_reduce
-from .dist_proxy import BatchingProxy, DistProxy, Stage3Proxy
-from .distributed import swapped
+from ..serialization.schemas import Layout
+from .dist_proxy import BatchingProxy, DistProxy, Sender, Stage3Proxy
+from .swap import swapped, wrapped
 
 _FLEET = "paddle.distributed.fleet"
 
 
-def take_over(
-    model: nn.Layer, wrapped: nn.Layer, optimizer: Any, config: Config
-) -> ShardedStrategy:
-    """Until the result's `undo` is closed."""
-    kinds = {kind.__name__ for one in (wrapped, *_nested(optimizer)) for kind in type(one).__mro__}
-    for kind, (layout, install) in _MODES.items():
+class Adapter(NamedTuple):
+    layout: str
+    title: str
+    """For the line at the start."""
+    install: Callable[[Sender, Any, Any], None]
+    """Takes the sharded model and optimizer, and leaves its hooks in the sender's `undo`."""
+
+
+def adapter_for(model: nn.Layer, optimizer: Any) -> Adapter:
+    kinds = {kind.__name__ for one in (model, *nested(optimizer)) for kind in type(one).__mro__}
+    for kind, adapter in _ADAPTERS.items():
         if kind in kinds:
-            sync = ShardedStrategy(model, config, layout)
-            with ExitStack() as on_error:
-                on_error.callback(sync.undo.close)
-                install(sync, wrapped, optimizer)
-                _store_maxima_before_the_update(sync, optimizer)
-                on_error.pop_all()
-            return sync
+            return adapter
     raise NotImplementedError(
-        f"qcomm does not know how {type(wrapped).__name__} and {type(optimizer).__name__} shard, "
+        f"qcomm does not know how {type(model).__name__} and {type(optimizer).__name__} shard, "
         "so it cannot take over their gradient sync"
     )
 
 
-def _stage_1(sync: ShardedStrategy, wrapped: Any, optimizer: Any) -> None:
-    sharding = next(one for one in _nested(optimizer) if hasattr(type(one), "reduce_gradients"))
+def _stage_1(sync: Sender, model: Any, optimizer: Any) -> None:
+    sharding = next(one for one in nested(optimizer) if hasattr(type(one), "reduce_gradients"))
     require(sharding, "_rank2params", "_parameter_list")
-    stock = sharding.reduce_gradients
     members = fused_members(sharding)
 
-    def reduce_gradients(parameter_list: Sequence[Tensor], *args: Any, **kwargs: Any) -> None:
+    def reduce_gradients(
+        stock: Any, parameter_list: Sequence[Tensor], *args: Any, **kwargs: Any
+    ) -> None:
         done = 0
 
         def locate(tensor: Tensor) -> list[Gradient]:
@@ -76,12 +75,12 @@ def _stage_1(sync: ShardedStrategy, wrapped: Any, optimizer: Any) -> None:
             stock(parameter_list, *args, **kwargs)
         batching.flush()
 
-    sync.undo.enter_context(swapped(sharding, "reduce_gradients", reduce_gradients))
+    sync.undo.enter_context(wrapped(sharding, "reduce_gradients", reduce_gradients))
     _fused_buffers(sync, sharding._parameter_list)
 
 
-def _split_param(sync: ShardedStrategy, wrapped: Any, optimizer: Any) -> None:
-    sharding = next(one for one in _nested(optimizer) if hasattr(type(one), "reduce_gradients"))
+def _split_param(sync: Sender, model: Any, optimizer: Any) -> None:
+    sharding = next(one for one in nested(optimizer) if hasattr(type(one), "reduce_gradients"))
     require(sharding, "_comm_buffer_list", "_slice_params")
     for buffer in sharding._comm_buffer_list:
         require(buffer, "_sharding_param_grad_view")
@@ -90,36 +89,32 @@ def _split_param(sync: ShardedStrategy, wrapped: Any, optimizer: Any) -> None:
     _fused_buffers(sync, [*sharding._parameter_list, *sharding._slice_params.values()])
 
 
-def _fused_buffers(sync: ShardedStrategy, optimized: Sequence[Tensor]) -> None:
+def _fused_buffers(sync: Sender, optimized: Sequence[Tensor]) -> None:
     """`split_param` and each overlap option of stage 1 send their gradients in these."""
     kind = paddle_module(f"{_FLEET}.utils.tensor_fusion_helper").FusedCommBuffer
     require(kind, "_comm_grads", "_record_addr")
-    ours = [*(parameter.tensor for parameter in sync.channel.parameters), *optimized]
-    stock, our_ids = kind._comm_grads, set(map(id, ours))
+    ours = [*(parameter.tensor for parameter in sync.channel.policy.parameters), *optimized]
+    our_ids = set(map(id, ours))
 
-    def comm_grads(buffer: Any) -> None:
+    def comm_grads(stock: Any, buffer: Any) -> None:
         with ExitStack() as stack:
             if id(buffer._params[0]) in our_ids and buffer._comm_group.nranks > 1:
                 locate = functools.partial(in_fused_buffer, buffer)
                 stack.enter_context(DistProxy(sync, locate).everywhere())
             stock(buffer)
 
-    sync.undo.enter_context(swapped(kind, "_comm_grads", comm_grads))
-    if sync.data_transport:
-        sync.remembers_received = True
-        shared = [tensor for tensor in ours if not getattr(tensor, "no_sync", False)]
-        group = sync.data_transport.group
-        sync.undo.enter_context(redirect_data_all_reduce(group, shared, sync.average_received))
+    sync.undo.enter_context(wrapped(kind, "_comm_grads", comm_grads))
+    sync.average_over_data_group_later(ours)
 
 
-def _stage_2(sync: ShardedStrategy, wrapped: Any, optimizer: Any) -> None:
-    require(wrapped, "_grad_storages", "_all_params", "_offload", "_get_reduce_fn")
+def _stage_2(sync: Sender, model: Any, optimizer: Any) -> None:
+    require(model, "_grad_storages", "_all_params", "_offload", "_get_reduce_fn")
     by_shape: dict[tuple[int, ...], list[Tensor]] = {}
-    for parameter in wrapped._all_params:
+    for parameter in model._all_params:
         by_shape.setdefault(tuple(parameter.shape), []).append(parameter)
 
     def locate(tensor: Tensor) -> list[Gradient]:
-        storages = [one for by_rank in wrapped._grad_storages.values() for one in by_rank.values()]
+        storages = [one for by_rank in model._grad_storages.values() for one in by_rank.values()]
         if any(storage.buffer is tensor for storage in storages):
             return in_storage(storages, tensor)
         candidates = by_shape.get(tuple(tensor.shape), [])
@@ -130,54 +125,32 @@ def _stage_2(sync: ShardedStrategy, wrapped: Any, optimizer: Any) -> None:
         return [Gradient(candidates[index], tensor.contiguous(), 0)]
 
     # With offload, the owner moves its sum to the host as soon as the call returns.
-    _stand_in(sync, "stage2", DistProxy(sync, locate, may_overlap=not wrapped._offload))
-    _refuse_maxima(sync, "offload", lambda parameter: wrapped._offload)
+    _install_proxy(sync, "stage2", DistProxy(sync, locate, may_overlap=not model._offload))
+    _refuse_maxima(sync, "offload", lambda parameter: model._offload)
 
 
-def _stage_3(sync: ShardedStrategy, wrapped: Any, optimizer: Any) -> None:
-    require(wrapped, "_grad_storages", "_task_flow", "_group", "_offload", "_get_allreduce_fn")
-    _stand_in(sync, "stage3", Stage3Proxy(sync, wrapped))
-    _refuse_maxima(sync, "offload", lambda parameter: wrapped._offload)
+def _stage_3(sync: Sender, model: Any, optimizer: Any) -> None:
+    require(model, "_grad_storages", "_task_flow", "_group", "_offload", "_get_allreduce_fn")
+    _install_proxy(sync, "stage3", Stage3Proxy(sync, model))
+    _refuse_maxima(sync, "offload", lambda parameter: model._offload)
     _refuse_maxima(sync, "stage 3's slicing", lambda parameter: hasattr(parameter, "fw_storage"))
 
 
-_MODES = {
-    "GroupShardedStage3": ("sharding stage 3", _stage_3),
-    "GroupShardedStage2": ("sharding stage 2", _stage_2),
-    "DygraphShardingOptimizerV2": ("split_param", _split_param),
-    "DygraphShardingOptimizer": ("sharding stage 1", _stage_1),
+_ADAPTERS = {
+    "GroupShardedStage3": Adapter(Layout.STAGE_3, "sharding stage 3", _stage_3),
+    "GroupShardedStage2": Adapter(Layout.STAGE_2, "sharding stage 2", _stage_2),
+    "DygraphShardingOptimizerV2": Adapter(Layout.SPLIT_PARAM, "split_param", _split_param),
+    "DygraphShardingOptimizer": Adapter(Layout.STAGE_1, "sharding stage 1", _stage_1),
 }
+"""By the name of Paddle's class. The first that fits counts."""
 
 
-def _stand_in(sync: ShardedStrategy, stage: str, collectives: DistProxy) -> None:
+def _install_proxy(sync: Sender, stage: str, collectives: DistProxy) -> None:
     module = paddle_module(f"{_FLEET}.meta_parallel.sharding.group_sharded_{stage}")
-    require(module, "dist")
     sync.undo.enter_context(swapped(module, "dist", collectives))
 
 
-def _refuse_maxima(sync: ShardedStrategy, reason: str, applies: Callable[[Tensor], bool]) -> None:
-    for name, maximum in sync.channel.maxima.items():
+def _refuse_maxima(sync: Sender, reason: str, applies: Callable[[Tensor], bool]) -> None:
+    for name, maximum in sync.channel.policy.maxima.items():
         if applies(maximum.parameter.tensor):
             raise NotImplementedError(f"the rule fp32_max_grad for {name} cannot go with {reason}")
-
-
-def _store_maxima_before_the_update(sync: ShardedStrategy, optimizer: Any) -> None:
-    if not sync.channel.maxima:
-        return
-    *_, innermost = _nested(optimizer)
-    require(innermost, "_apply_optimize")
-    stock = innermost._apply_optimize
-
-    def apply_optimize(*args: Any, **kwargs: Any) -> Any:
-        sync.store_maxima()
-        return stock(*args, **kwargs)
-
-    sync.undo.enter_context(swapped(innermost, "_apply_optimize", apply_optimize))
-
-
-def _nested(optimizer: Any) -> Iterator[Any]:
-    """An optimizer, and each one that it wraps."""
-    while optimizer is not None:
-        yield optimizer
-        inner = vars(optimizer).get("_inner_opt") or vars(optimizer).get("_optim")
-        optimizer = None if inner is optimizer else inner

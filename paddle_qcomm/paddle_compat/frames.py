@@ -24,8 +24,9 @@ def calling_trainer(callback: object) -> tuple[Any, FrameType]:
     raise RuntimeError("QCommCallback works only when a Trainer calls it")
 
 
-def trainer_in_train(frame: FrameType) -> Any:
-    """The Trainer whose `train` method is running in `frame`, or None."""
+def trainer_in_train() -> Any:
+    """The Trainer whose `train` method has called the caller, or None."""
+    frame = sys._getframe(2)
     owner = frame.f_locals.get("self") if frame.f_code.co_name == "train" else None
     return owner if hasattr(owner, "callback_handler") else None
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from paddle import Tensor
 
-from ..compression.parameters import gradient_of
 from . import tensors
+from .layers import gradient_of
 from .versions import padding_in
 
 

@@ -55,6 +55,15 @@ def saves_in_background(args: Any) -> bool:
     return any(flags) or "async_save" in (getattr(args, "unified_checkpoint_config", None) or "")
 
 
+def is_trainer_class(kind: type) -> bool:
+    return "_wrap_model" in vars(kind)
+
+
+def has_option(parser: Any, option: str) -> bool:
+    """Of a Trainer's argument parser."""
+    return option in parser._option_string_actions
+
+
 def padding_in(gradient_storage: Any) -> dict[str, int]:
     """The values after each parameter's gradient. Paddle 2.6 misspells the name."""
     fields = vars(gradient_storage)

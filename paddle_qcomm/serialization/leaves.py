@@ -13,6 +13,7 @@ from paddle import Tensor
 
 from ..codecs.base import FlatCodec
 from ..codecs.catalog import get_codec
+from ..config.names import WITH_A_BUDGET
 from ..paddle_compat import tensors
 
 QUANTIZED_DTYPES = ("float32", "float16", "bfloat16")
@@ -30,7 +31,7 @@ class Encoded:
     payload: np.ndarray = field(repr=False)
     """Flat uint8. For the codec `none`, the tensor's own bytes."""
     bits: float = 4.0
-    """The budget, where the codec is `adaptive`."""
+    """The budget, for a codec that has one."""
 
 
 def encode(value: Tensor | np.ndarray, codec: FlatCodec, bits: float) -> Encoded:
@@ -55,7 +56,7 @@ def encode(value: Tensor | np.ndarray, codec: FlatCodec, bits: float) -> Encoded
         return Encoded("none", dtype, shape, _bytes_of(value))
     payload = codec.encode(value if isinstance(value, Tensor) else _on_cpu(value))
     return Encoded(
-        codec.name, dtype, shape, payload.numpy(), bits if codec.name == "adaptive" else 4.0
+        codec.name, dtype, shape, payload.numpy(), bits if codec.name in WITH_A_BUDGET else 4.0
     )
 
 

@@ -12,7 +12,7 @@ from paddle import Tensor
 
 from ..codecs.catalog import get_codec
 from ..config import ConfigLike, to_config
-from ..config.names import MAX_GRAD, canonical_name, suggest
+from ..config.names import MAX_GRAD, WITH_A_BUDGET, canonical_name, suggest
 from ..config.rules import targets_for
 from ..kernels.formats import MARKING_FORMATS
 from . import container, leaves
@@ -45,7 +45,7 @@ def pack(state: Mapping[Any, Any], codec: ConfigLike = "int8") -> bytes:
                 array = np.asarray(value) if isinstance(value, np.generic) else value
                 value = leaves.encode(array, chosen, config.bits)
         entry.update(blob=len(blobs), codec=value.codec, dtype=value.dtype, shape=value.shape)
-        entry.update({"bits": value.bits} if value.codec == "adaptive" else {})
+        entry.update({"bits": value.bits} if value.codec in WITH_A_BUDGET else {})
         blobs.append(value.payload)
     may_have_marks = any(entry["codec"] in MARKING_FORMATS for _, _, entry in found)
     return container.seal(description, blobs, may_have_marks)

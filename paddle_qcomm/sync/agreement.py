@@ -13,25 +13,28 @@ from paddle import Tensor, nn
 from .._version import __version__
 from ..collectives.flags import by_rank, gather_json
 from ..collectives.transport import Transport
-from ..compression.channel import Channel
-from ..compression.parameters import shared_state
+from ..compression.policy import Policy
 from ..config import Config, ConfigLike, to_config
 from ..paddle_compat import tensors
-from .topology import data_group, hybrid_groups, is_sharded, model_is_split, refuse_with_diloco
+from ..paddle_compat.layers import shared_state
+from ..paddle_compat.topology import Topology
+from .topology import refuse_with_diloco
 
 _SAMPLE = 1024
 
 
-def agree_on_job(model: nn.Layer, source: ConfigLike) -> Config:
+def agree_on_job(model: nn.Layer, source: ConfigLike, topology: Topology) -> Config:
     """All ranks on the config, and those with the same part of the model on its parameters."""
-    if model_is_split():
-        agree_on_setup(nn.Layer(), source, Transport.of())
-        if is_sharded():
-            agree_on_setup(model, source, Transport(hybrid_groups().get_sharding_parallel_group()))
-    return agree_on_setup(model, source, Transport.of(data_group()))
+    if topology.splits_model:
+        agree_on_setup(nn.Layer(), source, Transport.of(), topology)
+        if topology.sharding > 1:
+            agree_on_setup(model, source, Transport(topology.sharding_group), topology)
+    return agree_on_setup(model, source, Transport.of(topology.replica_group), topology)
 
 
-def agree_on_setup(model: nn.Layer, source: ConfigLike, transport: Transport | None) -> Config:
+def agree_on_setup(
+    model: nn.Layer, source: ConfigLike, transport: Transport | None, topology: Topology
+) -> Config:
     if transport is None:
         return to_config(source)
     problem, facts = "", []
@@ -49,17 +52,17 @@ def agree_on_setup(model: nn.Layer, source: ConfigLike, transport: Transport | N
         first = next(row for row in rows if len(set(row)) > 1)
         raise ValueError(f"qcomm needs the same setup on all ranks. {by_rank(first, ranks)}")
     if config.diloco:
-        refuse_with_diloco()
+        refuse_with_diloco(topology)
     return config
 
 
-def agree_on_state(channel: Channel, transport: Transport) -> None:
+def agree_on_state(policy: Policy, transport: Transport) -> None:
     """At the first sync, since only then is it sure that all has been loaded."""
-    position = f"{max(0, channel.config.warmup_steps - channel.step)} steps of warm-up left"
-    if channel.tuner:
-        position += f", auto has chosen {channel.tuner.chosen or 'nothing'}"
+    position = f"{max(0, policy.config.warmup_steps - policy.step)} steps of warm-up left"
+    if policy.tuner:
+        position += f", auto has chosen {policy.tuner.chosen or 'nothing'}"
     with tensors.plain_ops():
-        checksums = [_checksum(one.tensor) for one in channel.parameters]
+        checksums = [_checksum(one.tensor) for one in policy.parameters]
     positions, digests = zip(*gather_json([position, _digest(checksums)], transport))
     ranks = transport.group.ranks
     if len(set(positions)) > 1:
@@ -68,13 +71,13 @@ def agree_on_state(channel: Channel, transport: Transport) -> None:
             "Call set_state_dict() on every rank, with states of the same step, or on none."
         )
     if len(set(digests)) > 1:
-        rows = zip(channel.parameters, zip(*gather_json(checksums, transport)))
+        rows = zip(policy.parameters, zip(*gather_json(checksums, transport)))
         name, row = next((one.name, row) for one, row in rows if len(set(row)) > 1)
         warnings.warn(
             f"ranks start from different weights, which averaged gradients never mend. {name} "
             f"has these checksums: {by_rank([f'{one:08x}' for one in row], ranks)}. Load the "
             "weights on every rank, or before GradSync copies the first rank's.",
-            stacklevel=3,
+            stacklevel=4,
         )
 
 

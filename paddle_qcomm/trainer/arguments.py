@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import json
 import os
-import sys
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -40,9 +39,9 @@ class QCommArguments:
     @property
     def train_batch_size(self) -> int:
         # Every Trainer reads this as it starts, which is the one chance to notice a stock one.
-        trainer = trainer_in_train(sys._getframe(1)) if self.qcomm else None
+        trainer = trainer_in_train() if self.qcomm else None
         if trainer and not any(
-            hasattr(one, "_is_qcomm") for one in trainer.callback_handler.callbacks
+            hasattr(one, "is_qcomm_callback") for one in trainer.callback_handler.callbacks
         ):
             warnings.warn(
                 f"qcomm is off: {type(trainer).__name__} ignores `--qcomm {self.qcomm}`. Use "

@@ -11,7 +11,9 @@ from typing import Any
 from ..config import ConfigLike
 from ..hooks.distributed import bools_sent_as_int32
 from ..hooks.reducer import reducers_built_on_demand
+from ..hooks.trainer import wrap_train
 from ..paddle_compat.frames import calling_trainer
+from ..paddle_compat.topology import Topology
 from ..paddle_compat.versions import require, warn_if_untested
 from ..sync.agreement import agree_on_job
 from .arguments import as_text, check_early, mean_the_same
@@ -29,8 +31,8 @@ class Callback:
     out, it is the Trainer's `qcomm` argument if the arguments have that field, and else int8.
     """
 
-    _is_qcomm = True
-    _package: str
+    is_qcomm_callback = True
+    trainer_package: str
     """The trainer package that a binding's subclass is for."""
 
     def __init__(self, config: ConfigLike | None = _FROM_ARGUMENTS) -> None:
@@ -47,7 +49,7 @@ class Callback:
             self._source = as_text(getattr(trainer.args, "qcomm", True))
         if self._source is None:
             return
-        warn_if_untested(self._package)
+        warn_if_untested(self.trainer_package)
         require(trainer, "model_wrapped", "training_step", "do_grad_scaling")
         refuse_other_modes(trainer.args)
         handler = trainer.callback_handler
@@ -59,36 +61,29 @@ class Callback:
             )
         # The others then see averaged gradients, and our statistics in their logs.
         handler.callbacks = [self, *others]
-        if getattr(trainer.train, "qcomm_callback", None) is not self:
-            trainer.train = self._guarded(trainer, trainer.train, self._source)
+        wrap_train(trainer, self, functools.partial(self._train, trainer, self._source))
 
-    def _guarded(self, trainer: Any, train: Any, source: str) -> Any:
-        @functools.wraps(train)
-        def guarded(*args: Any, **kwargs: Any) -> Any:
+    def _train(self, trainer: Any, source: str, train: Any, /, *args: Any, **kwargs: Any) -> Any:
+        self._close()
+        if self not in trainer.callback_handler.callbacks:
+            return train(*args, **kwargs)
+        # Before DataParallel broadcasts, which would hang on parameters that differ.
+        agree_on_job(trainer.model, source, Topology.current())
+        # Only a new wrapper broadcasts, and only rank 0 loads a resumed run's weights.
+        self._broadcast, self._has_begun = trainer.model_wrapped is not trainer.model, False
+        args, kwargs = _with_agreed_checkpoint(trainer, train, args, kwargs)
+        try:
+            with bools_sent_as_int32(), reducers_built_on_demand():
+                result = train(*args, **kwargs)
+            if not self._has_begun:
+                warnings.warn(
+                    f"qcomm compressed nothing: {type(trainer).__name__}.train never called "
+                    "its callbacks. For a loop of your own, use paddle_qcomm.GradSync.",
+                    stacklevel=3,
+                )
+            return result
+        finally:
             self._close()
-            if self not in trainer.callback_handler.callbacks:
-                return train(*args, **kwargs)
-            # Before DataParallel broadcasts, which would hang on parameters that differ.
-            agree_on_job(trainer.model, source)
-            # Only a new wrapper broadcasts, and only rank 0 loads a resumed run's weights.
-            self._broadcast = trainer.model_wrapped is not trainer.model
-            self._has_begun = False
-            args, kwargs = _with_agreed_checkpoint(trainer, train, args, kwargs)
-            try:
-                with bools_sent_as_int32(), reducers_built_on_demand():
-                    result = train(*args, **kwargs)
-                if not self._has_begun:
-                    warnings.warn(
-                        f"qcomm compressed nothing: {type(trainer).__name__}.train never called "
-                        "its callbacks. For a loop of your own, use paddle_qcomm.GradSync.",
-                        stacklevel=2,
-                    )
-                return result
-            finally:
-                self._close()
-
-        guarded.qcomm_callback = self  # type: ignore[attr-defined]
-        return guarded
 
     def _close(self) -> None:
         if self._session is not None:
@@ -138,6 +133,16 @@ class Callback:
                 self._session.finish()
             self._session.report()
         self._close()
+
+
+def add_callback(trainer: Any, source: str | None, callback_class: type[Callback]) -> None:
+    """Unless `source` is off, or a callback with the same config is there."""
+    given = [one for one in trainer.callback_handler.callbacks if isinstance(one, Callback)]
+    if source is None or any(mean_the_same(source, one._source) for one in given):
+        return
+    callback = callback_class(source)
+    trainer.callback_handler.add_callback(callback)
+    callback.attach(trainer)
 
 
 def _warn_if_argument_is_unused(trainer: Any) -> None:

@@ -6,28 +6,27 @@ when all ranks have saved everything. Only then are older checkpoints deleted.
 
 from __future__ import annotations
 
-import functools
 import os
 import shutil
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from ..collectives.flags import all_ranks, by_rank, gather_json
 from ..collectives.transport import Transport
-from ..hooks.distributed import swapped
-from ..paddle_compat.versions import require, saves_in_background
+from ..hooks.trainer import around_saving, rotations_put_off
+from ..paddle_compat.versions import saves_in_background
 from ..serialization.state import pack, unpack
+from ..sync.strategy import Strategy
 from .folders import checkpoints_in, folder_for, our_files, state_file, unfinished_file
-from .modes import Mode
 
 
 class Checkpoints:
-    def __init__(self, trainer: Any, mode: Mode, world: Transport) -> None:
-        self._trainer, self._mode, self._world = trainer, mode, world
-        self._compressor = mode.channel
+    def __init__(self, trainer: Any, strategy: Strategy, world: Transport) -> None:
+        self._trainer, self._strategy, self._world = trainer, strategy, world
+        self._channel, self._policy = strategy.channel, strategy.channel.policy
         self._previous_step = trainer.state.global_step
 
     def load(self, checkpoint: str) -> str:
@@ -40,43 +39,37 @@ class Checkpoints:
         with self._on_all_ranks("resume", file, remedy):
             if file.exists():
                 state = unpack(file.read_bytes(), "numpy")
-                self._mode.set_state_dict(state)
+                self._strategy.set_state_dict(state)
                 changes = self._changes_since(state.get("config", {}))
             else:
                 self._announce_reset(folder, file)
-        if self._compressor.tuner:
-            self._compressor.tuner.agree(self._world)
+        if self._policy.tuner:
+            self._policy.tuner.agree(self._world)
         return changes
 
-    @contextmanager
-    def saving(self) -> Iterator[None]:
+    def saving(self) -> AbstractContextManager[None]:
         """Take part in each save. `on_save` comes too late: older checkpoints are gone by then."""
-        require(self._trainer, "_save_checkpoint", "_rotate_checkpoints")
         if saves_in_background(self._trainer.args):
             warnings.warn(
                 "qcomm cannot tell when an asynchronous save is whole. If the job is killed during "
                 "one, delete that checkpoint before you resume.",
                 stacklevel=2,
             )
-        save = functools.partial(self._save, self._trainer._save_checkpoint)
-        with swapped(self._trainer, "_save_checkpoint", save):
-            yield
+        return around_saving(self._trainer, self._save)
 
     def _save(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        trainer, rotations = self._trainer, []
-        step, rotate = trainer.state.global_step, trainer._rotate_checkpoints
+        trainer, step = self._trainer, self._trainer.state.global_step
         file = self._file_in(folder_for(trainer.args.output_dir, step))
         if step == self._previous_step and self._is_needless(file, kwargs.get("metrics")):
             return None
         unfinished = unfinished_file(file, self._previous_step)
         with self._on_all_ranks("save", unfinished):
-            config = self._compressor.config.model_dump(mode="json")
-            _write(unfinished, pack({**self._mode.state_dict(), "config": config}, codec="none"))
+            config = self._channel.config.model_dump(mode="json")
+            _write(
+                unfinished, pack({**self._strategy.state_dict(), "config": config}, codec="none")
+            )
 
-        def later(*args: Any, **kwargs: Any) -> None:
-            rotations.append(functools.partial(rotate, *args, **kwargs))
-
-        with swapped(trainer, "_rotate_checkpoints", later):
+        with rotations_put_off(trainer) as rotations:
             result = stock(*args, **kwargs)
         gather_json(None, self._world)  # Waits for the slowest rank.
         with self._on_all_ranks("save", file):
@@ -124,20 +117,20 @@ class Checkpoints:
     def _announce_reset(self, folder: Path, file: Path) -> None:
         sizes = {ranks for ranks, _ in our_files(folder).values()} - {self._world.size}
         cause = f"the checkpoint is from {min(sizes)} ranks" if sizes else f"there is no {file}"
-        lost = "error feedback and statistics" if self._compressor.has_feedback else "statistics"
-        lost = f"anchors, outer momentum, {lost}" if self._compressor.config.diloco else lost
+        lost = "error feedback and statistics" if self._policy.has_feedback else "statistics"
+        lost = f"anchors, outer momentum, {lost}" if self._channel.config.diloco else lost
         warnings.warn(f"qcomm's {lost} start from zero, as {cause}", stacklevel=2)
 
     def _changes_since(self, saved: dict[str, Any]) -> str:
-        now = self._compressor.config.model_dump(mode="json")
+        now = self._channel.config.model_dump(mode="json")
         changed = [key for key in now if saved.get(key, now[key]) != now[key]]
         if not changed:
             return ""
         text = ", ".join(f"{key} was {saved[key]} and is {now[key]}" for key in changed)
-        kept = "is kept" if self._compressor.feedback else "starts from zero"
+        kept = "is kept" if self._channel.feedback else "starts from zero"
         return (
             f"{text}; the statistics are kept"
-            + f", and error feedback {kept}" * self._compressor.has_feedback
+            + f", and error feedback {kept}" * self._policy.has_feedback
         )
 
     @contextmanager
@@ -152,23 +145,20 @@ class Checkpoints:
             raise ValueError(f"qcomm cannot {action}. {problems}.{remedy}")
 
 
-@contextmanager
-def on_one_rank(trainer: Any, checkpoint: str | None) -> Iterator[None]:
+def on_one_rank(trainer: Any, checkpoint: str | None) -> AbstractContextManager[None]:
     """One rank has no state, but may meet the files of a run on more."""
     if checkpoint and (sizes := [ranks for ranks, _ in our_files(Path(checkpoint)).values()]):
         warnings.warn(
             f"qcomm's state is dropped, as the checkpoint is from {sizes[0]} ranks", stacklevel=2
         )
-    stock = trainer._save_checkpoint
 
-    def save(*args: Any, **kwargs: Any) -> Any:
+    def save(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = stock(*args, **kwargs)
         for file in our_files(folder_for(trainer.args.output_dir, trainer.state.global_step)):
             file.unlink()
         return result
 
-    with swapped(trainer, "_save_checkpoint", save):
-        yield
+    return around_saving(trainer, save)
 
 
 def _write(path: Path, data: bytes) -> None:

@@ -9,10 +9,10 @@ import argparse
 import functools
 import sys
 from collections.abc import Callable, Sequence
-from importlib.util import find_spec
 from typing import Any
 
-from ..paddle_compat.versions import TESTED
+from ..hooks.trainer import ClassesWrappedOnImport, Wrapper
+from ..paddle_compat.versions import TESTED, has_option
 
 _UNSET: Any = object()
 
@@ -26,18 +26,12 @@ class Injection:
 
     def install(self) -> None:
         for package in TESTED:
-            patch = functools.partial(self._patch, package)
-            sys.meta_path.insert(0, _AfterImport(f"{package}.trainer", patch))
-
-    def _patch(self, package: str, module: Any) -> None:
-        parser, trainer = module.PdArgumentParser, module.Trainer
-        wrappers: list[tuple[type, str, Callable[..., Any]]] = [
-            (parser, "parse_known_args", self._parse_known_args),
-            (parser, "parse_dict", self._parse_dict),
-            (trainer, "__init__", functools.partial(self._build_trainer, package)),
-        ]
-        for owner, name, wrapper in wrappers:
-            setattr(owner, name, _around(getattr(owner, name), wrapper))
+            wrappers: dict[tuple[str, str], Wrapper] = {
+                ("PdArgumentParser", "parse_known_args"): self._parse_known_args,
+                ("PdArgumentParser", "parse_dict"): self._parse_dict,
+                ("Trainer", "__init__"): functools.partial(self._build_trainer, package),
+            }
+            sys.meta_path.insert(0, ClassesWrappedOnImport(f"{package}.trainer", wrappers))
 
     def _parse_known_args(
         self, stock: Any, parser: Any, args: Sequence[str] | None = None, namespace: Any = None
@@ -47,8 +41,7 @@ class Injection:
         ours.add_argument("--qcomm", default=self._from_script)
         found, others = ours.parse_known_args(args)
         self._from_script = found.qcomm
-        knows_it = "--qcomm" in parser._option_string_actions
-        return stock(parser, args if knows_it else others, namespace)
+        return stock(parser, args if has_option(parser, "--qcomm") else others, namespace)
 
     def _parse_dict(self, stock: Any, parser: Any, args: Any) -> Any:
         self._from_script = args.get("qcomm", self._from_script)
@@ -58,7 +51,7 @@ class Injection:
         self, package: str, stock: Any, trainer: Any, *args: Any, **kwargs: Any
     ) -> None:
         from .arguments import as_text
-        from .mixin import add_callback
+        from .callback import add_callback
 
         stock(trainer, *args, **kwargs)
         if not hasattr(trainer, "callback_handler"):  # A Trainer without a model has none.
@@ -73,29 +66,3 @@ class Injection:
         if hasattr(trainer.args, "qcomm"):
             trainer.args.qcomm = source
         add_callback(trainer, source, self._callback_class(package))
-
-
-def _around(stock: Callable[..., Any], wrapper: Callable[..., Any]) -> Callable[..., Any]:
-    return functools.wraps(stock)(lambda *args, **kwargs: wrapper(stock, *args, **kwargs))
-
-
-class _AfterImport:
-    """An import finder that calls back once, when the module has run."""
-
-    def __init__(self, name: str, callback: Callable[[Any], None]) -> None:
-        self._name, self._callback = name, callback
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != self._name:
-            return None
-        sys.meta_path.remove(self)
-        spec: Any = find_spec(name)
-        if spec is not None:
-            run = spec.loader.exec_module
-
-            def run_and_call_back(module: Any) -> None:
-                run(module)
-                self._callback(sys.modules[name])  # A lazy module puts another in its place.
-
-            spec.loader.exec_module = run_and_call_back
-        return spec

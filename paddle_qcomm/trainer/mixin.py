@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from typing import Any
 
-from .arguments import as_text, mean_the_same
-from .callback import Callback
+from ..paddle_compat.versions import is_trainer_class
+from .arguments import as_text
+from .callback import Callback, add_callback
 
 
 class Mixin:
-    _qcomm_callback_class: type[Callback]
+    qcomm_callback_class: type[Callback]
     args: Any
     callback_handler: Any
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
         for base in cls.__mro__[: cls.__mro__.index(Mixin)]:
-            if "_wrap_model" in vars(base) and not issubclass(base, Mixin):
+            if is_trainer_class(base) and not issubclass(base, Mixin):
                 raise TypeError(
                     f"list QCommMixin before {base.__name__}, or it has no effect: "
                     f"class {cls.__name__}(QCommMixin, ...)"
@@ -33,14 +34,4 @@ class Mixin:
                 "Use QCommTrainingArguments, or add QCommArguments to the bases of your class."
             )
         source = as_text(getattr(self.args, "qcomm", None))
-        add_callback(self, source, self._qcomm_callback_class)
-
-
-def add_callback(trainer: Any, source: str | None, callback_class: type[Callback]) -> None:
-    """Unless `source` is off, or a callback with the same config is there."""
-    given = [one for one in trainer.callback_handler.callbacks if isinstance(one, Callback)]
-    if source is None or any(mean_the_same(source, one._source) for one in given):
-        return
-    callback = callback_class(source)
-    trainer.callback_handler.add_callback(callback)
-    callback.attach(trainer)
+        add_callback(self, source, self.qcomm_callback_class)

@@ -12,64 +12,62 @@ from rich.filesize import decimal
 
 from ..collectives.transport import Transport
 from ..config import ConfigLike
-from ..hooks.distributed import swapped
+from ..hooks.trainer import around_training_step, without_loss_scaler
+from ..log import say
 from ..paddle_compat.frames import is_running
-from ..sync.topology import is_sharded
 from .checkpoints import Checkpoints, on_one_rank
-from .modes import Mode, Replicated, Sharded
+from .modes import strategy_for
 
 
 class Session:
     def __init__(self, trainer: Any, config: ConfigLike, loop: FrameType, broadcast: bool) -> None:
-        self._args, self._loop = trainer.args, loop
+        self._args, self._schedule, self._loop = trainer.args, trainer.lr_scheduler, loop
         self._synced = False
-        self._last_measured = self._begun = 0
+        self._last_measured = self._begun = self._micro_batches = self._position = 0
         with ExitStack() as undo:
             if self._args.bf16 and not self._args.fp16:  # It has the range of fp32.
-                undo.enter_context(swapped(trainer, "do_grad_scaling", False))
-            self._mode: Mode = (
-                Sharded(trainer, config, undo)
-                if is_sharded()
-                else Replicated(trainer, config, undo, broadcast, self._close_if_abandoned)
-            )
-            self._compressor = self._mode.channel
+                undo.enter_context(without_loss_scaler(trainer))
+            self._strategy = strategy_for(trainer, config, broadcast, self._close_if_abandoned)
+            undo.callback(self._strategy.close)
+            undo.enter_context(around_training_step(trainer, self._micro_batch))
+            self._channel = self._strategy.channel
             changes, folder = "", loop.f_locals.get("resume_from_checkpoint")
             if world := Transport.of():
-                self._compressor.decision_group = world
+                self._channel.policy.decision_group = world
                 hook = trainer.model_wrapped.register_forward_pre_hook(self._close_if_abandoned)
                 undo.callback(hook.remove)
-                checkpoints = Checkpoints(trainer, self._mode, world)
+                checkpoints = Checkpoints(trainer, self._strategy, world)
                 if folder and trainer.state.global_step:
                     changes = checkpoints.load(str(folder))
                 undo.enter_context(checkpoints.saving())
             else:
                 undo.enter_context(on_one_rank(trainer, folder))
             self._undo = undo.pop_all()
-        self._stats = self._compressor.stats
+        self._stats = self._channel.stats
         self._logged = copy.copy(self._stats)
-        self._say(str(self._mode))
+        self._say(self._strategy.describe())
         if changes:
             self._say(f"resumed with another config: {changes}")
 
     def begin_step(self, step: int) -> None:
         """Optimizer steps count from 1."""
-        self._mode.begin_step()
+        self._micro_batches = 0  # Also after an epoch's leftover ones, which no step counts.
         if step == self._begun:
             return
         self._begun = step
         strategy = getattr(self._args.logging_strategy, "value", self._args.logging_strategy)
         every = self._args.logging_steps if strategy == "steps" else 100
-        is_due = step >= self._last_measured + self._mode.steps_between_measurements
+        is_due = step >= self._last_measured + self._strategy.steps_between_measurements
         if every > 0 and step % every == 0 and is_due:
-            self._compressor.measure_next()
+            self._channel.meter.is_requested = True
             self._last_measured = step
         # The Trainer's count is in its checkpoints, and includes the steps that it skips.
-        self._compressor.step = step - 1
+        self._channel.policy.step = step - 1
 
     def sync(self, step: int) -> None:
         self.begin_step(step)
-        self._mode.before_update()
-        self._synced = True
+        self._strategy.before_update()
+        self._synced, self._position = True, getattr(self._schedule, "last_epoch", -1)
 
     def end_step(self) -> None:
         if not self._synced:
@@ -78,11 +76,14 @@ class Session:
                 "so qcomm could not average the gradients"
             )
         self._synced, self._begun = False, 0
-        self._mode.after_update()
+        was_skipped = getattr(self._schedule, "last_epoch", None) == self._position
+        if was_skipped and self._strategy.skips_steps_alone:  # It must not fall behind the others.
+            self._schedule.step()
+        self._strategy.after_update()
 
     def finish(self) -> None:
         """Leaves all ranks with the same weights."""
-        self._mode.finish()
+        self._strategy.finish()
 
     def logs(self) -> dict[str, float]:
         """The statistics since they were last logged."""
@@ -95,11 +96,11 @@ class Session:
             "qcomm/sync_ms": round(timed.seconds_per_step * 1e3, 2),
             "qcomm/error": round(recent.error, 6),
         }
-        if self._compressor.config.diloco:  # Most intervals send nothing.
+        if self._channel.config.diloco:  # Most intervals send nothing.
             logs["qcomm/ratio"] = round(self._stats.ratio, 3)
             if not self._stats.error:
                 del logs["qcomm/error"]
-        if self._compressor.tuner and recent.ratio > 1 and not recent.error:
+        if self._channel.policy.tuner and recent.ratio > 1 and not recent.error:
             del logs["qcomm/error"]  # Measuring it would spoil the times of `auto`'s trial.
         return logs
 
@@ -116,6 +117,12 @@ class Session:
     def close(self) -> None:
         self._undo.close()
 
+    def _micro_batch(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
+        self._micro_batches += 1
+        is_last = self._micro_batches == self._args.gradient_accumulation_steps
+        with self._strategy.micro_batch(is_last):
+            return stock(*args, **kwargs)
+
     def _close_if_abandoned(self, *hook_arguments: Any) -> None:
         """A callback that was added late cannot see its first run raise, so it finds out here."""
         if not is_running(self._loop):
@@ -123,4 +130,4 @@ class Session:
 
     def _say(self, message: str) -> None:
         if paddle.distributed.get_rank() == 0:
-            print(f"[qcomm] {message}", flush=True)
+            say(message)

@@ -19,7 +19,7 @@ FORMATS = (*formats.TILE_BYTES, "adaptive")
 _TILES_PER_BLOCK = THREADS // 8
 _BLOCKS_PER_SM = 4
 """Caps a thread at 64 registers, or the rare path for zeros would halve every tile's occupancy."""
-_HEAD, _TASK = struct.Struct("<3q2d"), struct.Struct(f"<{len(Task._fields) + 1}q")
+_HEAD, _TASK = struct.Struct("<3q2d"), struct.Struct(f"<{len(Task.__annotations__) + 1}q")
 LAUNCH_BYTES = _HEAD.size + TASKS_PER_LAUNCH * _TASK.size
 
 

@@ -15,11 +15,11 @@ from ...collectives.flags import largest, same_on_all_ranks
 from ...collectives.transport import Transport
 from ...compression.channel import Channel
 from ...compression.parameters import Parameter
-from ...config import Config
-from ...hooks.backward_end import after_each_backward
-from ...hooks.distributed import swapped
+from ...compression.summary import describe
+from ...hooks.backward_end import BACKWARD_END
+from ...hooks.swap import swapped
 from ...paddle_compat import tensors
-from ..topology import is_pipelined
+from ...paddle_compat.topology import Topology
 from .call_order import CallOrder
 from .overlap import Overlap, bucket_values
 from .sparse import average_sparse, make_dense
@@ -33,15 +33,15 @@ class Averager:
 
     def __init__(
         self,
-        config: Config,
-        parameters: Sequence[Parameter],
+        channel: Channel,
         exact: set[int],
         transport: Transport | None,
+        topology: Topology,
         undo: ExitStack,
     ) -> None:
-        self._config, self._parameters, self._undo = config, parameters, undo
-        self.channel, self.transport = Channel(config, parameters, exact), transport
-        self._maxima = self.channel.maxima
+        self.channel, self._policy, self.transport = channel, channel.policy, transport
+        self._parameters, self._maxima = self._policy.parameters, self._policy.maxima
+        self._undo, self._topology = undo, topology
         self.is_accumulating = False
         self._ran_backward: bool | None = None
         """Since the last sync. None until a backward pass has been seen at all."""
@@ -87,17 +87,11 @@ class Averager:
 
     def __str__(self) -> str:
         if self.transport is None:
-            return f"codec {self._config.codec}, one rank: nothing to sync"
-        line, why_not = self.channel.describe(self._wire), self._why_no_overlap
+            return f"codec {self._policy.config.codec}, one rank: nothing to sync"
+        line, why_not = describe(self.channel), self._why_no_overlap
         return line + (
             f", no overlap ({why_not})" if why_not else ", overlap" * bool(self._overlap)
         )
-
-    @property
-    def _wire(self) -> Transport:
-        """What gradients travel on."""
-        assert self.transport is not None
-        return self._background.transport if self._background else self.transport
 
     def _watch_gradients(self, exact: set[int], transport: Transport) -> None:
         trainable = [one for one in self._parameters if not one.tensor.stop_gradient]
@@ -108,21 +102,22 @@ class Averager:
             if one.tensor.ndim and id(one.tensor) not in exact and one.name not in self._maxima
         }
         self._set_up_overlap(list(early.values()), transport)
-        self.channel.decision_group = transport
-        self.channel.prepare(self._wire)
+        self._policy.decision_group = transport
+        self.channel.open(self._background.transport if self._background else transport)
         for parameter in trainable:
             hook = partial(self._on_gradient, early.get(parameter.name))
             self._undo.callback(parameter.tensor.register_hook(hook).remove)
 
     def _set_up_overlap(self, early: Sequence[Parameter], transport: Transport) -> None:
-        size = bucket_values(early, self._config)
-        if not (self._config.overlap and size):
+        size = bucket_values(early, self._policy.config)
+        if not (self._policy.config.overlap and size):
             return
-        if is_pipelined():
+        if self._topology.pipeline > 1:
             self._why_no_overlap = "a pipeline's schedule may change gradients after their hooks"
         else:
-            codecs = self.channel.codecs
-            self._why_no_overlap = why_no_background(transport, codecs, early[0].tensor)
+            self._why_no_overlap = why_no_background(
+                transport, self._policy.codecs, early[0].tensor
+            )
         if self._why_no_overlap:
             return
         self._background = Background(transport)
@@ -132,14 +127,14 @@ class Averager:
         self._undo.callback(self._overlap.reattach_gradients)
         self._undo.callback(self._background.close)
         if order:
-            self._undo.enter_context(after_each_backward(self._on_backward_end))
+            self._undo.enter_context(BACKWARD_END.listening(self._on_backward_end))
 
     def _on_gradient(self, early: Parameter | None, gradient: Tensor) -> None:
         if self._is_syncing:  # Sparse gradients take backward passes of our own.
             return
         self._ran_backward, self._is_in_backward = True, not self.is_accumulating
         if self._overlap and early:
-            may_send = not self.channel.is_tuning
+            may_send = not self._policy.is_tuning
             self._overlap.before_contribution(early, not self.is_accumulating, may_send)
 
     def _on_backward_end(self) -> None:
@@ -150,17 +145,17 @@ class Averager:
 
     def _start_missing_buckets(self, is_waiting: bool) -> None:
         assert self._overlap is not None
-        self._overlap.note_arrival(not self.channel.is_tuning)
-        if not self.channel.is_tuning:
+        self._overlap.note_arrival(not self._policy.is_tuning)
+        if not self._policy.is_tuning:
             self._overlap.start_missing_buckets(is_waiting)
 
     def _send(self, number: int, bucket: Sequence[Parameter], gradients: Sequence[Tensor]) -> None:
         assert self._background is not None
         channel, is_sample = self.channel, number % _BUCKETS_PER_SAMPLE == 0
         channel.feedback.settle_alone()
-        channel.begin_measuring(may_wait=False)
-        parts = list(map(channel.part, bucket, gradients))
-        work = partial(channel.all_reduce, parts, self._wire, ReduceOp.AVG, is_sample)
+        channel.meter.begin(may_wait=False)
+        parts = list(map(self._policy.slice_of, bucket, gradients))
+        work = partial(channel.all_reduce, parts, channel.transport, ReduceOp.AVG, is_sample)
         self._background.submit(work, channel.ready_residuals(parts))
 
     def _use_of(self, parameter: Parameter) -> int:
@@ -192,10 +187,10 @@ class Averager:
         return uses, is_new, report
 
     def _combine(self, used: list[Parameter], sparse: list[Tensor], report: list[int]) -> None:
-        channel, wire = self.channel, self._wire
-        with channel.timed(wire):
+        channel, wire = self.channel, self.channel.transport
+        with channel.meter.timed(wire):
             left = self._finish_buckets(used, report)
-            parts = [(one, channel.part(one, one.dense_gradient())) for one in left]
+            parts = [(one, self._policy.slice_of(one, one.dense_gradient())) for one in left]
             averaged = [part for one, part in parts if one.name not in self._maxima]
             maxima = [replace(part, codec=None) for one, part in parts if one.name in self._maxima]
             channel.all_reduce(averaged, wire, ReduceOp.AVG)
@@ -203,7 +198,7 @@ class Averager:
             sent = sum(average_sparse(weight, wire) for weight in sparse)
         channel.stats.bytes_sent += sent
         channel.stats.stock_bytes += sent
-        if channel.has_feedback:
+        if self._policy.has_feedback:
             channel.feedback.check([one.dense_gradient() for one in used])
         channel.end_step()
 

@@ -7,24 +7,20 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
-import paddle
 from paddle import Tensor, nn
-from paddle.base.framework import EagerParamBase
-from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionOptimizer
-from paddle.optimizer import Optimizer
 
 from ...compression.parameters import Parameter
-from ...hooks.distributed import swapped
-from ...paddle_compat.versions import require
+from ...hooks.optimizers import OPTIMIZER_EVENTS
 
 STEPS_WITHOUT_A_COUNT = 3
 """How many optimizer steps DiLoCo lets pass without `sync.step()`."""
-
-_open: list[LoopGuard] = []
-_paddle_hooks = ExitStack()
-"""Holds our changes to Paddle's classes while any guard is open."""
+_REMEDIES = (
+    "Call GradSync.wait() between the last backward pass and the step. To train a rank alone, "
+    "close() the GradSync first, or use no_sync().",
+    "The Trainer's loop took this step without calling on_optimizer_begin, or ran a backward pass "
+    "after qcomm's sync.",
+)
 
 
 class LoopGuard:
@@ -39,16 +35,14 @@ class LoopGuard:
         model: nn.Layer,
         parameters: Sequence[Parameter],
         needs_wait: bool,
+        in_trainer: bool,
         on_sharing: Callable[[], None],
     ) -> None:
         self._model, self._by_id = model, {id(one.tensor): one for one in parameters}
         self._on_sharing = on_sharing
         self.is_accumulating = self.counts_updates = False
-        self.warns_of_clearing = True
-        self.remedy = (
-            "Call GradSync.wait() between the last backward pass and the step. To train a rank "
-            "alone, close() the GradSync first, or use no_sync()."
-        )
+        # A Trainer calls wait() in each step, so a batch that it drops is no sign of a mistake.
+        self._warns_of_clearing, self._remedy = not in_trainer, _REMEDIES[in_trainer]
         self._warns_of_local_steps = True
         self._unhooked = list(parameters) if needs_wait else []
         self._hooks = ExitStack()
@@ -65,33 +59,28 @@ class LoopGuard:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        if not _open:
-            _hook_paddle()
-        self._sharers = [one for one in _open if one._by_id.keys() & self._by_id.keys()]
-        _open.append(self)
+        others = OPTIMIZER_EVENTS.listeners
+        self._sharers = [other for other in others if other._by_id.keys() & self._by_id.keys()]
         for other in self._sharers:
             other._sharers.append(self)
             other._on_sharing()
         try:
+            self._hooks.enter_context(OPTIMIZER_EVENTS.listening(self))
             self._on_sharing()
             self._hook_trainable()
             if self._sharers:
                 warnings.warn(
                     "another GradSync is still open on these parameters, so neither overlaps with "
                     "the backward pass. close() the earlier one before you make the next.",
-                    stacklevel=5,
+                    stacklevel=6,
                 )
             yield
         finally:
             self._hooks.close()
-            self._unhooked = []
-            _open.remove(self)
             for other in self._sharers:
                 other._sharers.remove(self)
                 other._on_sharing()
-            self._sharers = []
-            if not _open:
-                _paddle_hooks.close()
+            self._unhooked, self._sharers = [], []
 
     @contextmanager
     def averaging(self) -> Iterator[None]:
@@ -99,7 +88,7 @@ class LoopGuard:
         self._forget_gradients()
         yield
         self._forget_gradients()
-        if self in _open:
+        if self in OPTIMIZER_EVENTS.listeners:
             self._hook_trainable()
 
     def count_updates_anew(self) -> None:
@@ -123,13 +112,13 @@ class LoopGuard:
             self._warn_if_added([one for one in weights if id(one) not in self._by_id])
 
     def before_clearing(self, weight: Tensor) -> None:
-        if self._unaveraged.pop(id(weight), False) and self.warns_of_clearing:
-            self.warns_of_clearing = False
+        if self._unaveraged.pop(id(weight), False) and self._warns_of_clearing:
+            self._warns_of_clearing = False
             warnings.warn(
                 f"the gradient of {self._by_id[id(weight)].name} was cleared before "
                 "GradSync.wait() averaged it. Unless you meant to discard it, call wait() after "
                 "the backward pass. A pass inside no_sync() can be discarded without this warning.",
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def _forget_gradients(self) -> None:
@@ -156,7 +145,7 @@ class LoopGuard:
         if due := [key for key in keys if self._unaveraged[key]]:
             raise RuntimeError(
                 f"the optimizer would step on a gradient of {self._by_id[due[0]].name} that qcomm "
-                f"has not averaged, so ranks would train apart. {self.remedy}"
+                f"has not averaged, so ranks would train apart. {self._remedy}"
             )
         if keys and self._warns_of_local_steps and not self._is_in_no_sync:
             self._warns_of_local_steps = False
@@ -179,7 +168,7 @@ class LoopGuard:
             if (id(one), one.name) in new
             and all(one.shape)
             and not getattr(one, "no_sync", False)
-            and not any(id(one) in guard._by_id for guard in _open)
+            and not any(id(one) in guard._by_id for guard in OPTIMIZER_EVENTS.listeners)
         ]
         if added:
             more = f" and {len(added) - 1} more" * (len(added) > 1)
@@ -189,46 +178,3 @@ class LoopGuard:
                 "`no_sync = True` on a parameter that is each rank's own.",
                 stacklevel=2,
             )
-
-
-def _hook_paddle() -> None:
-    """On classes: GradSync is given no optimizer, and a copy of a model would copy an attribute."""
-    require(Optimizer, "_apply_optimize")
-    require(MixPrecisionOptimizer, "clear_grad")
-    _call_before(Optimizer, "_apply_optimize", _notice_update)
-    _call_before(EagerParamBase, "clear_gradient", _notice_clearing)
-    _call_before(MixPrecisionOptimizer, "clear_grad", _notice_clearing_of_masters)
-
-
-def _call_before(owner: type, name: str, notice: Callable[..., None]) -> None:
-    stock = getattr(owner, name)
-
-    @functools.wraps(stock)
-    def noticed(*args: Any, **kwargs: Any) -> Any:
-        notice(*args, **kwargs)
-        return stock(*args, **kwargs)
-
-    _paddle_hooks.enter_context(swapped(owner, name, noticed))
-
-
-def _notice_update(
-    optimizer: Any, loss: Any, startup_program: Any, params_grads: Any, *args: Any, **kwargs: Any
-) -> None:
-    if paddle.in_dynamic_mode():
-        pairs = params_grads["params"] if isinstance(params_grads, dict) else params_grads
-        weights = [weight for weight, gradient in pairs if gradient is not None]
-        for guard in _open:
-            guard.before_update(weights)
-
-
-def _notice_clearing(weight: Tensor, *args: Any, **kwargs: Any) -> None:
-    if getattr(weight, "main_grad", None) is None:  # Else the gradient that counts stays.
-        for guard in _open:
-            guard.before_clearing(weight)
-
-
-def _notice_clearing_of_masters(optimizer: Any, *args: Any, **kwargs: Any) -> None:
-    for entry in optimizer._parameter_list:
-        for weight in entry["params"] if isinstance(entry, dict) else [entry]:
-            for guard in _open:
-                guard.before_clearing(weight)

@@ -137,7 +137,7 @@ class Overlap:
 
     def catch_up(self, report: Sequence[int]) -> set[str]:
         """Start what another rank has started. Returns the names that will need no other sum."""
-        width, names = len(_Seen._fields), [one.name for one in self._parameters]
+        width, names = len(_Seen.__annotations__), [one.name for one in self._parameters]
         self._agreed = {
             name: _Seen(*report[1 + at * width : 1 + (at + 1) * width])
             for at, name in enumerate(names)

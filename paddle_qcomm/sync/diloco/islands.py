@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from dataclasses import replace
 
 from ...collectives.groups import ranks_by_host, subgroup
 from ...collectives.hierarchy import arranged
@@ -34,5 +35,5 @@ class Islands:
         if len(self.members) == transport.size or 1 < len(self._hosts) < len(self.members):
             return transport  # The route between hosts does that already.
         view = copy.copy(transport)
-        view.agreed = {**transport.agreed, "hosts": arranged(transport, self.members)}
+        view.agreed = replace(transport.agreed, hosts=arranged(transport, self.members))
         return view

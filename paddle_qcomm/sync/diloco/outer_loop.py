@@ -6,6 +6,7 @@ import time
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -21,12 +22,13 @@ from ...collectives.transport import Transport
 from ...compression.channel import Channel
 from ...compression.meter import ErrorMeter
 from ...compression.parameters import Parameter, in_buckets
+from ...compression.policy import Policy
+from ...compression.summary import describe
 from ...config import Config
 from ...paddle_compat import tensors
+from ...serialization.schemas import STATE_VERSION, DiLoCoState, Layout
 from .islands import Islands
 from .replica import Replica
-
-STATE_VERSION = 1
 
 
 class _PendingFragment(NamedTuple):
@@ -51,15 +53,16 @@ class OuterLoop:
         self._settings, self._replica, self._islands = config.diloco, replica, islands
         self._by_name = {one.name: one for one in parameters}
         self._fragments = _fragments(parameters, self._settings.fragments)
-        self.channel = Channel(config, parameters, set(), "diloco")
+        self.channel = Channel(Policy(config, parameters, set(), Layout.DILOCO))
         self._why_waiting = ""
         if self._settings.steps_in_flight and parameters:
-            codecs, device_of = self.channel.codecs, parameters[0].tensor
+            codecs, device_of = self.channel.policy.codecs, parameters[0].tensor
             self._why_waiting = why_no_background(world, codecs, device_of)
         is_streaming = self._settings.steps_in_flight and not self._why_waiting
         self._background = Background(world) if is_streaming else None
-        self._wire = islands.crossing(self._background.transport if self._background else world)
-        self.channel.prepare(self._wire)
+        self.channel.open(
+            islands.crossing(self._background.transport if self._background else world)
+        )
         gradients = sum(
             tensors.count_of(one.tensor) * 4
             if hasattr(one.tensor, "main_grad")
@@ -92,7 +95,7 @@ class OuterLoop:
             self.start_anew()
         position = paddle.full([1], self.steps, "int32")
         if not same_on_all_ranks([position, *self._anchors.values()], self._world):
-            warnings.warn("DiLoCo starts anew, from the first rank's weights", stacklevel=3)
+            warnings.warn("DiLoCo starts anew, from the first rank's weights", stacklevel=4)
             with tensors.plain_ops():
                 for parameter in self._by_name.values():
                     self._world.broadcast(weights := self._replica.weights(parameter))
@@ -106,7 +109,7 @@ class OuterLoop:
         if settings.fragments > 1:
             text += f" in {len(self._fragments)} fragments"
         text += f" (and wait for each, as {self._why_waiting})" * bool(self._why_waiting)
-        return f"{self.channel.describe(self._wire)}, {text}"
+        return f"{describe(self.channel, 'diloco')}, {text}"
 
     @property
     def is_shared(self) -> bool:
@@ -165,9 +168,9 @@ class OuterLoop:
                 "replica": self._replica.state_dict(),
             }
 
-    def set_state_dict(self, state: Mapping[str, Any]) -> None:
-        def loaded(key: str, is_stored: bool = False) -> dict[str, Tensor]:
-            arrays = {name: np.array(value) for name, value in state[key].items()}
+    def set_state_dict(self, state: DiLoCoState) -> None:
+        def loaded(saved: Mapping[str, Any], is_stored: bool = False) -> dict[str, Tensor]:
+            arrays = {name: np.array(value) for name, value in saved.items()}
             if is_stored and self._settings.offload:
                 return {name: tensors.from_numpy(array) for name, array in arrays.items()}
             return {
@@ -175,21 +178,16 @@ class OuterLoop:
                 for name, array in arrays.items()
             }
 
-        if state.get("version") != STATE_VERSION:
-            raise ValueError(
-                f"this release reads version {STATE_VERSION} of DiLoCo's state, "
-                f"not version {state.get('version')!r}"
-            )
-        saved = {(name, *value.shape) for name, value in state["anchors"].items()}
+        saved = {(name, *value.shape) for name, value in state.anchors.items()}
         if odd := saved ^ {(name, *one.tensor.shape) for name, one in self._by_name.items()}:
             raise ValueError(f"DiLoCo's state is for other trainable weights: see {min(odd)[0]}")
         with self._working():
             if self._background:
                 self._background.join()
-            self._replica.set_state_dict(state["replica"])
-            self._anchors, self._momenta = loaded("anchors", True), loaded("momenta", True)
-            pending = _PendingFragment(state["due"], loaded("averages"), loaded("departures"))
-        self.steps, self._moved, self._is_agreed = state["steps"], set(state["moved"]), False
+            self._replica.set_state_dict(state.replica)
+            self._anchors, self._momenta = loaded(state.anchors, True), loaded(state.momenta, True)
+            pending = _PendingFragment(state.due, loaded(state.averages), loaded(state.departures))
+        self.steps, self._moved, self._is_agreed = state.steps, set(state.moved), False
         self._pending = pending if pending.averages else None
 
     @contextmanager
@@ -212,12 +210,11 @@ class OuterLoop:
         moves = {
             name: self._fetched(self._anchors[name], own) - own for name, own in weights.items()
         }
-        parts = [self.channel.part(one, moves[one.name]) for one in parameters]
+        parts = [self.channel.policy.slice_of(one, moves[one.name]) for one in parameters]
 
-        def average() -> None:
-            channel = self.channel
-            channel.stats.bytes_sent += channel.send(parts, self._wire, ReduceOp.AVG, self._meter)
-
+        average = partial(
+            self.channel.send, parts, self.channel.transport, ReduceOp.AVG, self._meter
+        )
         if self._background:
             self._background.submit(average, self.channel.ready_residuals(parts))
         else:

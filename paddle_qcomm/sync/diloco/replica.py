@@ -11,8 +11,8 @@ from paddle import Tensor
 
 from ...compression.parameters import Parameter
 from ...paddle_compat import tensors
-
-_MASTERS = "master_weights"
+from ...paddle_compat.optimizers import master_weight, state_without_masters
+from ...serialization.schemas import ReplicaState
 
 
 class Replica:
@@ -21,13 +21,13 @@ class Replica:
 
     def weights(self, parameter: Parameter) -> Tensor:
         """An fp32 copy, of the master weights where the optimizer has some."""
-        master = self._master(parameter)
+        master = master_weight(self._optimizer, parameter.tensor)
         if master is not None:  # An optimizer may keep them on the host.
             return tensors.copy_of(tensors.moved_to(master, parameter.tensor.place))
         return tensors.copy_of(parameter.tensor.astype("float32"))
 
     def set_weights(self, parameter: Parameter, values: Tensor) -> None:
-        if (master := self._master(parameter)) is not None:
+        if (master := master_weight(self._optimizer, parameter.tensor)) is not None:
             master.copy_(tensors.moved_to(values, master.place), True)
         paddle.assign(values.astype(parameter.tensor.dtype), parameter.tensor.detach())
 
@@ -39,38 +39,35 @@ class Replica:
 
     def state_dict(self) -> dict[str, Any]:
         names = {one.tensor.name: f"{one.name}|" for one in self._parameters}
-        state = self._optimizer.state_dict()
-        if not self._optimizer._accumulators:  # Loaded but not yet used, which Paddle 2.6 omits.
-            state = {**self._optimizer._accumulators_holder, **state}
         moments = {
             _renamed(key, names): tensors.on_host(value) if isinstance(value, Tensor) else value
-            for key, value in state.items()
-            if key != _MASTERS
+            for key, value in state_without_masters(self._optimizer).items()
         }
         return {
             "weights": {one.name: tensors.on_host(self.weights(one)) for one in self._parameters},
-            "masters": [one.name for one in self._parameters if self._master(one) is not None],
+            "masters": [
+                one.name
+                for one in self._parameters
+                if master_weight(self._optimizer, one.tensor) is not None
+            ],
             "optimizer": moments,
             "scaler": self._scaler.state_dict() if self._scaler else {},
         }
 
-    def set_state_dict(self, state: Mapping[str, Any]) -> None:
+    def set_state_dict(self, state: ReplicaState) -> None:
         names, moments = {one.name: one.tensor.name for one in self._parameters}, {}
-        for key, value in state["optimizer"].items():
+        for key, value in state.optimizer.items():
             name, bar, suffix = key.rpartition("|")
             moments[names[name] + suffix if bar else key] = _as_tensor(value)
         self._optimizer.set_state_dict(moments)
         for parameter in self._parameters:
-            if parameter.name in state["masters"] and parameter.tensor.dtype != paddle.float32:
-                self._optimizer._create_master_weight(parameter.tensor)
-            values = np.asarray(state["weights"][parameter.name])
+            if parameter.name in state.masters and parameter.tensor.dtype != paddle.float32:
+                master_weight(self._optimizer, parameter.tensor, create=True)
+            values = np.asarray(state.weights[parameter.name])
             self.set_weights(parameter, tensors.to_device(values, parameter.tensor))
-        if self._scaler and state["scaler"]:
-            scale = np.asarray(state["scaler"]["scale"])
-            self._scaler.load_state_dict({**state["scaler"], "scale": scale})
-
-    def _master(self, parameter: Parameter) -> Tensor | None:
-        return getattr(self._optimizer, "_master_weights", {}).get(parameter.tensor.name)
+        if self._scaler and state.scaler:
+            scale = np.asarray(state.scaler["scale"])
+            self._scaler.load_state_dict({**state.scaler, "scale": scale})
 
 
 def _renamed(key: str, names: Mapping[str, str]) -> str:

@@ -1,4 +1,4 @@
-"""Does the sums that Paddle's sharding asks for, quantized. call_sites.py hands them over."""
+"""Does the sums that Paddle's sharding asks for, quantized. Its adapter hands them over."""
 
 from __future__ import annotations
 
@@ -19,23 +19,36 @@ from ...collectives.quantized import ring_bytes
 from ...collectives.transport import Transport
 from ...compression.channel import Channel
 from ...compression.parameters import Parameter, parameters_of
+from ...compression.policy import Policy
 from ...compression.slices import GradientSlice
+from ...compression.summary import describe
 from ...config import Config
+from ...hooks.manual_all_reduce import redirect_data_all_reduce
+from ...hooks.optimizers import before_each_update
+from ...hooks.sharding_adapters import adapter_for
 from ...paddle_compat import tensors
 from ...paddle_compat.sharding_buffers import Gradient
-from ..topology import copies_in_other_data_groups, hybrid_groups
+from ...paddle_compat.topology import Topology
+from ..strategy import Strategy
+from ..topology import copies_in_other_data_groups
 
 
-class ShardedStrategy:
+class ShardedStrategy(Strategy):
     """Paddle still decides when to sum, over which group, and who owns the result."""
 
-    def __init__(self, model: nn.Layer, config: Config, layout: str) -> None:
-        groups = hybrid_groups()
-        self.transport = Transport(groups.get_sharding_parallel_group())
-        self.data_transport = None
-        if groups.get_data_parallel_world_size() > 1:
-            self.data_transport = Transport(groups.get_data_parallel_group())
-        parameters, exact = parameters_of(model), copies_in_other_data_groups(model)
+    # A measured step waits for the device around each of its many sums, and overlaps none.
+    steps_between_measurements = 20
+
+    def __init__(
+        self, model: nn.Layer, sharded: nn.Layer, optimizer: Any, config: Config, topology: Topology
+    ) -> None:
+        """`sharded` and `optimizer` are as Paddle's sharding has wrapped them."""
+        self._adapter, self.transport = (
+            adapter_for(sharded, optimizer),
+            Transport(topology.sharding_group),
+        )
+        self.data_transport = Transport(topology.data_group) if topology.data > 1 else None
+        parameters, exact = parameters_of(model), copies_in_other_data_groups(model, topology)
         for parameter in parameters:
             if (
                 not parameter.tensor.stop_gradient
@@ -45,26 +58,45 @@ class ShardedStrategy:
                     "under sharding, qcomm syncs fp32, fp16 and bf16 only, and "
                     f"{parameter.name} is {parameter.tensor.dtype}"
                 )
-        self.channel = Channel(config, parameters, exact, layout)
-        self.channel.prepare(self.transport, to_owners=True)
+        self._policy = Policy(config, parameters, exact, self._adapter.layout)
+        self.channel = Channel(self._policy)
+        self.channel.open(self.transport, to_owners=True)
         if self.data_transport:
-            self.channel.prepare(self.data_transport)
+            self.channel.open(self.data_transport)
         self._by_id = {id(parameter.tensor): parameter for parameter in parameters}
         self._in_flight = InFlight()
         self._unchecked: list[Tensor] = []
         self._received: dict[str, GradientSlice] = {}
-        self.remembers_received = False
-        """Whether `average_received` will follow."""
+        self._remembers_received = False
         self.failure: Exception | None = None
-        self.undo = ExitStack()
-        for maximum in self.channel.maxima.values():
-            self.undo.callback(maximum.register().remove)
+        with ExitStack() as self.undo:
+            for maximum in self._policy.maxima.values():
+                self.undo.callback(maximum.register().remove)
+            self._adapter.install(self, sharded, optimizer)
+            if self._policy.maxima:
+                self.undo.enter_context(before_each_update(optimizer, self._store_maxima))
+            self.undo = self.undo.pop_all()
 
-    def __str__(self) -> str:
-        text = self.channel.describe(self.transport, to_owners=True)
-        return text + (
-            f" x {self.data_transport.size} data-parallel" if self.data_transport else ""
-        )
+    @contextmanager
+    def micro_batch(self, is_last: bool) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            if self.failure:
+                raise self.failure
+        # Trainers scale and unscale stage 2's gradients before Paddle waits for an overlapped sum.
+        self.wait()
+
+    def describe(self) -> str:
+        data = f" x {self.data_transport.size} data-parallel" if self.data_transport else ""
+        return describe(self.channel, self._adapter.title, to_owners=True) + data
+
+    def average_over_data_group_later(self, weights: Sequence[Tensor]) -> None:
+        """For modes in which Paddle all-reduces by hand over that group, after the sharded sums."""
+        if self.data_transport:
+            self._remembers_received, group = True, self.data_transport.group
+            shared = [weight for weight in weights if not getattr(weight, "no_sync", False)]
+            self.undo.enter_context(redirect_data_all_reduce(group, shared, self._average_received))
 
     def reduce(
         self, gradients: Sequence[tuple[Gradient, int]], group: Any, op: Any, sync_op: bool
@@ -101,7 +133,7 @@ class ShardedStrategy:
             unsent = ring_bytes(sum(map(tensors.nbytes_of, others)), group.nranks)
             self.channel.stats.stock_bytes += unsent
 
-    def average_received(self) -> None:
+    def _average_received(self) -> None:
         """Average over the data group what this rank owns: its optimizer reads no more."""
         assert self.data_transport is not None
         with self._working():
@@ -112,15 +144,15 @@ class ShardedStrategy:
     def wait(self, timeout: object = None) -> bool:
         """Finish the sums that were started with `sync_op=False`."""
         self._in_flight.wait()
-        if self.channel.has_feedback:
+        if self._policy.has_feedback:
             with tensors.plain_ops():
                 self.channel.feedback.check(self._unchecked)
         self._unchecked = []
         return True
 
-    def agree_on_maxima(self) -> None:
-        """Of the parameters whose gradients combine by MAX. `store_maxima` then applies them."""
-        maxima = [one for one in self.channel.maxima.values() if one.parameter.tensor.trainable]
+    def before_update(self) -> None:
+        """Agree on the gradients that combine by MAX. `_store_maxima` then applies them."""
+        maxima = [one for one in self._policy.maxima.values() if one.parameter.tensor.trainable]
         with tensors.plain_ops():
             for maximum in maxima:
                 if maximum.value is None:
@@ -131,21 +163,21 @@ class ShardedStrategy:
             for transport in filter(None, [self.transport, self.data_transport]):
                 reduce_in_buckets(values, ReduceOp.MAX, transport, self.channel.config.bucket_mb)
 
-    def store_maxima(self) -> None:
+    def _store_maxima(self) -> None:
         """Just before the update, since until then Paddle sums and scales these gradients too."""
         with tensors.plain_ops():
-            for maximum in self.channel.maxima.values():
+            for maximum in self._policy.maxima.values():
                 value, gradient = maximum.value, maximum.parameter.gradient
                 if value is not None and gradient is not None and tensors.has_memory(gradient):
                     maximum.value = paddle.where(value > -math.inf, value, paddle.zeros_like(value))
                     maximum.store_in(gradient, True)
 
-    def end_step(self) -> None:
+    def after_update(self) -> None:
         self.wait()
         self._received = {}
-        for maximum in self.channel.maxima.values():
+        for maximum in self._policy.maxima.values():
             maximum.value = None
-        if self.channel.has_feedback:
+        if self._policy.has_feedback:
             # Only its owner sees a sum that is not finite.
             feedback = self.channel.feedback
             mine = paddle.zeros([], "int32") if feedback.unread is None else feedback.unread
@@ -154,7 +186,7 @@ class ShardedStrategy:
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        with tensors.plain_ops(), self.channel.timed(self.transport):
+        with tensors.plain_ops(), self.channel.meter.timed(self.transport):
             yield
 
     def _part(self, gradient: Gradient) -> GradientSlice:
@@ -163,7 +195,7 @@ class ShardedStrategy:
         parameter = self._by_id.get(id(tensor)) or Parameter((tensor.name,), tensor, None)
         if buffer.ndim:  # A view of our own, since Paddle releases its tensor after the call.
             buffer = tensors.narrow(buffer.reshape([-1]), offset, offset + tensors.count_of(tensor))
-        return self.channel.part(parameter, buffer)
+        return self._policy.slice_of(parameter, buffer)
 
     def _shards(self, gradient: Gradient, group: Any) -> Iterator[GradientSlice]:
         size, whole = gradient.buffer.shape[0] // group.nranks, self._part(gradient)
@@ -193,7 +225,7 @@ class ShardedStrategy:
         return self
 
     def _remember(self, gradient: Gradient, part: GradientSlice) -> None:
-        if self.remembers_received and not getattr(gradient.parameter, "no_sync", False):
+        if self._remembers_received and not getattr(gradient.parameter, "no_sync", False):
             self._received[part.key] = part
 
     def _all_reduce(self, parts: Sequence[GradientSlice], transport: Transport, op: Any) -> None:

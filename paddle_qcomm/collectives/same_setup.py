@@ -1,4 +1,4 @@
-"""Makes sure that the ranks of a single collective encode and decode alike."""
+"""Makes sure that the ranks of a collective encode and decode alike: by config and by kernels."""
 
 from __future__ import annotations
 
@@ -8,13 +8,13 @@ import time
 import warnings
 import zlib
 from contextlib import suppress
-from dataclasses import dataclass, field
 
-from paddle.distributed import collective
+from paddle import Tensor
 
 from .._version import __version__
+from ..codecs import backends
 from ..config import Config
-from ..paddle_compat.versions import require
+from ..paddle_compat.process_groups import job_store
 from .flags import by_rank, gather_json, largest
 from .transport import Transport
 
@@ -23,21 +23,28 @@ _SECONDS_UNTIL_A_WARNING = 10.0
 _GLOO_SECONDS = 30.0
 
 
-@dataclass
-class _History:
-    """Of one group. It is the same on all its ranks."""
-
-    calls: int = 0
-    compared: set[tuple[object, ...]] = field(default_factory=set)
+def agree_on_kernels(device_of: Tensor, transport: Transport) -> None:
+    """Kernels and Paddle ops decode a payload to slightly different values: ranks would drift."""
+    if transport.blocks or transport.agreed.has_same_kernels:
+        return
+    problem = backends.cuda_problem(device_of)
+    names, details = zip(*gather_json([backends.name_for(device_of), problem], transport))
+    if len(set(names)) > 1:
+        told = [f"{name} ({detail})" if detail else name for name, detail in zip(names, details)]
+        raise RuntimeError(
+            f"qcomm needs the same kernels on all ranks. {by_rank(told, transport.group.ranks)}. "
+            "QCOMM_CUDA_KERNELS=0 on all of them would use Paddle ops."
+        )
+    transport.agreed.has_same_kernels = True
 
 
 def compare_if_new(config: Config, transport: Transport) -> None:
     """Before each call whose config matters. A config that the group knows costs no call."""
-    history = _history_of(transport)
-    history.calls += 1
-    if _settings(config) in history.compared:
+    agreed = transport.agreed
+    agreed.calls += 1
+    if _settings(config) in agreed.configs:
         return
-    if history.compared and (problem := _await_peers(config, history.calls, transport)):
+    if agreed.configs and (problem := _await_peers(config, agreed.calls, transport)):
         raise ValueError(problem)
     compare(config, transport)
 
@@ -51,7 +58,7 @@ def compare(config: Config, transport: Transport) -> None:
         rows = [row for row in zip(*gather_json(facts, transport)) if len(set(row)) > 1]
         told = by_rank([", ".join(own) for own in zip(*rows)], transport.group.ranks)
         raise ValueError(f"qcomm needs the same config on all ranks. {told}")
-    _history_of(transport).compared.add(_settings(config))
+    transport.agreed.configs.add(_settings(config))
 
 
 def _await_peers(config: Config, call: int, transport: Transport) -> str:
@@ -60,8 +67,7 @@ def _await_peers(config: Config, call: int, transport: Transport) -> str:
     Our call would meet its payload, and hang. So ranks first meet in the job's store. Returns
     who never came, or nothing.
     """
-    require(collective, "_default_store")
-    store, ranks = collective._default_store, transport.group.ranks
+    store, ranks = job_store(), transport.group.ranks
     key, own = f"qcomm/config/{transport.group.id}/{ranks[0]}/{call}", ranks[transport.rank]
     limit, start, has_warned = _seconds_to_wait(transport), time.monotonic(), False
 
@@ -90,12 +96,6 @@ def _seconds_to_wait(transport: Transport) -> float:
     if transport.blocks:
         return _GLOO_SECONDS
     return int(os.environ.get("PADDLE_PG_TIMEOUT", 30 * 60 * 1000)) / 1000
-
-
-def _history_of(transport: Transport) -> _History:
-    if "configs" not in transport.agreed:
-        transport.agreed["configs"] = _History()
-    return transport.agreed["configs"]
 
 
 def _settings(config: Config) -> tuple[object, ...]:

@@ -1,0 +1,59 @@
+"""Does at the start what would otherwise count as the first sum's time."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from ..codecs.base import FlatCodec
+from ..codecs.packers import RESIDUAL, packer_for
+from ..codecs.pieces import TileRange
+from ..config import Config
+from ..kernels.formats import TILE
+from .groups import ranks_by_host
+from .hierarchy import hosts_of
+from .plan import lay_out
+from .same_setup import agree_on_kernels
+from .transport import Transport
+
+
+def warm_up(
+    transport: Transport,
+    config: Config,
+    uses: Iterable[tuple[FlatCodec, bool]],
+    device_of: Tensor,
+    to_owners: bool,
+) -> None:
+    """`uses` has each codec, and whether it takes error feedback."""
+    agree_on_kernels(device_of, transport)
+    ranks_by_host(transport)  # The line at the start gives them, also if the route needs none.
+    hosts = hosts_of(transport, config)
+    if (slow := hosts.between if hosts else transport) is None:
+        return
+    agree_on_kernels(device_of, slow)
+    for codec, feedback in uses:
+        _warm_up_kernels(codec, feedback, device_of, slow.size, to_owners)
+    if to_owners:
+        slow.exchange_method()
+    elif slow.size > 2:
+        slow.all_to_all_method()
+
+
+def _warm_up_kernels(
+    codec: FlatCodec, feedback: bool, device_of: Tensor, ranks: int, to_owners: bool
+) -> None:
+    values = [paddle.to_tensor(np.ones(TILE, np.float32), place=device_of.place)]
+    residuals, layout = [RESIDUAL.encode(values[0])] * feedback, None
+    if codec.survey:
+        packer_for(codec.survey, values, residuals).encode([TileRange.whole(TILE)], 1)
+        layout = codec.layout_for(np.ones(1, np.uint8))
+    pieces, nbytes = lay_out([TileRange.whole(TILE, layout)], codec)
+    packer = packer_for(codec, values, residuals)
+    payload = packer.encode(pieces, nbytes)
+    if ranks > 2:
+        packer.merge(pieces, payload, 1, 1.0)
+    (packer.collect if to_owners else packer.decode)(pieces, payload, 1, 1.0)
+    packer.round_trip(pieces[0])

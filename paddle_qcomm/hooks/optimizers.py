@@ -1,0 +1,70 @@
+"""Tells of each optimizer step, and of each gradient that is cleared."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import paddle
+from paddle.base.framework import EagerParamBase
+from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionOptimizer
+from paddle.optimizer import Optimizer
+
+from ..paddle_compat.optimizers import nested, parameters_in
+from .swap import SharedHook, wrapped
+
+
+def before_each_update(
+    optimizer: Any, callback: Callable[[], None]
+) -> AbstractContextManager[None]:
+    """After all that the optimizer's wrappers do to the gradients."""
+    *_, innermost = nested(optimizer)
+    return _preceded(innermost, "_apply_optimize", lambda *args, **kwargs: callback())
+
+
+def _preceded(
+    owner: object, name: str, notice: Callable[..., None]
+) -> AbstractContextManager[None]:
+    def wrapper(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        notice(*args, **kwargs)
+        return stock(*args, **kwargs)
+
+    return wrapped(owner, name, wrapper)
+
+
+@contextmanager
+def _install() -> Iterator[None]:
+    """On classes: GradSync is given no optimizer, and a copy of a model would copy an attribute."""
+    with (
+        _preceded(Optimizer, "_apply_optimize", _notice_update),
+        _preceded(EagerParamBase, "clear_gradient", _notice_clearing),
+        _preceded(MixPrecisionOptimizer, "clear_grad", _notice_clearing_of_masters),
+    ):
+        yield
+
+
+OPTIMIZER_EVENTS = SharedHook(_install)
+"""A listener has `before_update(weights)` and `before_clearing(weight)`."""
+
+
+def _notice_update(
+    optimizer: Any, loss: Any, startup_program: Any, params_grads: Any, *args: Any, **kwargs: Any
+) -> None:
+    if paddle.in_dynamic_mode():
+        pairs = params_grads["params"] if isinstance(params_grads, dict) else params_grads
+        weights = [weight for weight, gradient in pairs if gradient is not None]
+        for listener in OPTIMIZER_EVENTS.listeners:
+            listener.before_update(weights)
+
+
+def _notice_clearing(weight: paddle.Tensor, *args: Any, **kwargs: Any) -> None:
+    if getattr(weight, "main_grad", None) is None:  # Else the gradient that counts stays.
+        for listener in OPTIMIZER_EVENTS.listeners:
+            listener.before_clearing(weight)
+
+
+def _notice_clearing_of_masters(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    for weight in parameters_in(optimizer):
+        for listener in OPTIMIZER_EVENTS.listeners:
+            listener.before_clearing(weight)

@@ -1,0 +1,71 @@
+"""The methods and attributes of a Trainer that qcomm replaces."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from importlib.util import find_spec
+from typing import Any
+
+from ..paddle_compat.versions import require
+from .swap import around, swapped, wrapped
+
+Wrapper = Callable[..., Any]
+"""Takes the stock method, and then its arguments."""
+
+
+def around_training_step(trainer: Any, wrapper: Wrapper) -> AbstractContextManager[None]:
+    return wrapped(trainer, "training_step", wrapper)
+
+
+def around_saving(trainer: Any, wrapper: Wrapper) -> AbstractContextManager[None]:
+    require(trainer, "_rotate_checkpoints")
+    return wrapped(trainer, "_save_checkpoint", wrapper)
+
+
+def without_loss_scaler(trainer: Any) -> AbstractContextManager[None]:
+    return swapped(trainer, "do_grad_scaling", False)
+
+
+@contextmanager
+def rotations_put_off(trainer: Any) -> Iterator[list[Callable[[], None]]]:
+    """Yields the deletions of older checkpoints that the Trainer asks for inside the block."""
+    rotations: list[Callable[[], None]] = []
+
+    def later(stock: Any, *args: Any, **kwargs: Any) -> None:
+        rotations.append(functools.partial(stock, *args, **kwargs))
+
+    with wrapped(trainer, "_rotate_checkpoints", later):
+        yield rotations
+
+
+def wrap_train(trainer: Any, callback: object, wrapper: Wrapper) -> None:
+    """For the Trainer's life, and once for each callback."""
+    if getattr(trainer.train, "qcomm_callback", None) is not callback:
+        trainer.train = around(trainer, "train", wrapper)
+        trainer.train.qcomm_callback = callback
+
+
+class ClassesWrappedOnImport:
+    """An import finder that wraps methods of a module's classes, for the life of the process."""
+
+    def __init__(self, module: str, wrappers: dict[tuple[str, str], Wrapper]) -> None:
+        self._module, self._wrappers = module, wrappers
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != self._module:
+            return None
+        sys.meta_path.remove(self)
+        spec: Any = find_spec(name)
+        if spec is not None:
+            spec.loader.exec_module = around(spec.loader, "exec_module", self._run_and_wrap)
+        return spec
+
+    def _run_and_wrap(self, run: Callable[[Any], None], module: Any) -> None:
+        run(module)
+        for (kind, name), wrapper in self._wrappers.items():
+            # From sys.modules, since a lazy module puts another in its place.
+            owner = getattr(sys.modules[self._module], kind)
+            setattr(owner, name, around(owner, name, wrapper))

@@ -1,0 +1,39 @@
+"""A model's parameters and buffers, and where their gradients live."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from paddle import Tensor, nn
+
+from .versions import require
+
+
+def gradient_of(parameter: Tensor) -> Tensor | None:
+    """The master gradient where the parameter keeps one, else the plain one."""
+    master = getattr(parameter, "main_grad", None)
+    return parameter.grad if master is None else master
+
+
+def inside_wrapper(wrapper: nn.Layer) -> nn.Layer:
+    """The model in a `paddle.DataParallel`."""
+    require(wrapper, "_layers", "group", "grad_need_sync")
+    return wrapper._layers
+
+
+def shared_state(model: nn.Layer) -> dict[str, Tensor]:
+    """The parameters and saved buffers that all ranks must start from, each once."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in model._obtain_parameters_buffers().items():
+        if not getattr(tensor, "no_sync", False):
+            found.setdefault(id(tensor), (name, tensor))
+    return dict(found.values())
+
+
+def every_name(layer: nn.Layer, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Unlike `named_parameters`, this names a tied weight each time."""
+    for name, tensor in layer._parameters.items():
+        yield prefix + name, tensor
+    for name, child in layer._sub_layers.items():
+        if child is not None:
+            yield from every_name(child, f"{prefix}{name}.")

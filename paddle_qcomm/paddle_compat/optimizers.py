@@ -1,0 +1,34 @@
+"""An optimizer's parameters, master weights and state."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from paddle import Tensor
+
+
+def parameters_in(optimizer: Any) -> Iterator[Tensor]:
+    for entry in optimizer._parameter_list:
+        yield from entry["params"] if isinstance(entry, dict) else [entry]
+
+
+def nested(optimizer: Any) -> Iterator[Any]:
+    """An optimizer, and each one that it wraps."""
+    while optimizer is not None:
+        yield optimizer
+        inner = vars(optimizer).get("_inner_opt") or vars(optimizer).get("_optim")
+        optimizer = None if inner is optimizer else inner
+
+
+def master_weight(optimizer: Any, parameter: Tensor, create: bool = False) -> Tensor | None:
+    if create:
+        optimizer._create_master_weight(parameter)
+    return getattr(optimizer, "_master_weights", {}).get(parameter.name)
+
+
+def state_without_masters(optimizer: Any) -> dict[str, Any]:
+    # Paddle 2.6 leaves out what has been loaded but not yet used.
+    unused = {} if optimizer._accumulators else optimizer._accumulators_holder
+    state = {**unused, **optimizer.state_dict()}
+    return {key: value for key, value in state.items() if key != "master_weights"}

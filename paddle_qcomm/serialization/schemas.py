@@ -1,0 +1,84 @@
+"""The saved states, as docs/formats.md describes them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal, Optional, TypeVar, Union
+
+import numpy as np
+from paddle import Tensor
+from pydantic import BaseModel, Field, StrictFloat, StrictInt, ValidationError, model_validator
+
+from ..codecs.packers import RESIDUAL
+from ..codecs.pieces import Matrix
+
+STATE_VERSION = 1
+Array = Union[Tensor, np.ndarray]
+_Statistic = Literal["steps", "bytes_sent", "stock_bytes", "timed_steps", "seconds", "error"]
+
+
+class Layout:
+    """What follows a parameter's name in the key of its residual. Checkpoints hold these."""
+
+    STAGE_1, STAGE_2, STAGE_3 = "sharding stage 1", "sharding stage 2", "sharding stage 3"
+    WHOLE, SPLIT_PARAM, DILOCO = "", "split_param", "diloco"
+
+
+class _Schema(BaseModel, arbitrary_types_allowed=True):
+    pass
+
+
+class ResidualState(_Schema):
+    matrix: tuple[int, int, bool]
+    residual: Array
+    loss_scale: float = Field(1, gt=0, allow_inf_nan=False)
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> ResidualState:
+        size = Matrix(*self.matrix).tiles * RESIDUAL.tile_bytes
+        if list(self.residual.shape) != [size] or "uint8" not in str(self.residual.dtype).lower():
+            raise ValueError(f"its residual must be {size} values of uint8")
+        return self
+
+
+class ChannelState(_Schema):
+    step: StrictInt = Field(ge=0)
+    error_feedback: dict[str, ResidualState]
+    stats: dict[_Statistic, Union[StrictInt, StrictFloat]] = {}
+    chosen: Optional[Literal["none", "bf16", "int8"]] = None
+
+
+class ReplicaState(_Schema):
+    weights: dict[str, Array]
+    masters: list[str]
+    optimizer: dict[str, Any]
+    scaler: dict[str, Any]
+
+
+class DiLoCoState(_Schema):
+    steps: int
+    moved: list[str]
+    anchors: dict[str, Array]
+    momenta: dict[str, Array]
+    due: int
+    averages: dict[str, Array]
+    departures: dict[str, Array]
+    replica: ReplicaState
+    island: dict[str, Any]
+
+
+Schema = TypeVar("Schema", bound=_Schema)
+
+
+def validated(schema: type[Schema], state: Any, owner: str) -> Schema:
+    """Raises a ValueError that names the first problem."""
+    if isinstance(state, Mapping) and (version := state.get("version")) != STATE_VERSION:
+        raise ValueError(
+            f"this release reads version {STATE_VERSION} of {owner}'s state, not version {version!r}"
+        )
+    try:
+        return schema.model_validate(state)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise ValueError(f"{owner}'s state is damaged: {where}: {first['msg']}") from None

@@ -1,0 +1,77 @@
+"""Sets up the strategy for a model that each rank of a group holds whole."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+import paddle
+from paddle import nn
+
+from ..collectives.exact import exact_broadcast
+from ..collectives.transport import Transport
+from ..config import ConfigLike
+from ..hooks.loss_scale import track_loss_scale
+from ..hooks.reducer import reducer_turned_off
+from ..paddle_compat import tensors
+from ..paddle_compat.layers import inside_wrapper, shared_state
+from ..paddle_compat.topology import Topology
+from ..paddle_compat.versions import warn_if_untested
+from .agreement import agree_on_setup
+from .data_parallel.strategy import DataParallelStrategy
+from .diloco.islands import Islands
+from .diloco.outer_loop import OuterLoop
+from .diloco.replica import Replica
+from .diloco.strategy import DiLoCoStrategy
+from .strategy import Strategy
+from .topology import refuse_unsupported
+
+
+def replicated(
+    model: nn.Layer,
+    source: ConfigLike,
+    group: Any,
+    broadcast: bool,
+    scaler: Any,
+    optimizer: Any,
+    in_trainer: bool = False,
+) -> tuple[Strategy, DataParallelStrategy]:
+    """The strategy, and the part of it that averages in each step. Without DiLoCo, they are one."""
+    warn_if_untested()
+    topology, wrapper = (
+        Topology.current(),
+        model if isinstance(model, paddle.DataParallel) else None,
+    )
+    if wrapper is not None:
+        model, group = inside_wrapper(wrapper), group or wrapper.group
+    refuse_unsupported(model, topology, group)
+    inside = world = Transport.of(group)
+    inner = config = agree_on_setup(model, source, world, topology)
+    if config.diloco and optimizer is None:
+        raise TypeError("with `diloco`, pass the optimizer to GradSync, as `optimizer=`")
+    islands = Islands(world, config.diloco) if world and config.diloco else None
+    if islands and config.diloco:
+        changes = {"codec": config.diloco.island_codec, "rules": (), "error_feedback": None}
+        inside, inner = islands.own, config.model_copy(update=changes)
+    if world and broadcast:
+        with tensors.plain_ops():
+            for tensor in shared_state(model).values():
+                exact_broadcast(tensor.detach(), world)
+    strategy: Strategy
+    strategy = island = DataParallelStrategy(model, inner, topology, inside, in_trainer)
+    with ExitStack() as on_error:
+        on_error.callback(island.close)
+        if scaler is not None:
+            island.undo.enter_context(
+                track_loss_scale(scaler, island.channel, sums_come_first=True)
+            )
+        if world and wrapper is not None:
+            island.undo.enter_context(reducer_turned_off(wrapper))
+        if world and islands:
+            trainable = [weight for weight in island.parameters if not weight.tensor.stop_gradient]
+            replica = Replica(trainable, optimizer, scaler)
+            strategy = DiLoCoStrategy(island, OuterLoop(config, trainable, replica, world, islands))
+        if world:  # One rank alone trains right whatever its loop leaves out.
+            island.undo.enter_context(island.guard.watching())
+        on_error.pop_all()
+    return strategy, island

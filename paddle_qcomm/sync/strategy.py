@@ -1,0 +1,47 @@
+"""What a training loop knows of data parallel, sharding and DiLoCo."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack
+from typing import Any
+
+from ..compression.channel import Channel
+
+
+class Strategy(ABC):
+    """All ranks make it at the same point. In each step, they call its methods in this order."""
+
+    channel: Channel
+    """The one whose traffic crosses the slow link."""
+    undo: ExitStack
+    """Holds each hook that the strategy has installed."""
+    steps_between_measurements = 1
+    skips_steps_alone = False
+    """Whether a loss scaler may skip a step on only some of the ranks."""
+
+    @abstractmethod
+    def micro_batch(self, is_last: bool) -> AbstractContextManager[None]:
+        """Goes around each forward and backward pass."""
+
+    @abstractmethod
+    def before_update(self) -> None: ...
+
+    @abstractmethod
+    def after_update(self) -> None: ...
+
+    def finish(self) -> None:  # noqa: B027  Most strategies have nothing to do.
+        """Leave all ranks with the same weights."""
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.channel.state_dict()
+
+    def set_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.channel.set_state_dict(state)
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    def close(self) -> None:
+        self.undo.close()
