@@ -127,7 +127,8 @@ def test_zeros_among_other_values_stay_zero(name, portable, count, seed, share):
 
 @pytest.mark.parametrize("name", MARKING_FORMATS)
 def test_tiles_without_zeros_decode_to_the_bits_of_version_1(name):
-    golden = load_file(GOLDEN / "payloads_v1.safetensors")
+    # Written by the release's encoder. The adaptive payload of payloads_v1 has other steps.
+    golden = load_file(GOLDEN / "release_0.1.0/rotated_payloads.safetensors")
     values = golden["values"]
     dense = ~np.isin(np.arange(len(values)) // 128, np.flatnonzero(values == 0) // 128)
     old = decode(name, paddle.to_tensor(golden[name]), len(values), False)
