@@ -38,9 +38,10 @@ def limit(codec):
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_all_reduce(codec, dtype):
     first, second = mine(30_011, dtype), mine(30_011, dtype)
+    config = {"codec": codec, "bucket_mb": 0.06}
+    qcomm.all_reduce(first, codec=config)  # A config's first call also compares it between ranks.
     with recorded_calls() as calls:
-        for tensor in (first, second):
-            qcomm.all_reduce(tensor, codec={"codec": codec, "bucket_mb": 0.06})
+        qcomm.all_reduce(second, codec=config)
     rounding = 0.003 * (dtype == "bfloat16")
     assert relative_error(as_numpy(first), total(30_011, dtype)) < limit(codec) + rounding
     assert digest(first) == digest(second)
