@@ -55,6 +55,7 @@ def test_a_way_that_fails_on_one_rank_is_dropped_by_all(ranks, monkeypatch):
     def garbling(incoming, *args, **kwargs):
         task = native(incoming, *args, **kwargs)
         if RANK == 1:
+            task.wait()  # Or the call, which runs late, would write over the zeros.
             incoming.zero_()
         return task
 

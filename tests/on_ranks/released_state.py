@@ -31,8 +31,12 @@ def lost(saved, loaded, path=""):
 
 
 @pytest.mark.filterwarnings("error:qcomm drops", "error:qcomm's", "error:DiLoCo starts anew")
-@pytest.mark.parametrize("backend", ["numba"], indirect=True)
-@pytest.mark.parametrize("name", JOBS)
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    # DiLoCo streams its fragments, and Numba's kernels cannot queue on a second stream.
+    [(name, "cuda" if "diloco" in name else "numba") for name in JOBS],
+    indirect=["backend"],
+)
 def test_a_released_checkpoint_opens_whole_and_trains_on(name, backend):
     saved = qcomm.unpack((GOLDEN / name / FILE).read_bytes(), "numpy")
     trainer = resume(name, [loaded := Loaded()])
