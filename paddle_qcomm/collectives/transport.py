@@ -231,7 +231,8 @@ class Transport:
                 if self.is_inline:
                     getattr(process_group, f"{name}_on_calc_stream")(shards[peer], peer)
                 else:
-                    getattr(process_group, name)(shards[peer], peer, True)
+                    # On a device, `sync_op` alone does not make the compute stream wait.
+                    getattr(process_group, name)(shards[peer], peer, True).wait()
 
     def _reduce_scatter(self, way: str, outgoing: Tensor, op: Any) -> Tensor:
         if way == "native":
