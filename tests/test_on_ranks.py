@@ -15,12 +15,17 @@ PARTLY_ON_FOUR = "collectives one_way device_route diloco grad_sync"
 NEED_FOUR = "test_subgroup or dst_is_a_global_rank or test_islands or a_sharded_model_is_refused"
 NEED_FOUR += " or a_way_that_fails_on_one_rank"
 OTHER_FILES = " and ".join(f"not {name}.py" for name in PARTLY_ON_FOUR.split())
-ON_THE_DEVICE = "device_itself device_route device_ops overlap second_stream diloco mistakes"
-ON_THE_DEVICE += " check_steps device_trainer zeros"
+ON_THE_DEVICE = "device_itself device_route device_ops overlap second_stream diloco"
+ON_THE_DEVICE += " differing_configs mistakes check_steps device_trainer zeros"
 # Ranks; files; None for Gloo, or what the test device's CCL lacks; and which tests to take.
 JOBS = [
     (1, f"{EVERYWHERE} trainer_alone", None, f"not ({RARER_CODECS})"),
-    (2, f"{EVERYWHERE} overlap diloco mistakes check_steps", None, f"not ({RARER_CODECS})"),
+    (
+        2,
+        f"{EVERYWHERE} overlap diloco differing_configs mistakes check_steps",
+        None,
+        f"not ({RARER_CODECS})",
+    ),
     (3, "collectives one_way", None, ""),
     (2, TRAINER, None, f"not ({RARER_CODECS})"),
     (2, "trainer_under_fleet", None, ""),

@@ -1,10 +1,7 @@
-"""Ordinary mistakes are named, and the correct loops that look like them still run."""
+"""A training loop's mistakes are named, and the correct loops that look like them still run."""
 
 import copy
-import re
-import time
-import warnings
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing
 
 import numpy as np
 import paddle
@@ -21,16 +18,14 @@ from paddle.optimizer import SGD, Adam, AdamW, Optimizer
 from support import (
     ON_DEVICE,
     RANK,
-    WORLD,
     assert_same_on_all_ranks,
     cpu_only,
     draws,
-    recorded_calls,
+    one_warning,
+    silence,
 )
 
 import paddle_qcomm as qcomm
-from paddle_qcomm.collectives import same_config
-from paddle_qcomm.collectives.transport import Transport
 from paddle_qcomm.sync import loop_guard
 
 dist.init_parallel_env()
@@ -38,28 +33,6 @@ WIDTH = 16
 OVERLAPPED = {"codec": "none", "bucket_mb": WIDTH * WIDTH * 4 / 2**20}
 DILOCO = {"codec": "none", "diloco": {"local_steps": 8}}
 NOT_AVERAGED = r"gradient of 0\.weight that qcomm has not averaged.*GradSync\.wait\(\)"
-HALVES = "rank 0: codec = fp16; rank 1: codec = bf16"
-
-
-@contextmanager
-def silence():
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", UserWarning)
-        yield
-
-
-@contextmanager
-def one_warning(text):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        yield
-    told = [str(one.message) for one in caught if one.category is UserWarning]
-    assert len(told) == 1 and text in told[0], told
-
-
-@pytest.fixture
-def no_known_config():
-    Transport.of().agreed.get("configs", same_config._History()).compared.clear()
 
 
 @pytest.fixture
@@ -90,87 +63,6 @@ def train(model, sync, optimizer, steps=2):
 
 def sgd(model):
     return SGD(0.01, model.parameters())
-
-
-@pytest.mark.parametrize("count", [1, 4096])
-def test_patch_compares_configs_in_each_block_even_if_one_is_known(count):
-    with qcomm.patch("fp16"):
-        dist.all_reduce(paddle.ones([4096]))
-    with qcomm.patch("bf16" if RANK else "fp16"):
-        for _ in range(2):
-            with pytest.raises(ValueError, match=HALVES):
-                dist.all_reduce(paddle.ones([count]))
-
-
-@pytest.mark.usefixtures("no_known_config")
-@pytest.mark.parametrize("is_first", [True, False])
-@pytest.mark.parametrize(
-    "call",
-    [
-        lambda ones, codec: qcomm.all_reduce(ones, codec=codec),
-        lambda ones, codec: qcomm.reduce(ones, 0, codec=codec),
-        lambda ones, codec: qcomm.reduce_scatter(ones, [ones.clone()] * WORLD, codec=codec),
-        lambda ones, codec: qcomm.all_gather([], ones, codec=codec),
-    ],
-    ids=["all_reduce", "reduce", "reduce_scatter", "all_gather"],
-)
-def test_each_collective_compares_a_new_config(call, is_first):
-    if not is_first:
-        call(paddle.ones([256]), "none")
-    with pytest.raises(ValueError, match=HALVES):
-        call(paddle.ones([256]), "bf16" if RANK else "fp16")
-    with pytest.raises(ValueError, match=r"rank 0: bucket_mb = 1\.0; rank 1: bucket_mb = 2\.0"):
-        call(paddle.ones([256]), {"bucket_mb": 1 + RANK})
-
-
-@pytest.mark.usefixtures("no_known_config")
-def test_a_known_config_costs_no_call(monkeypatch):
-    def sums():
-        with recorded_calls() as calls:
-            for codec in ("fp16", "bf16"):
-                qcomm.all_reduce(paddle.ones([4096]), codec=codec)
-            dist.all_reduce(paddle.ones([4096]))
-        return sum(dtype == "int32" for _, dtype in calls)
-
-    with qcomm.patch("fp16"):
-        assert sums() == 3
-        monkeypatch.setattr(dist.collective, "_default_store", None)
-        assert sums() == 0
-
-
-@pytest.mark.usefixtures("no_known_config")
-def test_differences_that_never_reach_the_wire_are_allowed():
-    ones = paddle.ones([256])
-    qcomm.all_reduce(ones, codec={"codec": "FP16", "overlap": False} if RANK else "fp16")
-    qcomm.all_reduce(ones, dist.ReduceOp.MAX, codec="bf16" if RANK else "int4")
-    assert set(ones.tolist()) == {WORLD}
-
-
-@pytest.mark.usefixtures("no_known_config")
-def test_a_rank_that_alone_has_a_new_config_sends_nothing_and_says_so(monkeypatch):
-    qcomm.all_reduce(paddle.ones([256]), codec="fp16")
-    monkeypatch.setattr(same_config, "_GLOO_SECONDS", 0.1)
-    monkeypatch.setenv("PADDLE_PG_TIMEOUT", "100")
-    if RANK == 0:
-        qcomm.all_reduce(paddle.ones([256]), codec="fp16")
-        return
-    told = "rank 0: an earlier one, or is late; rank 1: a new one (codec = bf16"
-    with recorded_calls() as calls, pytest.raises(ValueError, match=re.escape(told)):
-        qcomm.all_reduce(paddle.ones([256]), codec="bf16")
-    assert not calls
-    Transport.of().agreed["configs"].calls -= 1  # Takes the call back, to release the other rank.
-    qcomm.all_reduce(paddle.ones([256]), codec="fp16")
-
-
-@pytest.mark.usefixtures("no_known_config")
-def test_a_late_rank_is_waited_for(monkeypatch):
-    ones = paddle.ones([256])
-    qcomm.all_reduce(ones, codec="fp16")
-    monkeypatch.setattr(same_config, "_SECONDS_UNTIL_A_WARNING", 0.01)
-    time.sleep(0.5 * RANK)
-    with silence() if RANK else one_warning("rank 1: an earlier one, or is late"):
-        qcomm.all_reduce(ones, codec="bf16")
-    assert set(ones.tolist()) == {WORLD**2}
 
 
 def scaled(method):

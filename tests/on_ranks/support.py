@@ -1,6 +1,7 @@
 import hashlib
 import itertools
 import os
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -138,3 +139,19 @@ def on_hosts(layout):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("QCOMM_HOST_ID", layout[RANK])
         yield (dist.new_group if ON_DEVICE else gloo_subgroup)(list(range(WORLD)))
+
+
+@contextmanager
+def silence():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        yield
+
+
+@contextmanager
+def one_warning(text):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    told = [str(one.message) for one in caught if one.category is UserWarning]
+    assert len(told) == 1 and text in told[0], told
