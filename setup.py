@@ -7,7 +7,7 @@ HERE = Path(__file__).parent
 
 setup(
     name="paddle_qcomm",
-    version=run_path(str(HERE / "paddle_qcomm" / "_version.py"))["__version__"],
+    version=run_path(str(HERE / "paddle_qcomm" / "version.py"))["__version__"],
     description="Quantized gradient sync for Paddle and PaddleNLP's Trainer",
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",

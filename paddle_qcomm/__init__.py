@@ -5,19 +5,12 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ._requirements import require_paddle
-from ._version import __version__
+from .requirements import require_paddle
+from .version import __version__
 
 if TYPE_CHECKING:
-    from .codecs.base import Codec
-    from .codecs.catalog import get_codec, register_codec
-    from .collectives.all_reduce import all_reduce
-    from .collectives.flags import all_ranks, any_rank
-    from .collectives.one_way import all_gather, reduce, reduce_scatter
+    from .api import *
     from .config import Config
-    from .hooks.distributed import patch
-    from .serialization.state import pack, unpack
-    from .sync.grad_sync import GradSync
 
 __all__ = [
     "Codec",
@@ -37,32 +30,14 @@ __all__ = [
     "unpack",
 ]
 
-# Names load on first use, so that importing the package does not import Paddle.
-_HOMES = {
-    "Codec": "codecs.base",
-    "Config": "config",
-    "GradSync": "sync.grad_sync",
-    "all_gather": "collectives.one_way",
-    "all_ranks": "collectives.flags",
-    "all_reduce": "collectives.all_reduce",
-    "any_rank": "collectives.flags",
-    "get_codec": "codecs.catalog",
-    "pack": "serialization.state",
-    "patch": "hooks.distributed",
-    "reduce": "collectives.one_way",
-    "reduce_scatter": "collectives.one_way",
-    "register_codec": "codecs.catalog",
-    "unpack": "serialization.state",
-}
-
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    """Names load on first use, so that importing the package does not import Paddle."""
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name != "Config":
         require_paddle()
-    value = globals()[name] = getattr(import_module(f".{_HOMES[name]}", __name__), name)
-    return value
+    return getattr(import_module(".config" if name == "Config" else ".api", __name__), name)
 
 
 def __dir__() -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from ._requirements import importing_extra
+from .requirements import importing_extra
 
 with importing_extra("paddleformers"):
     from paddleformers.trainer import Trainer, TrainerCallback, TrainingArguments

@@ -4,10 +4,10 @@ from runpy import run_path
 
 from launch import ROOT
 
-from paddle_qcomm.config import names as registry
+from paddle_qcomm.config import names as codec_names
 
 run_path(str(ROOT / "examples/own_codec.py"))
-EVERY_CODEC = registry.names()
+EVERY_CODEC = codec_names.names()
 
 ERROR_LIMITS = {
     "none": 0,

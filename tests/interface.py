@@ -170,9 +170,9 @@ def _bound(field, *names):
 
 
 def _codec_names():
-    from paddle_qcomm.config import names as registry
+    from paddle_qcomm.config import names as codec_names
 
-    for name in (*registry.BUILT_IN, *registry.ALIASES):
+    for name in (*codec_names.BUILT_IN, *codec_names.ALIASES):
         yield f"codec {name}", {"means": qcomm.get_codec(name).name}
     yield "codec auto", {"means": qcomm.Config(codec="auto").codec}
     (rule,) = qcomm.Config(rules=[{"match": "*", "codec": "fp32_max_grad"}]).rules

@@ -13,7 +13,7 @@ from safetensors.numpy import load_file
 
 from paddle_qcomm import Codec, Config, get_codec, register_codec
 from paddle_qcomm.codecs.base import FlatCodec
-from paddle_qcomm.config import names as registry
+from paddle_qcomm.config import names as codec_names
 from paddle_qcomm.kernels.formats import MARKING_FORMATS
 
 ROUNDING = {"float32": 1e-6, "float16": 5e-4, "bfloat16": 4e-3}
@@ -110,7 +110,7 @@ def test_zeros_beside_other_blocks_stay_zero(name, portable):
     assert not round_trip(name, values, portable)[256:512].any()
 
 
-@pytest.mark.parametrize("name", sorted(set(registry.BUILT_IN) - {"scaled-fp16"}))
+@pytest.mark.parametrize("name", sorted(set(codec_names.BUILT_IN) - {"scaled-fp16"}))
 @both_versions
 @given(counts, seeds, st.sampled_from([0.01, 0.5, 0.99]))
 def test_zeros_among_other_values_stay_zero(name, portable, count, seed, share):
@@ -136,7 +136,7 @@ def test_tiles_without_zeros_decode_to_the_bits_of_version_1(name):
     assert dense.sum() > 300 and np.array_equal(round_trip(name, values, False)[dense], old[dense])
 
 
-@pytest.mark.parametrize("name", registry.BUILT_IN)
+@pytest.mark.parametrize("name", codec_names.BUILT_IN)
 @pytest.mark.parametrize("has_kernels", [True, False], ids=["kernels", "portable"])
 @pytest.mark.parametrize(("dtype", "largest"), [("float16", 65504), ("bfloat16", 3.38e38)])
 def test_the_largest_values_stay_finite(name, has_kernels, dtype, largest, monkeypatch):
@@ -195,7 +195,7 @@ def test_int8_keeps_outliers_and_means_from_coarsening_a_block(portable):
         assert distance(round_trip("int8", values, portable), values) < 0.005
 
 
-@pytest.mark.parametrize("name", registry.BUILT_IN)
+@pytest.mark.parametrize("name", codec_names.BUILT_IN)
 @both_versions
 def test_golden_payload(name, portable):
     golden = load_file(GOLDEN / "payloads_v1.safetensors")
@@ -234,7 +234,7 @@ def test_a_users_codec_is_checked(monkeypatch):
         def decode(self, payload, shape, dtype="float32"):
             return payload.numpy()
 
-    monkeypatch.setattr(registry, "USER_CODECS", {})
+    monkeypatch.setattr(codec_names, "USER_CODECS", {})
     register_codec(Short())
     register_codec(Short())
     assert Config(codec="Short").codec == "short"

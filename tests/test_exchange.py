@@ -12,7 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paddle_qcomm import pack, unpack
-from paddle_qcomm.config import names as registry
+from paddle_qcomm.config import names as codec_names
 
 GOLDEN = Path(__file__).with_name("golden") / "pack_v1.safetensors"
 WEIGHT = np.sin(np.arange(3000) ** 2).astype(np.float32).reshape(30, 100)
@@ -110,7 +110,7 @@ def test_raw_is_not_quantized_twice():
 
 def test_raw_needs_no_codec_and_the_others_name_it(monkeypatch):
     data = pack({"w": WEIGHT}, "linear8")
-    monkeypatch.delitem(registry.USER_CODECS, "linear8")
+    monkeypatch.delitem(codec_names.USER_CODECS, "linear8")
     assert pack(unpack(data, "raw")) == data
     with pytest.raises(ValueError, match=r"w: unknown codec 'linear8'.*must be registered"):
         unpack(data)

@@ -14,8 +14,8 @@ from paddle import Tensor
 from paddle.distributed import ReduceOp
 
 from ..codecs.catalog import get_codec
-from ..collectives.all_reduce import all_reduce
 from ..collectives.flags import by_rank, gather_json
+from ..collectives.public import all_reduce
 from ..collectives.transport import Transport
 from ..config.names import canonical_name
 from .bench_report import STOCK, Report, Result

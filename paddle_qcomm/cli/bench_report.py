@@ -39,16 +39,19 @@ class Report:
 
     def recommendation(self) -> tuple[str, str]:
         """A value for `--qcomm`, and why. It goes by the largest size, as gradients are large."""
-        mib = max(one.mib for one in self.results)
-        useful = [one for one in self.results if one.mib == mib and one.speed_up >= _WORTHWHILE]
+        mib = max(result.mib for result in self.results)
+        useful = [
+            result
+            for result in self.results
+            if result.mib == mib and result.speed_up >= _WORTHWHILE
+        ]
         useful.sort(key=lambda one: one.seconds)
-        safe = next((one for one in useful if one.error <= _HARMLESS_ERROR), None)
-        coarse = next((one for one in useful if one.error <= _ERROR_THAT_FEEDBACK_MENDS), None)
+        safe = next((result for result in useful if result.error <= _HARMLESS_ERROR), None)
+        coarse = next(
+            (result for result in useful if result.error <= _ERROR_THAT_FEEDBACK_MENDS), None
+        )
         if coarse is None:
-            return (
-                "off",
-                f"No codec with a usable error is clearly faster at {mib} MiB.",
-            )
+            return "off", f"No codec with a usable error is clearly faster at {mib} MiB."
         first = safe or coarse
         why = f"At {mib} MiB it is {first.speed_up:.1f}x as fast, "
         why += f"with an error of {first.error:.2g}."
@@ -60,9 +63,9 @@ class Report:
 
     def show(self) -> None:
         table = Table("MiB", "Codec", "Bits", "ms", "Speed-up", "Error", title=self.title)
-        for one in self.results:
-            numbers = f"{one.bits:.2f} {one.seconds * 1e3:.2f} {one.speed_up:.2f}x {one.error:.2g}"
-            table.add_row(str(one.mib), one.codec, *numbers.split())
+        for result in self.results:
+            costs = f"{result.bits:.2f}", f"{result.seconds * 1e3:.2f}", f"{result.speed_up:.2f}x"
+            table.add_row(str(result.mib), result.codec, *costs, f"{result.error:.2g}")
         Console().print(table)
         print("Recommended: --qcomm {}. {}".format(*self.recommendation()), flush=True)
 
@@ -75,12 +78,12 @@ class Report:
 
         figure = Figure(figsize=(11, 4.5), layout="constrained")
         by_size, by_error = figure.subplots(1, 2, sharey=True)
-        sizes = sorted({one.mib for one in self.results})
-        codecs = dict.fromkeys(one.codec for one in self.results if one.codec != STOCK)
+        sizes = sorted({result.mib for result in self.results})
+        codecs = dict.fromkeys(result.codec for result in self.results if result.codec != STOCK)
         for number, codec in enumerate(codecs):
-            rows = [one for one in self.results if one.codec == codec]
+            rows = [result for result in self.results if result.codec == codec]
             style = {"marker": "os"[number // 10 % 2], "color": f"C{number % 10}"}
-            by_size.plot(sizes, [one.speed_up for one in rows], label=codec, **style)
+            by_size.plot(sizes, [result.speed_up for result in rows], label=codec, **style)
             by_error.plot(max(rows[-1].error, 1e-7), rows[-1].speed_up, **style)
         by_size.set(xscale="log", xlabel="MiB", ylabel="Speed-up over Paddle")
         by_size.set_xticks(sizes, map(str, sizes))

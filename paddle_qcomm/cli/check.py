@@ -13,18 +13,18 @@ import paddle
 import paddle.distributed as dist
 from paddle.distributed import ReduceOp
 
-from .._version import __version__
 from ..codecs import backends
 from ..codecs.base import FlatCodec
 from ..codecs.catalog import get_codec
-from ..collectives.all_reduce import all_reduce
 from ..collectives.flags import by_rank, gather_json, largest
+from ..collectives.public import all_reduce
 from ..collectives.same_setup import agree_on_kernels
 from ..collectives.transport import Transport
 from ..config import Config
 from ..config.names import AUTO, AUTO_CANDIDATES, MAX_GRAD, WITH_A_BUDGET
 from ..paddle_compat.topology import Topology
 from ..sync.agreement import agree_on_setup
+from ..version import __version__
 from .check_report import CheckReport
 from .steps import DataParallelSteps, sharded_step
 from .timing import seconds_for

@@ -84,7 +84,9 @@ class CheckReport:
 def _our_frames(error: Exception) -> str:
     """The way to an error through this package, without the paths of the user's machine."""
     package = Path(__file__).parents[1]
-    frames = [(Path(one.filename), one.lineno) for one in traceback.extract_tb(error.__traceback__)]
+    frames = [
+        (Path(frame.filename), frame.lineno) for frame in traceback.extract_tb(error.__traceback__)
+    ]
     ours = [(file, line) for file, line in frames[1:] if file.is_relative_to(package)]
     return " > ".join(f"{file.relative_to(package)}:{line}" for file, line in ours[-6:])
 

@@ -7,9 +7,9 @@ import runpy
 import sys
 from collections.abc import Sequence
 
-from .._requirements import require_paddle
-from .._version import __version__
 from ..config.names import BUILT_IN
+from ..requirements import require_paddle
+from ..version import __version__
 
 
 def main(words: Sequence[str] | None = None) -> int:

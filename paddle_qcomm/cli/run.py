@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import logging
 import os
 import runpy
 import sys
@@ -13,6 +14,7 @@ from importlib.machinery import SourceFileLoader
 from typing import NoReturn
 
 from ..config import names_file, to_config
+from ..log import say
 from ..trainer.injection import Injection
 
 
@@ -65,8 +67,8 @@ def _check_early(source: str | None) -> None:
 
 def _say_if_unused(injection: Injection) -> None:
     if not injection.has_seen_trainer:
-        print(
-            f"[qcomm] nothing was compressed: {sys.argv[0]} built no Trainer of PaddleNLP or "
+        say(
+            f"nothing was compressed: {sys.argv[0]} built no Trainer of PaddleNLP or "
             "PaddleFormers in this process. For a loop of your own, use paddle_qcomm.GradSync.",
-            file=sys.stderr,
+            logging.WARNING,
         )

@@ -11,7 +11,7 @@ import paddle
 from paddle import Tensor, nn
 
 from ..codecs.base import FlatCodec
-from ..collectives.flags import all_ranks, same_on_all_ranks
+from ..collectives.flags import any_rank, same_on_all_ranks
 from ..collectives.transport import Transport
 from ..config import Config, to_config
 from ..hooks.fleet import stage_1_over
@@ -62,9 +62,7 @@ class DataParallelSteps:
             name = "a second step, without overlap," if why_not else "an overlapped step"
             trial, early = self._step(sync, 1, name)
             self.overlap = f"off: {why_not}" if why_not else _what_overlap_did(early)
-            if not (why_not or early or trial.problem):
-                trial = trial._replace(problem="no gradient left during the backward pass")
-            yield trial
+            yield trial.expecting(why_not or early, "no gradient left during the backward pass")
             name = "a step in which one rank skips a parameter"
             yield self._step(sync, 2, name, skipper=self._transport.size - 1)[0]
 
@@ -75,9 +73,13 @@ class DataParallelSteps:
             weight.clear_gradient(False)
         self._model(transport.rank, step, transport.rank == skipper).backward()
         # One value stands in for a gradient that is on its way.
-        early = sum(one.grad is not None and one.grad.shape != one.shape for one in weights)
+        early = sum(
+            weight.grad is not None and weight.grad.shape != weight.shape for weight in weights
+        )
         sync.wait()
-        got = [paddle.zeros_like(one) if one.grad is None else one.grad for one in weights]
+        got = [
+            paddle.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights
+        ]
         expected = _averages(transport.size, step, skipper)
         return _judged(name, self._codec, got, expected, transport), early
 
@@ -96,9 +98,8 @@ def sharded_step(codec: FlatCodec, config: Config, transport: Transport) -> Tria
     # From zero, at a rate of 1, each weight has moved by its averaged gradient.
     expected = [-average for average in _averages(transport.size, 0)]
     trial = _judged("a sharded step (stage 1)", codec, weights, expected, transport)
-    if all_ranks(not sync.channel.stats.bytes_sent):
-        return trial._replace(problem="Paddle sent the gradients itself, past qcomm")
-    return trial
+    has_sent = any_rank(sync.channel.stats.bytes_sent > 0)
+    return trial.expecting(has_sent, "Paddle sent the gradients itself, past qcomm")
 
 
 def _config_for(codec: FlatCodec, config: Config) -> Config:
@@ -145,6 +146,4 @@ def _judged(
     """By the worst layer. A value is quantized twice, and carries the last step's residual."""
     name = f"{name} with {codec.name}"
     trial = compared(name, got, expected, 2.5 * loss_on_cpu(codec) + 1e-5)
-    if not same_on_all_ranks(got, transport):
-        return trial._replace(problem=trial.problem or "ranks differ")
-    return trial
+    return trial.expecting(same_on_all_ranks(got, transport), "ranks differ")

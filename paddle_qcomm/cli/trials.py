@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -12,10 +11,9 @@ from paddle import Tensor
 from paddle.distributed import ReduceOp
 
 from ..codecs.base import FlatCodec
-from ..collectives.all_reduce import all_reduce
 from ..collectives.exact import exact_broadcast
-from ..collectives.flags import all_ranks, any_rank, gather_json
-from ..collectives.one_way import reduce
+from ..collectives.flags import all_ranks, any_rank, same_on_all_ranks
+from ..collectives.public import all_reduce, reduce
 from ..collectives.transport import Transport
 from ..config import Config
 from ..config.names import WITH_A_BUDGET
@@ -28,6 +26,10 @@ class Trial(NamedTuple):
     name: str
     result: str
     problem: str
+
+    def expecting(self, is_so: object, problem: str) -> Trial:
+        """Failed with `problem` unless that is so. An earlier problem stays."""
+        return self if is_so or self.problem else Trial(self.name, self.result, problem)
 
 
 def setting_for(codec: FlatCodec, config: Config) -> dict[str, object]:
@@ -47,20 +49,17 @@ def trials_on_ranks(
     rank, ranks = transport.rank, transport.size
     total = sum((_values(other) for other in range(ranks)), np.zeros(_COUNT))
     for codec in codecs:
-        setting = setting_for(codec, config)
+        setting, loss = setting_for(codec, config), 2 * loss_on_cpu(codec)
         for dtype, rounding in [("float32", 1e-5), ("bfloat16", 5e-3), ("float16", 1e-3)]:
             tensor = paddle.to_tensor(_values(rank)).astype(dtype)
             all_reduce(tensor, codec=setting)
             name = f"all_reduce of {dtype} with {codec.name}"
-            trial = _compared(name, tensor, total, 2 * loss_on_cpu(codec) + rounding)
-            digests = gather_json(hashlib.sha256(tensor.numpy().tobytes()).hexdigest(), transport)
-            yield trial if len(set(digests)) == 1 else trial._replace(problem="ranks differ")
+            trial = _compared(name, tensor, total, loss + rounding)
+            yield trial.expecting(same_on_all_ranks([tensor], transport), "ranks differ")
         tensor = paddle.to_tensor(_values(rank))
         reduce(tensor, 0, codec=setting)  # What sharding sends.
         expected = _values(rank) if rank else total
-        yield _compared(
-            f"reduce with {codec.name}", tensor, expected, 2 * loss_on_cpu(codec) + 1e-5
-        )
+        yield _compared(f"reduce with {codec.name}", tensor, expected, loss + 1e-5)
         values = _values(rank)
         values[7] = np.inf if rank == ranks - 1 else 0
         tensor = paddle.to_tensor(values)
@@ -120,7 +119,7 @@ def compared(
 ) -> Trial:
     """By the worst of the tensors."""
     error = np.max(list(map(_error, got, expected)))  # Python's max could drop a NaN.
-    problem = (
-        "" if error <= limit else f"error {error:.3g}, where {limit:.3g} is the most to expect"
+    problem = f"error {error:.3g}, where {limit:.3g} is the most to expect"
+    return Trial(
+        name, f"error {error:.2g}" if error else "exact", "" if error <= limit else problem
     )
-    return Trial(name, f"error {error:.2g}" if error else "exact", problem)

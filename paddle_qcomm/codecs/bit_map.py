@@ -33,7 +33,9 @@ def bit_map(levels: np.ndarray, bits: float) -> np.ndarray:
     while base - too_low > 1:
         middle = (base + too_low) // 2
         base, too_low = (middle, too_low) if cost(middle) <= budget else (base, middle)
-    fitting, generous = (bits_by_level(one).astype(np.uint8)[levels] for one in (base, base - 1))
+    fitting, generous = (
+        bits_by_level(level).astype(np.uint8)[levels] for level in (base, base - 1)
+    )
     # What is left goes to the first tiles that the next lower base would give one more bit.
     next_in_line = np.flatnonzero(generous > fitting)
     fitting[next_in_line[: (budget - cost(base)) // PLANE_BYTES]] += 1

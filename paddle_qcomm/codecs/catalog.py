@@ -61,14 +61,7 @@ def register_codec(codec: Codec) -> None:
             f"not {name!r}"
         )
     # The last three mean something to the trainer argument or in YAML.
-    reserved = {
-        *names.BUILT_IN,
-        *names.ALIASES,
-        *names.NOT_CODECS,
-        "true",
-        "false",
-        "null",
-    }
+    reserved = {*names.BUILT_IN, *names.ALIASES, *names.NOT_CODECS, "true", "false", "null"}
     earlier = names.USER_CODECS.get(name)
     # The same class may come again, as when a notebook's cell is run twice.
     if name in reserved or (earlier and earlier.origin != type(codec).__qualname__):

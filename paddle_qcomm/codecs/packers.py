@@ -15,7 +15,7 @@ from ..kernels.formats import TILE
 from ..kernels.tasks import Call
 from ..paddle_compat import tensors
 from . import backends
-from .adaptive import LEVELS, Adaptive
+from .adaptive import LEVELS
 from .base import FlatCodec, FusedCodec, TileCodec
 from .blocks import as_blocks, is_zero
 from .marks import zeros_in
@@ -140,7 +140,9 @@ class Packer:
         """`is_new` is 0 for a tile of zeros, which keeps its residual for its next gradient."""
         residual, new = self.residual_of(piece), RESIDUAL.encode(lost)
         if is_new is not None:
-            old, new = (one.astype("float32").reshape([piece.tiles, -1]) for one in (residual, new))
+            old, new = (
+                payload.astype("float32").reshape([piece.tiles, -1]) for payload in (residual, new)
+            )
             new = (old + (new - old) * is_new).astype("uint8").reshape([-1])
         tensors.copy_into(residual, new)
 
@@ -242,5 +244,5 @@ def _without_zeros(kept: Tensor, values: Tensor, piece: TileRange) -> Tensor:
 def packer_for(
     codec: FlatCodec, values: Sequence[Tensor], residuals: Sequence[Tensor] = ()
 ) -> Packer:
-    fused = isinstance(codec, (FusedCodec, Adaptive)) and codec.has_kernels(values[0])
+    fused = (isinstance(codec, FusedCodec) or codec.survey) and codec.has_kernels(values[0])
     return (FusedPacker if fused else Packer)(codec, values, residuals)

@@ -24,6 +24,10 @@ class Matrix:
     transposed: bool = False
     """Whether the rows are the tensor's columns."""
 
+    @classmethod
+    def flat(cls, tensor: Tensor) -> Matrix:
+        return cls(1, tensors.count_of(tensor))
+
     @property
     def tiles(self) -> int:
         return self.rows * tiles_for(self.width)
@@ -123,10 +127,8 @@ class TileRange:
         return tensors.dense(values.T) if self.matrix.transposed else values
 
     def _slices(self) -> tuple[slice, slice]:
-        rows, columns = (
-            slice(self.top, self.top + self.rows),
-            slice(self.left, self.left + self.width),
-        )
+        rows = slice(self.top, self.top + self.rows)
+        columns = slice(self.left, self.left + self.width)
         return (columns, rows) if self.matrix.transposed else (rows, columns)
 
 
@@ -137,7 +139,7 @@ def read_pieces(pieces: Sequence[TileRange], values: Sequence[Tensor], count: in
         kernels(Call("encode", "fp32"), _tasks(pieces, values, flat))
         return flat
     return paddle.concat(
-        [tensors.padded(one.read(values[one.index]), one.tiles * TILE) for one in pieces]
+        [tensors.padded(piece.read(values[piece.index]), piece.tiles * TILE) for piece in pieces]
     )
 
 
@@ -153,4 +155,4 @@ def write_pieces(
 
 
 def _tasks(pieces: Sequence[TileRange], values: Sequence[Tensor], flat: Tensor) -> list[Task]:
-    return [one.task(values[one.index], flat.data_ptr() + one.offset) for one in pieces]
+    return [piece.task(values[piece.index], flat.data_ptr() + piece.offset) for piece in pieces]

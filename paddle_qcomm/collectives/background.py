@@ -51,7 +51,7 @@ class Background:
         made, self._taken = parent.agreed.background_groups, parent.agreed.busy_background_groups
         (self._number,) = largest([max(self._taken, default=0) + 1], parent)
         if self._number not in made:
-            made[self._number] = subgroup(parent, range(parent.size), inline=not parent.blocks)
+            made[self._number] = subgroup(parent, range(parent.size), not parent.blocks) or parent
         self._taken.add(self._number)
         self.transport: Transport = made[self._number]
         self.transport.shares_cores = parent.blocks

@@ -53,7 +53,7 @@ def subgroup(parent: Transport, members: Sequence[int], inline: bool = False) ->
     _made = max(made for made, _, _ in offers) + 1
     if len(members) < 2:
         return None
-    rank, ranks = members.index(parent.rank), [parent.group.ranks[one] for one in members]
+    rank, ranks = members.index(parent.rank), [parent.group.ranks[member] for member in members]
     number, store = _FIRST_ID + _made * dist.get_world_size() + ranks[0], job_store()
     if is_gloo:
         _, address, port = offers[members[0]]

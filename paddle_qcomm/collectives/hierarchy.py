@@ -41,22 +41,19 @@ def arranged(transport: Transport, members: list[list[int]]) -> Hosts:
     host = next(at for at, ranks in enumerate(members) if transport.rank in ranks)
     local_rank = members[host].index(transport.rank)
     group = [ranks[local_rank] for ranks in members] if local_rank < min(map(len, members)) else []
-    return Hosts(
-        members, host, local_rank, subgroup(transport, members[host]), subgroup(transport, group)
-    )
+    inside, between = subgroup(transport, members[host]), subgroup(transport, group)
+    return Hosts(members, host, local_rank, inside, between)
 
 
-def route_name(transport: Transport, config: Config, to_owners: bool = False) -> str:
+def route_name(transport: Transport, config: Config, to_owners: bool) -> str:
     """Of what `hosts_of` has found. It calls no other rank."""
-    hosts = transport.agreed.get("hosts") if config.hierarchy else None
+    hosts = transport.agreed.hosts if config.hierarchy else None
     peers = len(hosts.members) if hosts else transport.size
     name = "all-gather" if peers == 2 else "all-to-all + all-gather"
     name = "all-to-all to the owners" if to_owners else name
     if hosts is None:
         return name
-    # DiLoCo takes this route between its islands too.
-    units = "hosts" if hosts.members == transport.agreed["ranks by host"] else "islands"
-    return f"{name} between {peers} {units}, exact inside each"
+    return f"{name} between {peers} {hosts.units}, exact inside each"
 
 
 def sum_to_all(
@@ -107,7 +104,7 @@ def sum_to_owners(
     runs = runs_by_owner(tiles, owners, transport.size)
     host_of = {rank: host for host, ranks in enumerate(hosts.members) for rank in ranks}
     served = [
-        [one for ranks in hosts.members for one in ranks[at::group_count]]
+        [rank for ranks in hosts.members for rank in ranks[at::group_count]]
         for at in range(group_count)
     ]
     busiest = max(sum(runs[owner][1] - runs[owner][0] for owner in group) for group in served)
@@ -115,7 +112,9 @@ def sum_to_owners(
 
     def job(row: Sequence[tuple[int, int]], watching: Observer) -> Job:
         assert hosts is not None
-        pieces = [[one for owner in group for one in tiles.pieces(*row[owner])] for group in served]
+        pieces = [
+            [piece for owner in group for piece in tiles.pieces(*row[owner])] for group in served
+        ]
         shares, crossing = _Shares(packer, pieces, hosts, weight), in_flight and InFlight()
         if hosts.between and shares.own:
             targets = [host_of[owners[piece.index]] for piece in shares.own]
@@ -133,8 +132,8 @@ def sum_to_owners(
     rows = zip(*(split(*run, rounds) for run in runs))
     jobs = list(map(job, rows, observers_for(rounds, observer)))
     if in_flight is None:
-        for one in jobs:
-            list(one)
+        for started in jobs:
+            list(started)
     else:
         in_flight.start(jobs)
     leaving = [matrix for matrix, owner in zip(matrices, owners) if owner not in neighbors]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
@@ -63,7 +63,9 @@ def plan_rounds(
     codec: FlatCodec,
     rank: int,
 ) -> list[Round]:
-    return [round_of(one, codec, rank) for one in plan_shares(matrices, owners, ranks, max_tiles)]
+    return [
+        round_of(shares, codec, rank) for shares in plan_shares(matrices, owners, ranks, max_tiles)
+    ]
 
 
 def round_of(shares: Shares, codec: FlatCodec, rank: int) -> Round:
@@ -98,9 +100,6 @@ def _without(rank: int, sizes: Sequence[int]) -> tuple[int, ...]:
     return (*sizes[:rank], FILLER, *sizes[rank + 1 :])
 
 
-def split(first: int, stop: int, count: int) -> Iterator[tuple[int, int]]:
-    for number in range(count):
-        yield (
-            first + (stop - first) * number // count,
-            first + (stop - first) * (number + 1) // count,
-        )
+def split(first: int, stop: int, count: int) -> list[tuple[int, int]]:
+    cuts = [first + (stop - first) * number // max(count, 1) for number in range(count + 1)]
+    return list(zip(cuts, cuts[1:]))

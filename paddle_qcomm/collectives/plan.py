@@ -58,9 +58,8 @@ def plan_chunks(
     for first, stop in tiles.runs(max_tiles, shards):
         size = divide_up(stop - first, shards)
         cuts = [min(first + shard * size, stop) for shard in range(shards + 1)]
-        chunk = _chunk(
-            [list(tiles.pieces(*ends)) for ends in zip(cuts, cuts[1:])], codec, own_shard
-        )
+        by_shard = [list(tiles.pieces(*ends)) for ends in zip(cuts, cuts[1:])]
+        chunk = _chunk(by_shard, codec, own_shard)
         if isinstance(codec, TileCodec):  # Its shards follow each other without a gap.
             chunk = replace(chunk, pieces=lay_out(list(tiles.pieces(first, stop)), codec)[0])
         chunks.append(chunk)

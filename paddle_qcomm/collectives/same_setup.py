@@ -11,10 +11,10 @@ from contextlib import suppress
 
 from paddle import Tensor
 
-from .._version import __version__
 from ..codecs import backends
 from ..config import Config
 from ..paddle_compat.process_groups import job_store
+from ..version import __version__
 from .flags import by_rank, gather_json, largest
 from .transport import Transport
 

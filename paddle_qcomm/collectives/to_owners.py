@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import chain
 
 import paddle
 from paddle import Tensor
@@ -52,15 +53,13 @@ def reduce_to_owners(
         sent += ring_bytes(sum(matrix.tiles for matrix in matrices), ranks)
     else:
         rounds = plan_rounds(*problem, chunk_tiles_for(codec, transport, bucket_mb), codec, rank)
-    jobs = [
-        _job(one, packer, transport, weight, watching)
-        for one, watching in zip(rounds, observers_for(len(rounds), observer))
-    ]
+    watched = zip(rounds, observers_for(len(rounds), observer))
+    jobs = [_job(plan, packer, transport, weight, watching) for plan, watching in watched]
     if in_flight is None:
         run_pipelined(jobs, 3 if rounds[0].relay is None else 5, transport.blocks)
     else:
         in_flight.start(jobs)
-    every_step = [sizes for one in rounds for sizes in (one.sizes, one.relay) if sizes]
+    every_step = [sizes for plan in rounds for sizes in (plan.sizes, plan.relay) if sizes]
     return sent + sum(sum(sizes.sent) - sizes.sent[rank] for sizes in every_step)
 
 
@@ -108,9 +107,7 @@ def _with_layouts(
 ) -> Shares:
     """Gives each tile its bits, by the values that travel: not by an owner's running sum."""
     assert packer.codec.survey is not None
-    pieces, count = lay_out(
-        [piece for share in shares.pieces for piece in share], packer.codec.survey
-    )
+    pieces, count = lay_out(list(chain(*shares.pieces)), packer.codec.survey)
     others = [piece for piece in pieces if owners[piece.index] != transport.rank]
     layout = agree_on_layout(packer, others, count, transport)
     mapped: Iterator[TileRange] = (

@@ -29,6 +29,8 @@ class Hosts:
     """It is also the number of this rank's inter-host group, if there are that many."""
     inside: Transport | None
     between: Transport | None
+    units: str = "hosts"
+    """What the members stand for. DiLoCo takes the same route between its islands."""
 
     @property
     def group_count(self) -> int:
@@ -53,6 +55,7 @@ class Agreed:
 
 
 _AGREED: WeakKeyDictionary[Any, Agreed] = WeakKeyDictionary()
+_DIRECT_METHODS = "native", "send and recv"
 
 FILLER = 4
 """The bytes sent in place of nothing: Gloo counts calls, and Paddle refuses empty slices."""
@@ -136,9 +139,7 @@ class Transport:
             task.wait()
             return np.array_equal(tensors.to_host(incoming), grid[:, self.rank].repeat(4))
 
-        return self._first_that_works(
-            "all-to-all", ["native", "send and recv", "all-gather"], works
-        )
+        return self._first_that_works("all-to-all", [*_DIRECT_METHODS, "all-gather"], works)
 
     def exchange_method(self) -> str:
         if (even_method := self.all_to_all_method()) != "native":
@@ -154,9 +155,7 @@ class Transport:
             expected = (3 * ranks + self.rank).astype(np.uint8).repeat(sizes.received)
             return np.array_equal(tensors.to_host(incoming), expected)
 
-        return self._first_that_works(
-            "uneven all-to-all", ["native", "send and recv", "gather"], works
-        )
+        return self._first_that_works("uneven all-to-all", [*_DIRECT_METHODS, "gather"], works)
 
     def reduce_scatter_method(self) -> str:
         if self.backend == "gloo":
@@ -164,10 +163,8 @@ class Transport:
 
         def works(method: str) -> bool:
             outgoing = tensors.to_device(np.arange(self.size, dtype=np.float32))
-            return (
-                tensors.to_host(self._reduce_scatter(method, outgoing, ReduceOp.SUM))[0]
-                == self.rank * self.size
-            )
+            shard = self._reduce_scatter(method, outgoing, ReduceOp.SUM)
+            return tensors.to_host(shard)[0] == self.rank * self.size
 
         return self._first_that_works("reduce-scatter", ["native", "all-to-all"], works)
 
@@ -274,12 +271,7 @@ class Transport:
             return shard
         incoming, task = self.all_to_all(outgoing)
         task.wait()
-        names = {
-            ReduceOp.SUM: "sum",
-            ReduceOp.MAX: "max",
-            ReduceOp.MIN: "min",
-            ReduceOp.PROD: "prod",
-        }
+        names = {getattr(ReduceOp, name.upper()): name for name in ("sum", "max", "min", "prod")}
         return getattr(incoming.reshape([self.size, -1]), names[op])(axis=0).astype(outgoing.dtype)
 
     def shard(self, buffer: Tensor, rank: int) -> Tensor:

@@ -13,7 +13,7 @@ from paddle.distributed import ReduceOp
 from ..codecs.base import FlatCodec
 from ..codecs.catalog import get_codec
 from ..codecs.packers import Packer, packer_for
-from ..collectives.exact_buckets import reduce_in_buckets
+from ..collectives.exact import reduce_in_buckets
 from ..collectives.hierarchy import sum_to_all, sum_to_owners
 from ..collectives.pipeline import InFlight
 from ..collectives.quantized import Observer, ring_bytes
@@ -111,7 +111,7 @@ class Channel:
         saved = validated(ChannelState, state, "GradSync")
         self.policy.resume(saved.step, saved.chosen)
         self.feedback.set_state_dict(saved.error_feedback, self.policy.still_fits, self.device_of)
-        vars(self.stats).update({**asdict(Stats()), **saved.stats})
+        vars(self.stats).update(asdict(Stats()) | saved.stats)
 
     def _packer(self, parts: Sequence[GradientSlice], kept_by: int | None = None) -> Packer:
         """Slices of the rank `kept_by` never travel, and so need no residual."""

@@ -39,13 +39,11 @@ class ErrorFeedback:
         return bool(self._residuals)
 
     def residual(self, part: GradientSlice, loss_scale: float) -> Tensor:
-        kept = self._residuals.get(part.key)
+        kept, count = self._residuals.get(part.key), part.matrix.tiles * TILE
         if kept is None or kept.matrix != part.matrix:
-            payload = tensors.zeros(
-                part.matrix.tiles * RESIDUAL.tile_bytes, paddle.uint8, part.values
-            )
+            payload = tensors.zeros(RESIDUAL.nbytes(count), paddle.uint8, part.values)
         elif kept.loss_scale != loss_scale:
-            lost = RESIDUAL.decode(kept.payload, [part.matrix.tiles * TILE])
+            lost = RESIDUAL.decode(kept.payload, [count])
             payload = RESIDUAL.encode(lost * (loss_scale / kept.loss_scale))
         else:
             return kept.payload
@@ -54,7 +52,7 @@ class ErrorFeedback:
 
     def check(self, sums: Sequence[Tensor]) -> None:
         """Note whether these are finite. If not, `settle` must forget the residuals."""
-        flags = [tensors.all_finite(one) for one in sums]
+        flags = [tensors.all_finite(tensor) for tensor in sums]
         finite = [flag.astype("float32") for flag in flags if isinstance(flag, Tensor)]
         if not finite or any(flag is False for flag in flags):
             finite = [paddle.full([], all(flag is True for flag in flags), "float32")]
@@ -64,7 +62,7 @@ class ErrorFeedback:
 
     def keep(self, fits: Fits) -> None:
         self._residuals = {
-            key: one for key, one in self._residuals.items() if fits(key, one.matrix)
+            key: kept for key, kept in self._residuals.items() if fits(key, kept.matrix)
         }
 
     def settle(self, was_not_finite: bool) -> None:

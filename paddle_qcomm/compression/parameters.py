@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -28,6 +29,14 @@ class Parameter:
         return self.names[0]
 
     @property
+    def is_trainable(self) -> bool:
+        return not self.tensor.stop_gradient
+
+    @property
+    def count(self) -> int:
+        return tensors.count_of(self.tensor)
+
+    @property
     def gradient(self) -> Tensor | None:
         return gradient_of(self.tensor)
 
@@ -50,17 +59,21 @@ class Parameter:
             return Matrix(shape[1], shape[0], transposed=True)
         if codec.aligns_rows and self.token_axis == 0 and shape[1] % TILE:
             return Matrix(*shape)
-        return Matrix(1, tensors.count_of(self.tensor))
+        return Matrix.flat(self.tensor)
 
 
 def shared_parameters(model: nn.Layer) -> list[Parameter]:
     """Without the experts that belong to one data-parallel rank alone."""
-    return [one for one in parameters_of(model) if not getattr(one.tensor, "no_sync", False)]
+    return [
+        weight for weight in parameters_of(model) if not getattr(weight.tensor, "no_sync", False)
+    ]
 
 
 def parameters_of(model: nn.Layer) -> list[Parameter]:
     """Each parameter once, frozen ones too."""
-    embeddings = [one.weight for one in model.sublayers(include_self=True) if _is_embedding(one)]
+    embeddings = [
+        layer.weight for layer in model.sublayers(include_self=True) if _is_embedding(layer)
+    ]
     vocabulary = max((weight.shape[0] for weight in embeddings), default=0)
 
     def token_axis(name: str, tensor: Tensor) -> int | None:
@@ -71,14 +84,12 @@ def parameters_of(model: nn.Layer) -> list[Parameter]:
         rows, columns = tensor.shape
         return 1 if columns == vocabulary or ("lm_head" in name and columns > rows) else None
 
-    names: dict[int, list[str]] = {}
+    names: dict[int, list[str]] = defaultdict(list)
     for name, tensor in every_name(model):
-        names.setdefault(id(tensor), []).append(name)
+        names[id(tensor)].append(name)
     return [
         Parameter(
-            tuple(dict.fromkeys([name, *names.get(id(tensor), [])])),
-            tensor,
-            token_axis(name, tensor),
+            tuple(dict.fromkeys([name, *names[id(tensor)]])), tensor, token_axis(name, tensor)
         )
         for name, tensor in model.named_parameters()
         if tensors.count_of(tensor)
@@ -94,7 +105,7 @@ def in_buckets(parameters: Sequence[Parameter], values: float) -> list[list[Para
             buckets.append([])
             filled = 0
         buckets[-1].append(parameter)
-        filled += tensors.count_of(parameter.tensor)
+        filled += parameter.count
     return buckets
 
 

@@ -17,7 +17,6 @@ from ..config import Config
 from ..config.names import AUTO, AUTO_CANDIDATES, MAX_GRAD
 from ..config.rules import targets_for
 from ..kernels.formats import TILE
-from ..paddle_compat import tensors
 from .maxima import RunningMax
 from .parameters import Parameter
 from .slices import GradientSlice
@@ -53,7 +52,9 @@ class Policy:
         self.codecs = list(dict.fromkeys(route.codec for route in self.every_route))
         self.has_feedback = any(route.feedback for route in self.every_route)
         self.maxima = {
-            one.name: RunningMax(one) for one in parameters if one.name not in self.routes
+            weight.name: RunningMax(weight)
+            for weight in parameters
+            if weight.name not in self.routes
         }
 
     @property
@@ -81,7 +82,7 @@ class Policy:
 
     def slice_of(self, parameter: Parameter, values: Tensor) -> GradientSlice:
         """How a parameter's whole gradient travels in this step."""
-        route, flat = self.routes.get(parameter.name), Matrix(1, tensors.count_of(values))
+        route, flat = self.routes.get(parameter.name), Matrix.flat(values)
         key = f"{parameter.name}|{self._layout}" if self._layout else parameter.name
         if route is None or self.is_warming_up:
             return GradientSlice(key, values, choose_codec(get_codec("none"), values, flat), flat)
@@ -112,10 +113,9 @@ def _routes_for(
                 target = "none"
             codec = get_codec(target, bits=config.bits)
             feedback = codec.bits < 8 if config.error_feedback is None else config.error_feedback
-            routes[parameter.name] = Route(
-                codec, parameter.matrix(codec), feedback and target != "none"
-            )
-            _announce_padding(parameter, routes[parameter.name])
+            route = Route(codec, parameter.matrix(codec), feedback and target != "none")
+            routes[parameter.name] = route
+            _announce_padding(parameter, route)
     return routes
 
 

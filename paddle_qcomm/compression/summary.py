@@ -6,7 +6,6 @@ from ..codecs import backends
 from ..collectives.groups import describe_ranks
 from ..collectives.hierarchy import route_name
 from ..config.names import WITH_A_BUDGET
-from ..paddle_compat import tensors
 from .channel import Channel
 from .policy import Policy
 
@@ -41,7 +40,7 @@ def _exact_share(policy: Policy) -> float:
     exact = total = 0
     for parameter in policy.parameters:
         route = policy.routes.get(parameter.name)
-        count = 0 if parameter.tensor.stop_gradient else tensors.count_of(parameter.tensor)
+        count = 0 if parameter.tensor.stop_gradient else parameter.count
         exact += count * (route is None or route.codec.name == "none")
         total += count
     return exact / max(total, 1)

@@ -111,13 +111,19 @@ class Stage3Proxy(DistProxy):
     def __init__(self, sync: Sender, model: Any) -> None:
         super().__init__(sync, lambda tensor: in_storage(model._grad_storages.values(), tensor))
         self._model = model
-        self._by_name = {one.tensor.name: one.tensor for one in sync.channel.policy.parameters}
+        self._by_name = {
+            weight.tensor.name: weight.tensor for weight in sync.channel.policy.parameters
+        }
 
     @_noting_failure
     def all_reduce(
         self, tensor: Tensor, op: Any = ReduceOp.SUM, group: Any = None, sync_op: bool = True
     ) -> Any:
-        names = [name for name, one in self._model._task_flow.full_grad.items() if one is tensor]
+        names = [
+            name
+            for name, gradient in self._model._task_flow.full_grad.items()
+            if gradient is tensor
+        ]
         if not names:  # The small parameters, which every rank updates.
             return super().all_reduce(tensor, op, group)
         # Paddle all-reduces the gradient of a sliced parameter, and then keeps one slice.

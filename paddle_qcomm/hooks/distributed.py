@@ -11,9 +11,9 @@ import paddle.distributed as dist
 from paddle import Tensor
 from paddle.distributed import ReduceOp
 
-from ..collectives.all_reduce import all_reduce
 from ..collectives.calls import stateless_config
 from ..collectives.exact import sendable
+from ..collectives.public import all_reduce
 from ..collectives.same_setup import compare
 from ..collectives.transport import Transport
 from ..config import ConfigLike

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 from paddle.distributed import fleet
 
@@ -28,10 +27,13 @@ def stage_1_over(group: Any, optimizer: Any) -> Iterator[tuple[Any, Any]]:
         get_sharding_parallel_world_size=lambda: group.nranks,
         **{f"get_{kind}_parallel_world_size": lambda: 1 for kind in ("data", "model", "pipe")},
     )
-    with patch.dict(
-        vars(fleet.fleet), _hcg=groups, _user_defined_strategy=fleet.DistributedStrategy()
-    ):
+    before = vars(fleet.fleet)
+    settings = {"_hcg": groups, "_user_defined_strategy": fleet.DistributedStrategy()}
+    fleet.fleet.__dict__ = before | settings
+    try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "nccl reduce_avg")  # Paddle then sums and divides.
             sharded = paddle_module(_MODULE).DygraphShardingOptimizer(optimizer, groups)
         yield sharded, groups
+    finally:
+        fleet.fleet.__dict__ = before

@@ -37,16 +37,15 @@ def track_loss_scale(scaler: Any, channel: Channel, sums_come_first: bool) -> It
         nonlocal is_unscaled
         if not scaler._enable:
             return
-        maxima = [
-            one.parameter.gradient for one in channel.policy.maxima.values() if sums_come_first
-        ]
-        kept = [(one, tensors.copy_of(one)) for one in maxima if one is not None]
+        maxima = [maximum.parameter.gradient for maximum in channel.policy.maxima.values()]
+        maxima = [gradient for gradient in maxima if sums_come_first and gradient is not None]
+        kept = list(map(tensors.copy_of, maxima))
         stock_unscale(optimizer)
         is_unscaled = True
         with tensors.plain_ops():
             if is_plain:
                 scaler._found_inf = _found_anywhere(scaler, optimizer, world)
-            for gradient, before in kept:
+            for gradient, before in zip(maxima, kept):
                 paddle.assign(before, gradient)
 
     def update() -> None:
@@ -70,8 +69,8 @@ def track_loss_scale(scaler: Any, channel: Channel, sums_come_first: bool) -> It
 def _found_anywhere(scaler: Any, optimizer: Any, world: Transport | None) -> Tensor:
     """Paddle's plain scaler overlooks master gradients, and another rank's experts."""
     found = scaler._found_inf.astype("int32")
-    masters = [getattr(one, "main_grad", None) for one in parameters_in(optimizer)]
-    if masters := [one for one in masters if one is not None]:
+    masters = [getattr(weight, "main_grad", None) for weight in parameters_in(optimizer)]
+    if masters := [master for master in masters if master is not None]:
         _, in_masters = paddle._C_ops.check_finite_and_unscale_(masters, scaler._scale)
         found = found + in_masters.astype("int32")
     if world:

@@ -39,7 +39,9 @@ class Adapter(NamedTuple):
 
 
 def adapter_for(model: nn.Layer, optimizer: Any) -> Adapter:
-    kinds = {kind.__name__ for one in (model, *nested(optimizer)) for kind in type(one).__mro__}
+    kinds = {
+        kind.__name__ for wrapper in (model, *nested(optimizer)) for kind in type(wrapper).__mro__
+    }
     for kind, adapter in _ADAPTERS.items():
         if kind in kinds:
             return adapter
@@ -50,7 +52,9 @@ def adapter_for(model: nn.Layer, optimizer: Any) -> Adapter:
 
 
 def _stage_1(sync: Sender, model: Any, optimizer: Any) -> None:
-    sharding = next(one for one in nested(optimizer) if hasattr(type(one), "reduce_gradients"))
+    sharding = next(
+        wrapper for wrapper in nested(optimizer) if hasattr(type(wrapper), "reduce_gradients")
+    )
     require(sharding, "_rank2params", "_parameter_list")
     members = fused_members(sharding)
 
@@ -68,7 +72,7 @@ def _stage_1(sync: Sender, model: Any, optimizer: Any) -> None:
             if not parameter.stop_gradient:
                 tensor = gradient_of(parameter)
             found = members.get(id(parameter), [(parameter, 0)])
-            return [Gradient(one, tensor.contiguous(), offset) for one, offset in found]
+            return [Gradient(member, tensor.contiguous(), offset) for member, offset in found]
 
         batching = BatchingProxy(sync, locate)
         with batching.everywhere():
@@ -80,7 +84,9 @@ def _stage_1(sync: Sender, model: Any, optimizer: Any) -> None:
 
 
 def _split_param(sync: Sender, model: Any, optimizer: Any) -> None:
-    sharding = next(one for one in nested(optimizer) if hasattr(type(one), "reduce_gradients"))
+    sharding = next(
+        wrapper for wrapper in nested(optimizer) if hasattr(type(wrapper), "reduce_gradients")
+    )
     require(sharding, "_comm_buffer_list", "_slice_params")
     for buffer in sharding._comm_buffer_list:
         require(buffer, "_sharding_param_grad_view")
@@ -114,7 +120,9 @@ def _stage_2(sync: Sender, model: Any, optimizer: Any) -> None:
         by_shape.setdefault(tuple(parameter.shape), []).append(parameter)
 
     def locate(tensor: Tensor) -> list[Gradient]:
-        storages = [one for by_rank in model._grad_storages.values() for one in by_rank.values()]
+        storages = [
+            storage for by_rank in model._grad_storages.values() for storage in by_rank.values()
+        ]
         if any(storage.buffer is tensor for storage in storages):
             return in_storage(storages, tensor)
         candidates = by_shape.get(tuple(tensor.shape), [])

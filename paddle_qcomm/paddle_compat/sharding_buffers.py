@@ -54,8 +54,8 @@ def in_fused_buffer(buffer: Any, tensor: Tensor) -> list[Gradient]:
 
 
 def in_storage(storages: Any, tensor: Tensor) -> list[Gradient]:
-    (storage,) = (one for one in storages if one.buffer is tensor)
+    (storage,) = (storage for storage in storages if storage.buffer is tensor)
     padding = padding_in(storage)
-    sizes = [tensors.count_of(one) + int(padding[one.name]) for one in storage._params]
+    sizes = [tensors.count_of(weight) + int(padding[weight.name]) for weight in storage._params]
     offsets = accumulate(sizes, initial=0)
-    return [Gradient(one, tensor, offset) for one, offset in zip(storage._params, offsets)]
+    return [Gradient(weight, tensor, offset) for weight, offset in zip(storage._params, offsets)]

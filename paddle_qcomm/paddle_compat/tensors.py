@@ -87,9 +87,8 @@ def to_host(tensor: Tensor) -> np.ndarray:
 
 def on_host(tensor: Tensor) -> Tensor:
     """A copy in the host's memory."""
-    if tensor.place.is_cpu_place():
-        return tensor.detach().clone()
-    return tensor._copy_to(paddle.CPUPlace(), True)
+    is_there = tensor.place.is_cpu_place()
+    return tensor.detach().clone() if is_there else moved_to(tensor, paddle.CPUPlace())
 
 
 def to_device(array: np.ndarray, device_of: Tensor | None = None) -> Tensor:
@@ -101,9 +100,7 @@ def to_device(array: np.ndarray, device_of: Tensor | None = None) -> Tensor:
 
 def _finish_gpu_stream(place: Any) -> None:
     # On a GPU, Paddle's copies to and from NumPy are ordered with its default stream only.
-    if isinstance(place, paddle.CUDAPlace) or (
-        hasattr(place, "is_gpu_place") and place.is_gpu_place()
-    ):
+    if isinstance(place, paddle.CUDAPlace) or getattr(place, "is_gpu_place", lambda: False)():
         paddle.device.current_stream().synchronize()
 
 

@@ -25,8 +25,9 @@ class Topology:
         if (groups := getattr(fleet.fleet, "_hcg", None)) is None:
             return cls()
         kinds = "data", "sharding", "model", "pipe", "sep"
-        degrees = [getattr(groups, f"get_{kind}_parallel_world_size")() for kind in kinds]
-        return cls(*degrees, groups.get_data_parallel_group(), groups.get_sharding_parallel_group())
+        fields = [getattr(groups, f"get_{kind}_parallel_world_size")() for kind in kinds]
+        fields += [groups.get_data_parallel_group(), groups.get_sharding_parallel_group()]
+        return cls(*fields)
 
     @property
     def splits_model(self) -> bool:

@@ -100,11 +100,13 @@ def require(owner: Any, *names: str) -> None:
 def warn_if_untested(trainer_package: str | None = None) -> None:
     found = _installed("paddle")
     if trainer_package is None:
-        tested = sorted({f"Paddle {one}" for pairs in TESTED.values() for one, _ in pairs})
+        tested = sorted({f"Paddle {release}" for pairs in TESTED.values() for release, _ in pairs})
         mine = f"Paddle {found}"
     else:
         pairs = [(found, _installed(trainer_package)), *TESTED[trainer_package]]
-        mine, *tested = (f"Paddle {one} with {trainer_package} {other}" for one, other in pairs)
+        mine, *tested = (
+            f"Paddle {release} with {trainer_package} {other}" for release, other in pairs
+        )
     if mine not in tested:
         warnings.warn(
             f"qcomm is untested on {mine}, and relies on internals. It is tested on "
@@ -121,7 +123,11 @@ def _installed(package: str) -> str:
 
 
 def _missing(name: str) -> RuntimeError:
-    found = [f"{one} {_installed(one)}" for one in ("paddle", *TESTED) if one in sys.modules]
+    found = [
+        f"{package} {_installed(package)}"
+        for package in ("paddle", *TESTED)
+        if package in sys.modules
+    ]
     return RuntimeError(
         f"qcomm needs {name}, which is missing here ({', '.join(found)}). "
         "docs/support.md lists the versions that work."

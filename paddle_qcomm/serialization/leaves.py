@@ -44,20 +44,16 @@ def encode(value: Tensor | np.ndarray, codec: FlatCodec, bits: float) -> Encoded
             raise TypeError("pack takes dense tensors that hold values, not sparse or lazy ones")
         dtype, itemsize = str(value.dtype).removeprefix("paddle."), value.element_size()
     else:
-        value = (
-            value.astype(value.dtype.newbyteorder("="), copy=False)
-            if value.dtype.kind != "V"
-            else value
-        )
+        if value.dtype.kind != "V":
+            value = value.astype(value.dtype.newbyteorder("="), copy=False)
         dtype, itemsize = value.dtype.name, value.itemsize
     _numpy_dtype(dtype)
     shape, count = tuple(value.shape), math.prod(value.shape)
     if dtype not in QUANTIZED_DTYPES or codec.nbytes(count) >= count * itemsize:
         return Encoded("none", dtype, shape, _bytes_of(value))
     payload = codec.encode(value if isinstance(value, Tensor) else _on_cpu(value))
-    return Encoded(
-        codec.name, dtype, shape, payload.numpy(), bits if codec.name in WITH_A_BUDGET else 4.0
-    )
+    budget = bits if codec.name in WITH_A_BUDGET else Encoded.bits
+    return Encoded(codec.name, dtype, shape, payload.numpy(), budget)
 
 
 def to_numpy(encoded: Encoded) -> np.ndarray:

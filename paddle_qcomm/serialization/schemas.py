@@ -21,7 +21,7 @@ class Layout:
     """What follows a parameter's name in the key of its residual. Checkpoints hold these."""
 
     STAGE_1, STAGE_2, STAGE_3 = "sharding stage 1", "sharding stage 2", "sharding stage 3"
-    WHOLE, SPLIT_PARAM, DILOCO = "", "split_param", "diloco"
+    SPLIT_PARAM, DILOCO = "split_param", "diloco"
 
 
 class _Schema(BaseModel, arbitrary_types_allowed=True):
@@ -73,9 +73,8 @@ Schema = TypeVar("Schema", bound=_Schema)
 def validated(schema: type[Schema], state: Any, owner: str) -> Schema:
     """Raises a ValueError that names the first problem."""
     if isinstance(state, Mapping) and (version := state.get("version")) != STATE_VERSION:
-        raise ValueError(
-            f"this release reads version {STATE_VERSION} of {owner}'s state, not version {version!r}"
-        )
+        known = f"version {STATE_VERSION} of {owner}'s state"
+        raise ValueError(f"this release reads {known}, not version {version!r}")
     try:
         return schema.model_validate(state)
     except ValidationError as error:

@@ -35,9 +35,8 @@ def pack(state: Mapping[Any, Any], codec: ConfigLike = "int8") -> bytes:
     found: list[tuple[str, Any, dict[str, Any]]] = []
     description = _describe(state, "", found)
     blobs: list[np.ndarray] = []
-    for (path, value, entry), target in zip(
-        found, targets_for(config, [[one[0]] for one in found])
-    ):
+    targets = targets_for(config, [[path] for path, _, _ in found])
+    for (path, value, entry), target in zip(found, targets):
         if not isinstance(value, Encoded):
             is_exact = target == MAX_GRAD or isinstance(value, np.generic)
             chosen = get_codec("none" if is_exact else target, bits=config.bits)
@@ -79,12 +78,11 @@ def _describe(value: Any, path: str, found: list[tuple[str, Any, dict[str, Any]]
     if isinstance(value, bytes):
         return {"bytes": value.hex()}
     if isinstance(value, Mapping):
-        return {
-            "dict": [
-                [_describe(key, path, found), _describe(item, _below(path, key), found)]
-                for key, item in value.items()
-            ]
-        }
+        pairs = [
+            [_describe(key, path, found), _describe(item, _below(path, key), found)]
+            for key, item in value.items()
+        ]
+        return {"dict": pairs}
     if isinstance(value, (list, tuple)):
         items = [_describe(item, _below(path, at), found) for at, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}

@@ -10,7 +10,6 @@ from itertools import zip_longest
 
 from paddle import Tensor, nn
 
-from .._version import __version__
 from ..collectives.flags import by_rank, gather_json
 from ..collectives.transport import Transport
 from ..compression.policy import Policy
@@ -18,6 +17,7 @@ from ..config import Config, ConfigLike, to_config
 from ..paddle_compat import tensors
 from ..paddle_compat.layers import shared_state
 from ..paddle_compat.topology import Topology
+from ..version import __version__
 from .topology import refuse_with_diloco
 
 _SAMPLE = 1024
@@ -62,7 +62,7 @@ def agree_on_state(policy: Policy, transport: Transport) -> None:
     if policy.tuner:
         position += f", auto has chosen {policy.tuner.chosen or 'nothing'}"
     with tensors.plain_ops():
-        checksums = [_checksum(one.tensor) for one in policy.parameters]
+        checksums = [_checksum(weight.tensor) for weight in policy.parameters]
     positions, digests = zip(*gather_json([position, _digest(checksums)], transport))
     ranks = transport.group.ranks
     if len(set(positions)) > 1:
@@ -72,10 +72,10 @@ def agree_on_state(policy: Policy, transport: Transport) -> None:
         )
     if len(set(digests)) > 1:
         rows = zip(policy.parameters, zip(*gather_json(checksums, transport)))
-        name, row = next((one.name, row) for one, row in rows if len(set(row)) > 1)
+        name, row = next((weight.name, row) for weight, row in rows if len(set(row)) > 1)
         warnings.warn(
             f"ranks start from different weights, which averaged gradients never mend. {name} "
-            f"has these checksums: {by_rank([f'{one:08x}' for one in row], ranks)}. Load the "
+            f"has these checksums: {by_rank([f'{crc:08x}' for crc in row], ranks)}. Load the "
             "weights on every rank, or before GradSync copies the first rank's.",
             stacklevel=4,
         )

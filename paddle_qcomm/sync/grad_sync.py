@@ -55,9 +55,8 @@ class GradSync:
     ) -> None:
         if not isinstance(model, nn.Layer):
             raise TypeError(f"GradSync takes a paddle.nn.Layer, not {type(model).__name__}")
-        self._strategy, self._island = replicated(
-            model, config, group, broadcast, scaler, optimizer
-        )
+        made = replicated(model, config, group, broadcast, scaler, optimizer)
+        self._strategy, self._island = made
         self.config, self._closed = self._strategy.channel.config, False
 
     @property

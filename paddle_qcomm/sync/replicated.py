@@ -38,10 +38,8 @@ def replicated(
 ) -> tuple[Strategy, DataParallelStrategy]:
     """The strategy, and the part of it that averages in each step. Without DiLoCo, they are one."""
     warn_if_untested()
-    topology, wrapper = (
-        Topology.current(),
-        model if isinstance(model, paddle.DataParallel) else None,
-    )
+    topology = Topology.current()
+    wrapper = model if isinstance(model, paddle.DataParallel) else None
     if wrapper is not None:
         model, group = inside_wrapper(wrapper), group or wrapper.group
     refuse_unsupported(model, topology, group)
@@ -59,19 +57,18 @@ def replicated(
                 exact_broadcast(tensor.detach(), world)
     strategy: Strategy
     strategy = island = DataParallelStrategy(model, inner, topology, inside, in_trainer)
+    undo = island.undo
     with ExitStack() as on_error:
         on_error.callback(island.close)
         if scaler is not None:
-            island.undo.enter_context(
-                track_loss_scale(scaler, island.channel, sums_come_first=True)
-            )
+            undo.enter_context(track_loss_scale(scaler, island.channel, sums_come_first=True))
         if world and wrapper is not None:
-            island.undo.enter_context(reducer_turned_off(wrapper))
+            undo.enter_context(reducer_turned_off(wrapper))
         if world and islands:
-            trainable = [weight for weight in island.parameters if not weight.tensor.stop_gradient]
+            trainable = [weight for weight in island.parameters if weight.is_trainable]
             replica = Replica(trainable, optimizer, scaler)
             strategy = DiLoCoStrategy(island, OuterLoop(config, trainable, replica, world, islands))
         if world:  # One rank alone trains right whatever its loop leaves out.
-            island.undo.enter_context(island.guard.watching())
+            undo.enter_context(island.guard.watching())
         on_error.pop_all()
     return strategy, island

@@ -41,7 +41,8 @@ class QCommArguments:
         # Every Trainer reads this as it starts, which is the one chance to notice a stock one.
         trainer = trainer_in_train() if self.qcomm else None
         if trainer and not any(
-            hasattr(one, "is_qcomm_callback") for one in trainer.callback_handler.callbacks
+            hasattr(callback, "is_qcomm_callback")
+            for callback in trainer.callback_handler.callbacks
         ):
             warnings.warn(
                 f"qcomm is off: {type(trainer).__name__} ignores `--qcomm {self.qcomm}`. Use "

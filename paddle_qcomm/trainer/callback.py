@@ -54,7 +54,7 @@ class Callback:
         refuse_other_modes(trainer.args)
         handler = trainer.callback_handler
         others = [callback for callback in handler.callbacks if callback is not self]
-        if any(isinstance(other, Callback) and other._source for other in others):
+        if any(other is not self and other._source for other in our_callbacks(trainer)):
             raise ValueError(
                 "qcomm is turned on twice, and would sync each gradient twice. Keep one "
                 "QCommCallback, or the `qcomm` argument."
@@ -135,10 +135,17 @@ class Callback:
         self._close()
 
 
+def our_callbacks(trainer: Any) -> list[Callback]:
+    return [given for given in trainer.callback_handler.callbacks if isinstance(given, Callback)]
+
+
+def _is_followed(trainer: Any, source: str) -> bool:
+    return any(mean_the_same(source, callback._source) for callback in our_callbacks(trainer))
+
+
 def add_callback(trainer: Any, source: str | None, callback_class: type[Callback]) -> None:
     """Unless `source` is off, or a callback with the same config is there."""
-    given = [one for one in trainer.callback_handler.callbacks if isinstance(one, Callback)]
-    if source is None or any(mean_the_same(source, one._source) for one in given):
+    if source is None or _is_followed(trainer, source):
         return
     callback = callback_class(source)
     trainer.callback_handler.add_callback(callback)
@@ -149,9 +156,8 @@ def _warn_if_argument_is_unused(trainer: Any) -> None:
     asked = as_text(getattr(trainer.args, "qcomm", None))
     if asked is None:
         return
-    ours = [one for one in trainer.callback_handler.callbacks if isinstance(one, Callback)]
     with suppress(ValueError):  # A bad file that nothing uses must not stop one rank alone.
-        if any(mean_the_same(asked, one._source) for one in ours):
+        if _is_followed(trainer, asked):
             return
     warnings.warn(
         f"`--qcomm {asked}` has no effect, since the QCommCallback has a config of its own. "

@@ -65,9 +65,7 @@ class Checkpoints:
         unfinished = unfinished_file(file, self._previous_step)
         with self._on_all_ranks("save", unfinished):
             config = self._channel.config.model_dump(mode="json")
-            _write(
-                unfinished, pack({**self._strategy.state_dict(), "config": config}, codec="none")
-            )
+            _write(unfinished, pack({**self._strategy.state_dict(), "config": config}, "none"))
 
         with rotations_put_off(trainer) as rotations:
             result = stock(*args, **kwargs)

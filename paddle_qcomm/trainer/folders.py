@@ -20,7 +20,7 @@ def step_of(folder: Path) -> int | None:
 
 
 def checkpoints_in(parent: Path) -> dict[int, Path]:
-    found = {step_of(one): one for one in parent.glob("checkpoint-*") if one.is_dir()}
+    found = {step_of(folder): folder for folder in parent.glob("checkpoint-*") if folder.is_dir()}
     return {step: folder for step, folder in found.items() if step is not None}
 
 
@@ -45,4 +45,4 @@ def our_files(folder: Path) -> dict[Path, tuple[int, int | None]]:
 
 def unfinished_after(folder: Path) -> int | None:
     """None if no save into this folder was cut short."""
-    return max((one for _, one in our_files(folder).values() if one is not None), default=None)
+    return max((step for _, step in our_files(folder).values() if step is not None), default=None)

@@ -6,13 +6,12 @@ from typing import Any
 
 from ..paddle_compat.versions import is_trainer_class
 from .arguments import as_text
-from .callback import Callback, add_callback
+from .callback import Callback, add_callback, our_callbacks
 
 
 class Mixin:
     qcomm_callback_class: type[Callback]
     args: Any
-    callback_handler: Any
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
@@ -27,8 +26,7 @@ class Mixin:
         super().__init__(*args, **kwargs)
         if not hasattr(self, "callback_handler"):  # A Trainer without a model has none.
             return
-        given = [one for one in self.callback_handler.callbacks if isinstance(one, Callback)]
-        if not given and not hasattr(self.args, "qcomm"):
+        if not our_callbacks(self) and not hasattr(self.args, "qcomm"):
             raise TypeError(
                 f"QCommMixin reads the `qcomm` argument, which {type(self.args).__name__} lacks. "
                 "Use QCommTrainingArguments, or add QCommArguments to the bases of your class."

@@ -32,7 +32,7 @@ def refuse_other_modes(args: Any) -> None:
     if degree(args, "pipeline_parallel_degree") > 1 and degree(args, "data_parallel_degree") > 1:
         # Either one makes the pipeline all-reduce its own buffers during the backward pass.
         overlaps = ("dp_comm_overlap", "sharding_comm_overlap")
-        modes += [f"enable_{one}" for one in overlaps if has_pipeline_option(args, one)]
+        modes += [f"enable_{option}" for option in overlaps if has_pipeline_option(args, option)]
     if modes and args.world_size > 1:
         raise NotImplementedError(
             "qcomm compresses data parallel and sharding, alone or beside tensor and pipeline "

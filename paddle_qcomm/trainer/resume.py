@@ -55,19 +55,19 @@ def agree_on_checkpoint(args: Any, wish: Any) -> Any:
     """From the `resume_from_checkpoint` that each rank was given, the one that this rank takes."""
     view, folders = _look(args, wish)
     world = Transport.of()
-    views = [View(**one) for one in gather_json(asdict(view), world)] if world else [view]
-    asked, ranks = [one for one in views if one.is_asked], range(len(views))
+    views = [View(**told) for told in gather_json(asdict(view), world)] if world else [view]
+    asked, ranks = [other for other in views if other.is_asked], range(len(views))
     if not asked or resumes_through_pdc(args):
         return wish
-    if problems := by_rank([one.problem for one in views], ranks):
+    if problems := by_rank([other.problem for other in views], ranks):
         raise ValueError(f"qcomm cannot resume. {problems}")
     if _names_only_weights(views):
         return wish
     found = by_rank(list(map(str, views)), ranks)
-    described = {step for one in asked for step in one.described}
-    if steps := [step for step in described if all(one.can_resume(step) for one in views)]:
+    described = {step for other in asked for step in other.described}
+    if steps := [step for step in described if all(other.can_resume(step) for other in views)]:
         step = max(steps)
-        newest = {max([*one.whole, *one.unfinished], default=step) for one in asked}
+        newest = {max([*other.whole, *other.unfinished], default=step) for other in asked}
         if newest - {step, _UNKNOWN}:
             warnings.warn(
                 f"qcomm resumes from step {step}, the newest that all ranks can take. {found}",
@@ -76,9 +76,9 @@ def agree_on_checkpoint(args: Any, wish: Any) -> Any:
         folder = folders.get(step) or folders.get(_UNKNOWN) or folder_for(args.output_dir, step)
         folder.mkdir(parents=True, exist_ok=True)
         return str(folder)
-    unfinished = {step for one in views for step in one.unfinished}
-    has_others = any(set(one.whole) - unfinished for one in asked)
-    if has_others or {step for one in views for step in one.begun_after} != {0}:
+    unfinished = {step for other in views for step in other.unfinished}
+    has_others = any(set(other.whole) - unfinished for other in asked)
+    if has_others or {step for other in views for step in other.begun_after} != {0}:
         raise ValueError(f"qcomm finds no checkpoint that all ranks can resume from. {found}")
     warnings.warn(
         f"qcomm starts from the beginning, as the run's first save was cut short. {found}",
@@ -92,8 +92,8 @@ def _names_only_weights(views: Sequence[View]) -> bool:
     named = {view.named for view in views if view.named in view.whole}
     return (
         bool(named)
-        and not any(named & {*one.described, *one.unfinished} for one in views)
-        and (_UNKNOWN not in named or not any(one.described for one in views if one.is_asked))
+        and not any(named & {*other.described, *other.unfinished} for other in views)
+        and (_UNKNOWN not in named or not any(other.described for other in views if other.is_asked))
     )
 
 
@@ -124,7 +124,9 @@ def _candidates(output: Path, wish: Any) -> tuple[int | None, dict[int, Path]]:
         # Another host may have it. If none does, the name is wrong.
         return None, {}
     if (named := step_of(folder)) is not None:
-        return named, {at: one for at, one in checkpoints_in(folder.parent).items() if at <= named}
+        return named, {
+            at: path for at, path in checkpoints_in(folder.parent).items() if at <= named
+        }
     state = folder / TRAINER_STATE
     named = json.loads(state.read_bytes())["global_step"] if state.exists() else _UNKNOWN
     return named, {named: folder}

@@ -13,7 +13,7 @@ import paddle_qcomm as qcomm
 from paddle_qcomm.cli import steps
 from paddle_qcomm.collectives.transport import Transport
 from paddle_qcomm.compression.parameters import Parameter
-from paddle_qcomm.hooks import sharding_adapters as call_sites
+from paddle_qcomm.hooks import sharding_adapters
 from paddle_qcomm.hooks.in_flight_gradients import InFlightGradient
 from paddle_qcomm.sync.data_parallel.overlap import Overlap
 from paddle_qcomm.sync.sharded.strategy import ShardedStrategy
@@ -85,7 +85,8 @@ def test_a_sharded_sum_that_reaches_the_wrong_owner(monkeypatch):
 
 
 def test_a_sharded_sum_that_qcomm_never_sees(monkeypatch):
-    monkeypatch.setitem(call_sites._MODES, "DygraphShardingOptimizer", ("", lambda *args: None))
+    idle = sharding_adapters.Adapter("", "", lambda *args: None)
+    monkeypatch.setitem(sharding_adapters._ADAPTERS, "DygraphShardingOptimizer", idle)
     assert "past qcomm" in sharded().problem
 
 
@@ -93,7 +94,7 @@ def test_ranks_that_differ_within_the_codecs_error(monkeypatch):
     def wait(sync, stock=qcomm.GradSync.wait):
         stock(sync)
         with paddle.no_grad():
-            sync._compressor.parameters[0].gradient.scale_(1 + 1e-6 * RANK)
+            sync._island.parameters[0].gradient.scale_(1 + 1e-6 * RANK)
 
     monkeypatch.setattr(qcomm.GradSync, "wait", wait)
     assert {trial.problem for trial in data_parallel()[1]} == {"ranks differ"}

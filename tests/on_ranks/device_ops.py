@@ -66,7 +66,7 @@ def test_codecs_and_sync_use_xpu_kernels_only(capfd):
             def work(model=model, config=config, tensor=tensor, flag=flag):
                 sync = qcomm.GradSync(model, config)
                 sync.wait()
-                sync._averager._ran_backward = True
+                sync._island._averager._ran_backward = True
                 sync.wait()
                 qcomm.unpack(
                     qcomm.pack({"tensor": tensor, "sync": sync.state_dict()}, config["codec"])

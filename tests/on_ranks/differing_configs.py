@@ -15,7 +15,7 @@ from support import (
 )
 
 import paddle_qcomm as qcomm
-from paddle_qcomm.collectives import same_config
+from paddle_qcomm.collectives import same_setup
 from paddle_qcomm.collectives.transport import Transport
 
 dist.init_parallel_env()
@@ -24,7 +24,7 @@ HALVES = "rank 0: codec = fp16; rank 1: codec = bf16"
 
 @pytest.fixture
 def no_known_config():
-    Transport.of().agreed.get("configs", same_config._History()).compared.clear()
+    Transport.of().agreed.configs.clear()
 
 
 @pytest.mark.parametrize("count", [1, 4096])
@@ -84,7 +84,7 @@ def test_differences_that_never_reach_the_wire_are_allowed():
 @pytest.mark.usefixtures("no_known_config")
 def test_a_rank_that_alone_has_a_new_config_sends_nothing_and_says_so(monkeypatch):
     qcomm.all_reduce(paddle.ones([256]), codec="fp16")
-    monkeypatch.setattr(same_config, "_GLOO_SECONDS", 0.1)
+    monkeypatch.setattr(same_setup, "_GLOO_SECONDS", 0.1)
     monkeypatch.setenv("PADDLE_PG_TIMEOUT", "100")
     if RANK == 0:
         qcomm.all_reduce(paddle.ones([256]), codec="fp16")
@@ -93,7 +93,7 @@ def test_a_rank_that_alone_has_a_new_config_sends_nothing_and_says_so(monkeypatc
     with recorded_calls() as calls, pytest.raises(ValueError, match=re.escape(told)):
         qcomm.all_reduce(paddle.ones([256]), codec="bf16")
     assert not calls
-    Transport.of().agreed["configs"].calls -= 1  # Takes the call back, to release the other rank.
+    Transport.of().agreed.calls -= 1  # Takes the call back, to release the other rank.
     qcomm.all_reduce(paddle.ones([256]), codec="fp16")
 
 
@@ -101,7 +101,7 @@ def test_a_rank_that_alone_has_a_new_config_sends_nothing_and_says_so(monkeypatc
 def test_a_late_rank_is_waited_for(monkeypatch):
     ones = paddle.ones([256])
     qcomm.all_reduce(ones, codec="fp16")
-    monkeypatch.setattr(same_config, "_SECONDS_UNTIL_A_WARNING", 0.01)
+    monkeypatch.setattr(same_setup, "_SECONDS_UNTIL_A_WARNING", 0.01)
     time.sleep(0.5 * RANK)
     with silence() if RANK else one_warning("rank 1: an earlier one, or is late"):
         qcomm.all_reduce(ones, codec="bf16")

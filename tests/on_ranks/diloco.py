@@ -92,7 +92,7 @@ def test_the_outer_step_and_the_closing_average(offload):
     job, expected = Job(diloco(offload=offload)).run(10), in_numpy(SHAPES["big"], 10)
     np.testing.assert_allclose(as_numpy(job.model.big), expected[RANK], atol=2e-6)
     np.testing.assert_allclose(as_numpy(job.end().model.big), expected.mean(axis=0), atol=2e-6)
-    kept = [*job.sync._outer._anchors.values(), *job.sync._outer._momenta.values()]
+    kept = [*job.sync._strategy.outer._anchors.values(), *job.sync._strategy.outer._momenta.values()]
     assert {one.place.is_cpu_place() for one in kept} == {
         offload or job.model.big.place.is_cpu_place()
     }

@@ -26,7 +26,7 @@ from support import (
 )
 
 import paddle_qcomm as qcomm
-from paddle_qcomm.sync.data_parallel import loop_guard
+from paddle_qcomm.hooks.optimizers import OPTIMIZER_EVENTS
 
 dist.init_parallel_env()
 WIDTH = 16
@@ -200,8 +200,8 @@ def test_close_puts_paddle_back_in_any_order(monkeypatch):
         return Optimizer._apply_optimize, MixPrecisionOptimizer.clear_grad, clear
 
     # Other files of this job leave some open.
-    monkeypatch.setattr(loop_guard, "_open", [])
-    monkeypatch.setattr(loop_guard, "_paddle_hooks", ExitStack())
+    monkeypatch.setattr(OPTIMIZER_EVENTS, "listeners", [])
+    monkeypatch.setattr(OPTIMIZER_EVENTS, "_undo", ExitStack())
     before, models = methods(), [chain(), chain()]
     first, second = (qcomm.GradSync(model, "none") for model in models)
     for model in models:

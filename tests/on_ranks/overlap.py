@@ -283,7 +283,7 @@ def test_a_resumed_step_has_the_bits_of_an_overlapped_one():
     (first, sync), second = after_a_step(config), Chain()
     resumed = qcomm.GradSync(second, config)
     resumed.set_state_dict(sync.state_dict())
-    assert sync._averager._overlap.buckets and not resumed._averager._overlap.buckets
+    assert sync._island._averager._overlap.buckets and not resumed._island._averager._overlap.buckets
     for model, one in [(first, sync), (second, resumed)]:
         model.backward(RANK, 1)
         one.wait()

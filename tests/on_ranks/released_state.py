@@ -19,7 +19,7 @@ class Loaded(TrainerCallback):
 
     def on_train_begin(self, args, state, control, **kwargs):
         ours = calling_trainer(self)[0].callback_handler.callbacks[0]
-        self.state = qcomm.unpack(qcomm.pack(ours._session._mode.state_dict(), "none"), "numpy")
+        self.state = qcomm.unpack(qcomm.pack(ours._session._strategy.state_dict(), "none"), "numpy")
 
 
 def lost(saved, loaded, path=""):

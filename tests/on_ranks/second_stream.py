@@ -34,7 +34,7 @@ def test_overlap(backend, codec, reason):
         sync = qcomm.GradSync(model, config)
         for seed in range(3):
             model.clear()
-            sync._compressor.measure_next()
+            sync._strategy.channel.meter.is_requested = True
             model.backward(RANK, seed)
             sync.wait()
         sync.close()

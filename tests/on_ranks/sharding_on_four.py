@@ -72,8 +72,8 @@ def test_on_two_hosts(options, layout, backend, monkeypatch, capsys):
     flat = run("callback", "none", options, sgd=0.05)
     transport = Transport(fleet.get_hybrid_communicate_group().get_sharding_parallel_group())
     monkeypatch.setenv("QCOMM_HOST_ID", layout[RANK])
-    for found in ("hosts", "ranks by host"):
-        monkeypatch.delitem(transport.agreed, found)
+    monkeypatch.setattr(transport.agreed, "hosts", None)
+    monkeypatch.setattr(transport.agreed, "ranks_by_host", [])
     ours = run("callback", {"error_feedback": True}, options, sgd=0.05)
     assert 1e-7 < relative_error(ours.weights, flat.weights) < 1e-3
     assert ours.watch.loss == pytest.approx(flat.watch.loss, rel=1e-4)

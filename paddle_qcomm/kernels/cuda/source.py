@@ -77,7 +77,7 @@ def _constants() -> Iterator[str]:
 
 def _levels(name: str) -> str:
     def function(called: str, values: Sequence[float]) -> str:
-        choices = "".join(f"number == {at} ? float({one}) : " for at, one in enumerate(values))
+        choices = "".join(f"number == {at} ? float({value}) : " for at, value in enumerate(values))
         return f"static INLINE float {called}(int number) {{ return {choices}0.0f; }}"
 
     levels, title = formats.FOUR_BIT_LEVELS[name], name.title()

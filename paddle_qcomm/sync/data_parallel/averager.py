@@ -15,7 +15,6 @@ from ...collectives.flags import largest, same_on_all_ranks
 from ...collectives.transport import Transport
 from ...compression.channel import Channel
 from ...compression.parameters import Parameter
-from ...compression.summary import describe
 from ...hooks.backward_end import BACKWARD_END
 from ...hooks.swap import swapped
 from ...paddle_compat import tensors
@@ -48,7 +47,7 @@ class Averager:
         self._is_in_backward = self._is_syncing = False
         self._overlap: Overlap | None = None
         self._background: Background | None = None
-        self._why_no_overlap = ""
+        self.why_no_overlap = ""
         for maximum in self._maxima.values():
             undo.callback(maximum.register().remove)
         if transport:
@@ -67,15 +66,14 @@ class Averager:
                         maximum.store_in(maximum.parameter.dense_gradient(), False)
                 return
             uses, is_new, report = self._agree_on_use(self.transport)
-            used = [one for one in self._parameters if uses[one.name] >= _DENSE]
-            sparse = [one.tensor for one in self._parameters if uses[one.name] == _SPARSE]
+            used = [weight for weight in self._parameters if uses[weight.name] >= _DENSE]
+            sparse = [weight.tensor for weight in self._parameters if uses[weight.name] == _SPARSE]
             for parameter in used:
                 if self._use_of(parameter) == _SPARSE:
                     make_dense(parameter.tensor)
             # Tells a repeated `wait()` from gradients that were changed without a backward pass.
-            if not is_new and same_on_all_ranks(
-                map(Parameter.dense_gradient, used), self.transport
-            ):
+            gradients = map(Parameter.dense_gradient, used)
+            if not is_new and same_on_all_ranks(gradients, self.transport):
                 return
             for parameter in used:
                 if parameter.name in self._maxima:
@@ -85,21 +83,15 @@ class Averager:
         if self._ran_backward:
             self._ran_backward = False
 
-    def __str__(self) -> str:
-        if self.transport is None:
-            return f"codec {self._policy.config.codec}, one rank: nothing to sync"
-        line, why_not = describe(self.channel), self._why_no_overlap
-        return line + (
-            f", no overlap ({why_not})" if why_not else ", overlap" * bool(self._overlap)
-        )
-
     def _watch_gradients(self, exact: set[int], transport: Transport) -> None:
-        trainable = [one for one in self._parameters if not one.tensor.stop_gradient]
+        trainable = [weight for weight in self._parameters if weight.is_trainable]
         # Paddle changes copies of a weight after their hooks, and a maximum is stored at the end.
         early = {
-            one.name: one
-            for one in trainable
-            if one.tensor.ndim and id(one.tensor) not in exact and one.name not in self._maxima
+            weight.name: weight
+            for weight in trainable
+            if weight.tensor.ndim
+            and id(weight.tensor) not in exact
+            and weight.name not in self._maxima
         }
         self._set_up_overlap(list(early.values()), transport)
         self._policy.decision_group = transport
@@ -113,12 +105,10 @@ class Averager:
         if not (self._policy.config.overlap and size):
             return
         if self._topology.pipeline > 1:
-            self._why_no_overlap = "a pipeline's schedule may change gradients after their hooks"
+            self.why_no_overlap = "a pipeline's schedule may change gradients after their hooks"
         else:
-            self._why_no_overlap = why_no_background(
-                transport, self._policy.codecs, early[0].tensor
-            )
-        if self._why_no_overlap:
+            self.why_no_overlap = why_no_background(transport, self._policy.codecs, early[0].tensor)
+        if self.why_no_overlap:
             return
         self._background = Background(transport)
         # Gloo's two groups run on two threads, so their calls may come in any order.
@@ -180,7 +170,7 @@ class Averager:
         mine = [self._use_of(parameter) for parameter in self._parameters]
         may_be_new = self._ran_backward is not False or _NEW_MAXIMUM in mine
         flags = iter(largest([may_be_new, *mine, *report], transport, feedback.unread))
-        is_new, uses = bool(next(flags)), {one.name: next(flags) for one in self._parameters}
+        is_new, uses = bool(next(flags)), {weight.name: next(flags) for weight in self._parameters}
         report = [next(flags) for _ in report]
         if feedback.unread is not None:
             feedback.settle(any(flags))
@@ -190,16 +180,20 @@ class Averager:
         channel, wire = self.channel, self.channel.transport
         with channel.meter.timed(wire):
             left = self._finish_buckets(used, report)
-            parts = [(one, self._policy.slice_of(one, one.dense_gradient())) for one in left]
-            averaged = [part for one, part in parts if one.name not in self._maxima]
-            maxima = [replace(part, codec=None) for one, part in parts if one.name in self._maxima]
+            parts = [
+                (weight, self._policy.slice_of(weight, weight.dense_gradient())) for weight in left
+            ]
+            averaged = [part for weight, part in parts if weight.name not in self._maxima]
+            maxima = [
+                replace(part, codec=None) for weight, part in parts if weight.name in self._maxima
+            ]
             channel.all_reduce(averaged, wire, ReduceOp.AVG)
             channel.all_reduce(maxima, wire, ReduceOp.MAX)
             sent = sum(average_sparse(weight, wire) for weight in sparse)
         channel.stats.bytes_sent += sent
         channel.stats.stock_bytes += sent
         if self._policy.has_feedback:
-            channel.feedback.check([one.dense_gradient() for one in used])
+            channel.feedback.check([weight.dense_gradient() for weight in used])
         channel.end_step()
 
     def _finish_buckets(self, used: list[Parameter], report: list[int]) -> list[Parameter]:
@@ -215,11 +209,11 @@ class Averager:
             self._overlap.reattach_gradients()
         if cleared := self._overlap.cleared:  # What they left behind may not even be finite.
             self.channel.feedback.keep(lambda key, _: key not in cleared)
-        self._overlap.learn({one.name for one in used})
+        self._overlap.learn({weight.name for weight in used})
         # By bucket in the first step too, so that a resumed run gives the same bits.
         for number, bucket in enumerate(self._overlap.buckets):
-            if left := [one for one in bucket if one.name not in done]:
-                self._send(number, left, [one.dense_gradient() for one in left])
-                done.update(one.name for one in left)
+            if left := [weight for weight in bucket if weight.name not in done]:
+                self._send(number, left, [weight.dense_gradient() for weight in left])
+                done.update(weight.name for weight in left)
         self._background.join()
-        return [one for one in used if one.name not in done]
+        return [weight for weight in used if weight.name not in done]

@@ -38,7 +38,7 @@ class LoopGuard:
         in_trainer: bool,
         on_sharing: Callable[[], None],
     ) -> None:
-        self._model, self._by_id = model, {id(one.tensor): one for one in parameters}
+        self._model, self._by_id = model, {id(weight.tensor): weight for weight in parameters}
         self._on_sharing = on_sharing
         self.is_accumulating = self.counts_updates = False
         # A Trainer calls wait() in each step, so a batch that it drops is no sign of a mistake.
@@ -109,7 +109,7 @@ class LoopGuard:
                     f"taken {STEPS_WITHOUT_A_COUNT} steps without it, so ranks are training apart."
                 )
         if len(ours) < len(weights):
-            self._warn_if_added([one for one in weights if id(one) not in self._by_id])
+            self._warn_if_added([weight for weight in weights if id(weight) not in self._by_id])
 
     def before_clearing(self, weight: Tensor) -> None:
         if self._unaveraged.pop(id(weight), False) and self._warns_of_clearing:
@@ -129,17 +129,17 @@ class LoopGuard:
 
     def _hook_trainable(self) -> None:
         """Paddle takes no hook on a frozen parameter, which may be unfrozen later."""
-        for weight in (one.tensor for one in self._unhooked if not one.tensor.stop_gradient):
+        for weight in (weight.tensor for weight in self._unhooked if weight.is_trainable):
             hook = functools.partial(self._on_gradient, id(weight))
             self._hooks.callback(weight.register_hook(hook).remove)
-        self._unhooked = [one for one in self._unhooked if one.tensor.stop_gradient]
+        self._unhooked = [weight for weight in self._unhooked if weight.tensor.stop_gradient]
 
     def _on_gradient(self, key: int, gradient: Tensor) -> None:
         self._unaveraged[key] = self._unaveraged.get(key, False) or not self._is_in_no_sync
 
     @property
     def _is_in_no_sync(self) -> bool:
-        return self.is_accumulating or any(one.is_accumulating for one in self._sharers)
+        return self.is_accumulating or any(guard.is_accumulating for guard in self._sharers)
 
     def _refuse_unaveraged(self, keys: Sequence[int]) -> None:
         if due := [key for key in keys if self._unaveraged[key]]:
@@ -159,16 +159,16 @@ class LoopGuard:
     def _warn_if_added(self, weights: Sequence[Tensor]) -> None:
         """No error, since the loop may average such a gradient by itself."""
         # Names too, since ids are reused. The model is walked once for each new stranger.
-        if not (new := {(id(one), one.name) for one in weights} - self._strangers):
+        if not (new := {(id(weight), weight.name) for weight in weights} - self._strangers):
             return
         self._strangers |= new
         added = [
             name
-            for name, one in self._model.named_parameters()
-            if (id(one), one.name) in new
-            and all(one.shape)
-            and not getattr(one, "no_sync", False)
-            and not any(id(one) in guard._by_id for guard in OPTIMIZER_EVENTS.listeners)
+            for name, weight in self._model.named_parameters()
+            if (id(weight), weight.name) in new
+            and all(weight.shape)
+            and not getattr(weight, "no_sync", False)
+            and not any(id(weight) in guard._by_id for guard in OPTIMIZER_EVENTS.listeners)
         ]
         if added:
             more = f" and {len(added) - 1} more" * (len(added) > 1)

@@ -47,14 +47,14 @@ class _Seen(NamedTuple):
 
 def bucket_values(parameters: Sequence[Parameter], config: Config) -> int:
     """0 if one bucket would hold them all."""
-    total = sum(tensors.count_of(one.tensor) for one in parameters)
+    total = sum(weight.count for weight in parameters)
     size = min(int(config.bucket_mb * 2**18), max(_FEWEST_VALUES, total // _BUCKETS))
     return size if total > size else 0
 
 
 def _tapered(parameters: Sequence[Parameter], size: int) -> list[list[Parameter]]:
     """Buckets that halve towards the end, since the last one cannot be hidden."""
-    left = sum(tensors.count_of(one.tensor) for one in parameters)
+    left = sum(weight.count for weight in parameters)
     fewest = max(_FEWEST_VALUES, size // _TAPER)
     buckets: list[list[Parameter]] = []
     room = 0
@@ -63,7 +63,7 @@ def _tapered(parameters: Sequence[Parameter], size: int) -> list[list[Parameter]
             buckets.append([])
             room = min(size, max(fewest, left // 2))
         buckets[-1].append(parameter)
-        count = tensors.count_of(parameter.tensor)
+        count = parameter.count
         room, left = room - count, left - count
     return buckets
 
@@ -72,11 +72,7 @@ class Overlap:
     """With `order`, ranks tell each other of each bucket that they start by themselves."""
 
     def __init__(
-        self,
-        parameters: Sequence[Parameter],
-        bucket_size: int,
-        send: Send,
-        order: CallOrder | None,
+        self, parameters: Sequence[Parameter], bucket_size: int, send: Send, order: CallOrder | None
     ) -> None:
         self._parameters, self._bucket_size, self._send = parameters, bucket_size, send
         self._order = order
@@ -133,18 +129,21 @@ class Overlap:
         """What `catch_up` needs the largest of, over the ranks."""
         for detached in self._in_flight.values():
             detached.remove_marker()
-        return [self._started, *(fact for one in self._parameters for fact in self._seen(one))]
+        return [
+            self._started,
+            *(fact for weight in self._parameters for fact in self._seen(weight)),
+        ]
 
     def catch_up(self, report: Sequence[int]) -> set[str]:
         """Start what another rank has started. Returns the names that will need no other sum."""
-        width, names = len(_Seen.__annotations__), [one.name for one in self._parameters]
+        width, names = len(_Seen.__annotations__), [weight.name for weight in self._parameters]
         self._agreed = {
             name: _Seen(*report[1 + at * width : 1 + (at + 1) * width])
             for at, name in enumerate(names)
         }
         while self._started < report[0]:
             self._start(self._stand_in)
-        sent = [one.name for bucket in self.buckets[: report[0]] for one in bucket]
+        sent = [weight.name for bucket in self.buckets[: report[0]] for weight in bucket]
         for name in sent:
             if self._agreed[name].was_changed_in_flight:
                 raise RuntimeError(
@@ -156,7 +155,7 @@ class Overlap:
                     f"only some ranks cleared the gradient of {name} while qcomm averaged it. "
                     "Call wait() before clearing, or set `overlap: false`."
                 )
-        spoiled = {name for name, one in self._agreed.items() if one.is_late or one.was_cleared}
+        spoiled = {name for name, seen in self._agreed.items() if seen.is_late or seen.was_cleared}
         return set(sent) - spoiled
 
     @property
@@ -181,7 +180,7 @@ class Overlap:
             and not self._is_off
         }
         if expected != self._expected:
-            members = [one for one in self._parameters if one.name in expected]
+            members = [weight for weight in self._parameters if weight.name in expected]
             members.sort(key=lambda one: self._agreed[one.name].turn or math.inf)
             self._expected, self.buckets = expected, _tapered(members, self._bucket_size)
 
@@ -199,8 +198,8 @@ class Overlap:
 
     def _next_is_ready(self) -> bool:
         return all(
-            self._counts[one.name] >= self._expected[one.name] and self._stamps[one.name]
-            for one in reversed(self.buckets[self._started])
+            self._counts[weight.name] >= self._expected[weight.name] and self._stamps[weight.name]
+            for weight in reversed(self.buckets[self._started])
         )
 
     def _start(self, values_of: Callable[[Parameter], Tensor]) -> None:

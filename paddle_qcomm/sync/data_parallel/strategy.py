@@ -11,6 +11,7 @@ from ...collectives.transport import Transport
 from ...compression.channel import Channel
 from ...compression.parameters import shared_parameters
 from ...compression.policy import Policy
+from ...compression.summary import describe
 from ...config import Config
 from ...hooks.swap import swapped
 from ...paddle_compat.topology import Topology
@@ -79,11 +80,15 @@ class DataParallelStrategy(Strategy):
         pass
 
     def describe(self) -> str:
-        line, held = (
-            str(self._averager),
-            ", no overlap (another GradSync is open on these parameters)",
+        if self._transport is None:
+            return f"codec {self.channel.config.codec}, one rank: nothing to sync"
+        line, why_not = describe(self.channel), self._averager.why_no_overlap
+        if self._averager.may_overlap and self.guard.is_shared:
+            why_not = "another GradSync is open on these parameters"
+        overlap = (
+            f", no overlap ({why_not})" if why_not else ", overlap" * self._averager.may_overlap
         )
-        return line.replace(", overlap", held) if self.guard.is_shared else line
+        return line + overlap
 
     def _hold(self) -> None:
         # Overlap takes gradients off their parameters, where another GradSync would miss them.

@@ -19,9 +19,8 @@ class Islands:
         elif world.size % size and size < world.size:
             raise ValueError(f"diloco.island = {size} does not divide the {world.size} ranks")
         else:
-            self.members = [
-                list(range(world.size)[at : at + size]) for at in range(0, world.size, size)
-            ]
+            ranks = list(range(world.size))
+            self.members = [ranks[first : first + size] for first in ranks[::size]]
         if len(self.members) == 1:
             raise ValueError(
                 f"with diloco.island = {size}, all {world.size} ranks are one island, which has "
@@ -35,5 +34,7 @@ class Islands:
         if len(self.members) == transport.size or 1 < len(self._hosts) < len(self.members):
             return transport  # The route between hosts does that already.
         view = copy.copy(transport)
-        view.agreed = replace(transport.agreed, hosts=arranged(transport, self.members))
+        units = "hosts" if self.members == self._hosts else "islands"
+        islands = replace(arranged(transport, self.members), units=units)
+        view.agreed = replace(transport.agreed, hosts=islands)
         return view

@@ -51,7 +51,7 @@ class OuterLoop:
     ) -> None:
         assert config.diloco is not None
         self._settings, self._replica, self._islands = config.diloco, replica, islands
-        self._by_name = {one.name: one for one in parameters}
+        self._by_name = {weight.name: weight for weight in parameters}
         self._fragments = _fragments(parameters, self._settings.fragments)
         self.channel = Channel(Policy(config, parameters, set(), Layout.DILOCO))
         self._why_waiting = ""
@@ -60,15 +60,9 @@ class OuterLoop:
             self._why_waiting = why_no_background(world, codecs, device_of)
         is_streaming = self._settings.steps_in_flight and not self._why_waiting
         self._background = Background(world) if is_streaming else None
-        self.channel.open(
-            islands.crossing(self._background.transport if self._background else world)
-        )
-        gradients = sum(
-            tensors.count_of(one.tensor) * 4
-            if hasattr(one.tensor, "main_grad")
-            else tensors.nbytes_of(one.tensor)
-            for one in parameters
-        )
+        wire = self._background.transport if self._background else world
+        self.channel.open(islands.crossing(wire))
+        gradients = sum(map(_gradient_bytes, parameters))
         self._stock_bytes = ring_bytes(gradients, world.size)
         self._world, self._meter = world, ErrorMeter(False)
         self.start_anew()
@@ -83,8 +77,8 @@ class OuterLoop:
             if self._background:
                 self._background.join()
             self._anchors = {
-                name: self._stored(self._replica.weights(one))
-                for name, one in self._by_name.items()
+                name: self._stored(self._replica.weights(weight))
+                for name, weight in self._by_name.items()
             }
 
     def before_update(self) -> None:
@@ -130,10 +124,8 @@ class OuterLoop:
                 if (self.steps - turn) % settings.local_steps:
                     continue
                 self._finish_sync()
-                if settings.steps_in_flight:
-                    self._pending = self._start_sync(
-                        fragment, self.steps + settings.steps_in_flight
-                    )
+                if delay := settings.steps_in_flight:
+                    self._pending = self._start_sync(fragment, self.steps + delay)
                 else:
                     self._sync_now(fragment, is_plain=False)
 
@@ -141,9 +133,8 @@ class OuterLoop:
         """A plain average: a momentum step is sized for a whole round, and none would follow."""
         with self._working():
             self._finish_sync()
-            self._sync_now(
-                [one for name, one in self._by_name.items() if name in self._moved], True
-            )
+            moved = [weight for name, weight in self._by_name.items() if name in self._moved]
+            self._sync_now(moved, is_plain=True)
 
     def close(self) -> None:
         if self._background:
@@ -179,7 +170,7 @@ class OuterLoop:
             }
 
         saved = {(name, *value.shape) for name, value in state.anchors.items()}
-        if odd := saved ^ {(name, *one.tensor.shape) for name, one in self._by_name.items()}:
+        if odd := saved ^ {(name, *weight.tensor.shape) for name, weight in self._by_name.items()}:
             raise ValueError(f"DiLoCo's state is for other trainable weights: see {min(odd)[0]}")
         with self._working():
             if self._background:
@@ -200,21 +191,17 @@ class OuterLoop:
     def _sync_now(self, parameters: Sequence[Parameter], is_plain: bool) -> None:
         for bucket in in_buckets(parameters, self.channel.config.bucket_mb * 2**18):
             self._apply(self._start_sync(bucket, self.steps), is_plain)
-        self._moved.difference_update(one.name for one in parameters)
+        self._moved.difference_update(weight.name for weight in parameters)
 
     def _start_sync(self, parameters: Sequence[Parameter], due: int) -> _PendingFragment:
-        weights = {one.name: self._replica.weights(one) for one in parameters}
+        weights = {weight.name: self._replica.weights(weight) for weight in parameters}
         if not all(map(tensors.all_finite, weights.values())):
             self._start_over()
-            weights = {one.name: self._replica.weights(one) for one in parameters}
-        moves = {
-            name: self._fetched(self._anchors[name], own) - own for name, own in weights.items()
-        }
-        parts = [self.channel.policy.slice_of(one, moves[one.name]) for one in parameters]
-
-        average = partial(
-            self.channel.send, parts, self.channel.transport, ReduceOp.AVG, self._meter
-        )
+            weights = {weight.name: self._replica.weights(weight) for weight in parameters}
+        moves = {name: self._anchor(name) - own for name, own in weights.items()}
+        channel = self.channel
+        parts = list(map(channel.policy.slice_of, parameters, moves.values()))
+        average = partial(channel.send, parts, channel.transport, ReduceOp.AVG, self._meter)
         if self._background:
             self._background.submit(average, self.channel.ready_residuals(parts))
         else:
@@ -243,7 +230,7 @@ class OuterLoop:
                 stacklevel=2,
             )
         for name, average in pending.averages.items():
-            parameter, anchor = self._by_name[name], self._fetched(self._anchors[name], average)
+            parameter, anchor = self._by_name[name], self._anchor(name)
             if is_finite:
                 anchor = anchor - (average if is_plain else self._nesterov(name, average))
                 self._anchors[name] = self._stored(anchor)
@@ -267,10 +254,11 @@ class OuterLoop:
             stacklevel=2,
         )
         for name, parameter in self._by_name.items():
-            self._replica.set_weights(
-                parameter, self._fetched(self._anchors[name], parameter.tensor)
-            )
+            self._replica.set_weights(parameter, self._anchor(name))
         self._replica.clear_non_finite_moments()
+
+    def _anchor(self, name: str) -> Tensor:
+        return self._fetched(self._anchors[name], self._by_name[name].tensor)
 
     def _stored(self, values: Tensor) -> Tensor:
         return tensors.on_host(values) if self._settings.offload else values
@@ -279,9 +267,14 @@ class OuterLoop:
         return tensors.moved_to(stored, device_of.place) if self._settings.offload else stored
 
 
+def _gradient_bytes(parameter: Parameter) -> int:
+    has_master = hasattr(parameter.tensor, "main_grad")
+    return parameter.count * (4 if has_master else parameter.tensor.element_size())
+
+
 def _fragments(parameters: Sequence[Parameter], count: int) -> list[list[Parameter]]:
     """Runs of about equal size. A weight is never cut, so there may be fewer."""
-    sizes = [tensors.count_of(one.tensor) for one in parameters]
+    sizes = [weight.count for weight in parameters]
     total = sum(sizes)
     runs: list[list[Parameter]] = [[] for _ in range(count)]
     for parameter, size, end in zip(parameters, sizes, accumulate(sizes)):

@@ -38,24 +38,26 @@ class Replica:
                 value.zero_()
 
     def state_dict(self) -> dict[str, Any]:
-        names = {one.tensor.name: f"{one.name}|" for one in self._parameters}
+        names = {weight.tensor.name: f"{weight.name}|" for weight in self._parameters}
         moments = {
             _renamed(key, names): tensors.on_host(value) if isinstance(value, Tensor) else value
             for key, value in state_without_masters(self._optimizer).items()
         }
         return {
-            "weights": {one.name: tensors.on_host(self.weights(one)) for one in self._parameters},
+            "weights": {
+                weight.name: tensors.on_host(self.weights(weight)) for weight in self._parameters
+            },
             "masters": [
-                one.name
-                for one in self._parameters
-                if master_weight(self._optimizer, one.tensor) is not None
+                weight.name
+                for weight in self._parameters
+                if master_weight(self._optimizer, weight.tensor) is not None
             ],
             "optimizer": moments,
             "scaler": self._scaler.state_dict() if self._scaler else {},
         }
 
     def set_state_dict(self, state: ReplicaState) -> None:
-        names, moments = {one.name: one.tensor.name for one in self._parameters}, {}
+        names, moments = {weight.name: weight.tensor.name for weight in self._parameters}, {}
         for key, value in state.optimizer.items():
             name, bar, suffix = key.rpartition("|")
             moments[names[name] + suffix if bar else key] = _as_tensor(value)

@@ -20,9 +20,7 @@ class DiLoCoStrategy(Strategy):
     def __init__(self, island: DataParallelStrategy, outer: OuterLoop) -> None:
         self._island, self.outer = island, outer
         self.channel, self.undo, self._updates = outer.channel, island.undo, 0
-        self._frozen = [
-            weight.tensor for weight in island.parameters if weight.tensor.stop_gradient
-        ]
+        self._frozen = [weight for weight in island.parameters if not weight.is_trainable]
         self.undo.callback(outer.close)
         island.guard.counts_updates = True
 
@@ -37,7 +35,7 @@ class DiLoCoStrategy(Strategy):
         self._island.before_update()
 
     def after_update(self) -> None:
-        if not all(weight.stop_gradient for weight in self._frozen):
+        if any(weight.is_trainable for weight in self._frozen):
             raise RuntimeError(
                 "a weight was unfrozen, and DiLoCo has no anchor for it. Call finish() and close() "
                 "before you unfreeze it, and then make a new GradSync."

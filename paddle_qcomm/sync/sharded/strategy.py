@@ -12,7 +12,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.distributed import ReduceOp
 
-from ...collectives.exact_buckets import reduce_in_buckets
+from ...collectives.exact import reduce_in_buckets
 from ...collectives.flags import largest
 from ...collectives.pipeline import InFlight
 from ...collectives.quantized import ring_bytes
@@ -43,17 +43,12 @@ class ShardedStrategy(Strategy):
         self, model: nn.Layer, sharded: nn.Layer, optimizer: Any, config: Config, topology: Topology
     ) -> None:
         """`sharded` and `optimizer` are as Paddle's sharding has wrapped them."""
-        self._adapter, self.transport = (
-            adapter_for(sharded, optimizer),
-            Transport(topology.sharding_group),
-        )
+        self._adapter = adapter_for(sharded, optimizer)
+        self.transport = Transport(topology.sharding_group)
         self.data_transport = Transport(topology.data_group) if topology.data > 1 else None
         parameters, exact = parameters_of(model), copies_in_other_data_groups(model, topology)
         for parameter in parameters:
-            if (
-                not parameter.tensor.stop_gradient
-                and parameter.tensor.dtype not in tensors.ELEMENTS
-            ):
+            if parameter.is_trainable and parameter.tensor.dtype not in tensors.ELEMENTS:
                 raise NotImplementedError(
                     "under sharding, qcomm syncs fp32, fp16 and bf16 only, and "
                     f"{parameter.name} is {parameter.tensor.dtype}"
@@ -103,7 +98,10 @@ class ShardedStrategy(Strategy):
     ) -> Any:
         """Each gradient comes with its owner's rank in the group."""
         with self._working():
-            owned = [(one, replace(self._part(one), owner=owner)) for one, owner in gradients]
+            owned = [
+                (gradient, replace(self._part(gradient), owner=owner))
+                for gradient, owner in gradients
+            ]
             return self._reduce_to_owners(owned, Transport(group), op, sync_op)
 
     def reduce_scatter(
@@ -111,7 +109,9 @@ class ShardedStrategy(Strategy):
     ) -> Any:
         """Rank i owns the i-th shard of the buffer. Stock would send `copies` times as much."""
         with self._working():
-            shards = [(one, part) for one in gradients for part in self._shards(one, group)]
+            shards = [
+                (gradient, part) for gradient in gradients for part in self._shards(gradient, group)
+            ]
             return self._reduce_to_owners(shards, Transport(group), op, sync_op, copies)
 
     def all_reduce(
@@ -120,15 +120,18 @@ class ShardedStrategy(Strategy):
         with self._working():
             self.wait()
             if not own_shard_only:
-                parts = [self._part(one) for one in gradients]
+                parts = [self._part(gradient) for gradient in gradients]
                 self._all_reduce(parts, Transport(group), op)
                 for gradient, part in zip(gradients, parts):
                     self._remember(gradient, part)
                 return
-            parts = [part for one in gradients for part in self._shards(one, self.transport.group)]
-            self._all_reduce(
-                [part for part in parts if part.owner == self.transport.rank], Transport(group), op
-            )
+            parts = [
+                part
+                for gradient in gradients
+                for part in self._shards(gradient, self.transport.group)
+            ]
+            own = [part for part in parts if part.owner == self.transport.rank]
+            self._all_reduce(own, Transport(group), op)
             others = [part.values for part in parts if part.owner != self.transport.rank]
             unsent = ring_bytes(sum(map(tensors.nbytes_of, others)), group.nranks)
             self.channel.stats.stock_bytes += unsent
@@ -152,13 +155,16 @@ class ShardedStrategy(Strategy):
 
     def before_update(self) -> None:
         """Agree on the gradients that combine by MAX. `_store_maxima` then applies them."""
-        maxima = [one for one in self._policy.maxima.values() if one.parameter.tensor.trainable]
+        maxima = [
+            maximum
+            for maximum in self._policy.maxima.values()
+            if maximum.parameter.tensor.trainable
+        ]
         with tensors.plain_ops():
             for maximum in maxima:
                 if maximum.value is None:
-                    maximum.value = paddle.full(
-                        maximum.parameter.tensor.shape, -math.inf, "float32"
-                    )
+                    shape = maximum.parameter.tensor.shape
+                    maximum.value = paddle.full(shape, -math.inf, "float32")
             values = [maximum.value for maximum in maxima]
             for transport in filter(None, [self.transport, self.data_transport]):
                 reduce_in_buckets(values, ReduceOp.MAX, transport, self.channel.config.bucket_mb)

@@ -1,4 +1,4 @@
-"""`reduce`, `reduce_scatter` and `all_gather`: the collectives that go one way."""
+"""The public collectives: `all_reduce`, `reduce`, `reduce_scatter` and `all_gather`."""
 
 from __future__ import annotations
 
@@ -18,12 +18,38 @@ from ..config import ConfigLike
 from ..paddle_compat import tensors
 from . import exact
 from .calls import Request
-from .hierarchy import hosts_of, sum_to_owners
+from .hierarchy import hosts_of, sum_to_all, sum_to_owners
 from .pipeline import Job, run_pipelined
 from .plan import Chunk, plan_chunks
 from .quantized import chunk_tiles_for
 from .same_setup import agree_on_kernels
 from .tasks import Finished, task_for
+
+
+def all_reduce(
+    tensor: Tensor,
+    op: Any = ReduceOp.SUM,
+    group: Any = None,
+    sync_op: bool = True,
+    *,
+    codec: ConfigLike = "int8",
+) -> Finished:
+    """`paddle.distributed.all_reduce`, with SUM and AVG of fp32, fp16 and bf16 quantized.
+
+    All other dtypes and ops are exact, and bool travels as int32. With `sync_op=False` too, the
+    result is ready for any op that follows.
+    """
+    request = Request("all_reduce", tensor, op, group, codec)
+    if request.transport is None:
+        return Finished()
+    with tensors.plain_ops():
+        if request.codec is None:
+            exact.exact_all_reduce(tensor, op, request.transport)
+        else:
+            with tensors.dense_in_place(tensor) as work:
+                packer, matrix = packer_for(request.codec, [work]), Matrix.flat(work)
+                sum_to_all(packer, [matrix], request.transport, request.weight, request.config)
+    return task_for(tensor, sync_op)
 
 
 def reduce(
@@ -47,10 +73,7 @@ def reduce(
             exact.exact_reduce(tensor, root, op, transport)
         else:
             with tensors.dense_in_place(tensor) as work:
-                packer, matrix = (
-                    packer_for(request.codec, [work]),
-                    Matrix(1, tensors.count_of(work)),
-                )
+                packer, matrix = packer_for(request.codec, [work]), Matrix.flat(work)
                 sum_to_owners(packer, [matrix], [root], transport, request.weight, request.config)
     return task_for(tensor, sync_op)
 
@@ -118,7 +141,7 @@ def _scatter_between_hosts(request: Request, parts: Sequence[Tensor], result: Te
     assert codec is not None and transport is not None
     values = [tensors.dense(part) for part in parts]
     values[transport.rank] = own = tensors.copy_of(values[transport.rank])
-    matrices, owners = [Matrix(1, tensors.count_of(own))] * transport.size, range(transport.size)
+    matrices, owners = [Matrix.flat(own)] * transport.size, range(transport.size)
     packer = packer_for(codec, values)
     sum_to_owners(packer, matrices, owners, transport, request.weight, request.config)
     _fill([result], [own])
@@ -135,11 +158,12 @@ def _send_once(
     assert codec is not None and transport is not None
     agree_on_kernels(inputs[0], transport)
     tiles = max(1, chunk_tiles_for(codec, transport, request.config.bucket_mb) // transport.size)
-    chunks = plan_chunks((Matrix(1, tensors.count_of(inputs[0])),), codec, tiles, 1, 0)
+    chunks = plan_chunks((Matrix.flat(inputs[0]),), codec, tiles, 1, 0)
     with ExitStack() as stack:
         senders = [_packer(codec, tensors.dense(tensor)) for tensor in inputs]
         receivers = [
-            _packer(codec, stack.enter_context(tensors.dense_in_place(one))) for one in outputs
+            _packer(codec, stack.enter_context(tensors.dense_in_place(tensor)))
+            for tensor in outputs
         ]
 
         def job(chunk: Chunk) -> Job:
@@ -149,10 +173,8 @@ def _send_once(
             incoming, task = collective(outgoing)
             yield task
             if len(receivers) == 1:
-                weight = request.weight
-                receivers[0].decode(
-                    chunk.pieces, incoming, transport.size, weight, ceiling_for(weight)
-                )
+                weight, ceiling = request.weight, ceiling_for(request.weight)
+                receivers[0].decode(chunk.pieces, incoming, transport.size, weight, ceiling)
                 return
             for rank, receiver in enumerate(receivers):
                 receiver.decode(chunk.pieces, transport.shard(incoming, rank), 1, 1.0, math.inf)
@@ -177,11 +199,13 @@ def _one_for_each_rank(given: Sequence[Tensor] | Tensor, like: Tensor, ranks: in
         return [
             tensors.narrow(flat, rank * count, (rank + 1) * count) for rank in range(ranks) if count
         ]
-    if not isinstance(given, (list, tuple)) or not all(isinstance(one, Tensor) for one in given):
+    if not isinstance(given, (list, tuple)) or not all(
+        isinstance(tensor, Tensor) for tensor in given
+    ):
         raise TypeError(
             "tensor_list is a list of Paddle tensors, or one tensor that holds them all"
         )
-    found = [(tensors.count_of(one), one.dtype) for one in given]
+    found = [(tensors.count_of(tensor), tensor.dtype) for tensor in given]
     if found != [(count, like.dtype)] * ranks:
         raise ValueError(
             f"tensor_list must have {ranks} tensors, each with {count} values of {like.dtype}, "
