@@ -13,7 +13,12 @@ unexport PYTHONDONTWRITEBYTECODE
 OUTCOMES = build/outcomes
 export QCOMM_TEST_OUTCOMES = $(CURDIR)/$(OUTCOMES)
 
-.PHONY: demo environments test test-all test-main test-ranks clear-outcomes bench
+FAST_TESTS = tests/config tests/serialization tests/collectives/test_plan.py \
+	tests/codecs/test_codecs.py::test_golden_payload tests/trainer tests/test_interface.py \
+	tests/test_package.py::test_private_names_stay_in_their_file \
+	tests/test_on_ranks.py::test_a_few_tests_of_each_layer
+
+.PHONY: demo environments lint test test-fast test-all test-main test-ranks clear-outcomes bench
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -21,7 +26,7 @@ demo: $(READY)
 environments: $(READY) $(OTHER_SETS:%=$(VENV)-%/.ready)
 
 test: test-ranks test-main $(OTHER_SETS:%=test-on-%)
-	$(BIN)/python tests/outcomes.py
+	$(BIN)/python tests/helpers/outcomes.py
 
 test-all: SELECTION = test
 test-all: MARKS =
@@ -30,17 +35,24 @@ test-all: test
 clear-outcomes:
 	rm -rf $(OUTCOMES)
 
-test-main: $(READY) clear-outcomes
+lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
+
+test-fast: QCOMM_TEST_OUTCOMES =
+test-fast: lint
+	$(BIN)/pytest -q $(FAST_TESTS)
+
+test-main: lint clear-outcomes
 	$(BIN)/pytest --durations=10 -m "$(MARKS)" --ignore=tests/test_on_ranks.py
 
 test-ranks: $(READY) clear-outcomes
 	$(BIN)/pytest --durations=10 -m "$(MARKS)" tests/test_on_ranks.py
 
 test-on-%: $(VENV)-%/.ready clear-outcomes
-	$(VENV)-$*/bin/pytest -k $(SELECTION) tests/version_sets/test_$*.py
+	$(VENV)-$*/bin/pytest -k $(SELECTION) tests/paddle_compat/version_sets/test_$*.py
 
 bench: $(READY)
 	$(BIN)/python benchmarks/kernels.py
@@ -51,8 +63,8 @@ bench: $(READY)
 
 $(READY): PACKAGES = -r requirements-dev.txt -e ".[cpu,cuda,paddlenlp,plot]"
 $(READY): requirements-dev.txt
-$(VENV)-paddle26/.ready: PACKAGES = hypothesis pytest -r tests/version_sets/paddle26.txt -e ".[cuda]"
-$(VENV)-paddle26/.ready: tests/version_sets/paddle26.txt
+$(VENV)-paddle26/.ready: PACKAGES = hypothesis pytest -r tests/paddle_compat/version_sets/paddle26.txt -e ".[cuda]"
+$(VENV)-paddle26/.ready: tests/paddle_compat/version_sets/paddle26.txt
 $(VENV)-paddleformers/.ready: PACKAGES = hypothesis pytest paddlepaddle==3.3.1 -e ".[paddleformers]"
 
 $(READY) $(OTHER_SETS:%=$(VENV)-%/.ready): setup.py

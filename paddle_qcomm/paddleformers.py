@@ -28,15 +28,33 @@ class QCommCallback(Callback, TrainerCallback):
 
 
 class QCommMixin(Mixin):
-    """Makes a Trainer class obey the `qcomm` argument: `class Mine(QCommMixin, SFTTrainer)`."""
+    """Makes a Trainer class obey the `qcomm` argument.
+
+    Raises:
+        TypeError: If it is listed after the Trainer, or the arguments lack that field.
+
+    Example:
+        >>> class Mine(QCommMixin, SFTTrainer): ...
+    """
 
     qcomm_callback_class = QCommCallback
 
 
 class QCommTrainer(QCommMixin, Trainer):
-    """PaddleFormers' Trainer, obeying the `qcomm` argument."""
+    """PaddleFormers' Trainer, obeying the `qcomm` argument. It takes what the Trainer takes.
+
+    Raises:
+        TypeError: If `args` lacks that field.
+
+    Example:
+        >>> QCommTrainer(model=model, args=QCommTrainingArguments("output", qcomm="int8")).train()
+    """
 
 
 @dataclass(repr=False)
 class QCommTrainingArguments(PickledAsStock, QCommArguments, TrainingArguments):
-    """PaddleFormers' TrainingArguments, with the `qcomm` field."""
+    """PaddleFormers' TrainingArguments, with the field of `QCommArguments`.
+
+    Example:
+        >>> args = QCommTrainingArguments("output", qcomm="int8")
+    """

@@ -4,7 +4,7 @@ import pytest
 from interface import breaks, describe, parameters, released
 
 
-# on_ranks/formers.py has the part for PaddleFormers, and on_ranks/released_state.py the log keys.
+# ranks_formers.py has the part for PaddleFormers, and ranks_released_state.py the log keys.
 @pytest.mark.parametrize("part", ["core", "paddlenlp"])
 def test_the_released_interface_is_kept(part):
     assert breaks(released(part), describe(part)) == []

@@ -1,20 +1,21 @@
-"""Runs each file of on_ranks/ in pytest on every rank of a real job."""
+"""Runs each `ranks_*.py` file in pytest on every rank of a real job."""
 
 import pytest
-from launch import ON_RANKS, fleetrun, run_on_ranks
+from launch import RANK_FILES, fleetrun, run_on_ranks
 
-HELPERS = {"conftest", "main", "support", "training", "hybrid", "fleets", "sharded_checks"}
-HELPERS.add("released_jobs")
 EVERYWHERE = "collectives one_way grad_sync every_codec feedback_and_rules"
 TRAINER = "trainer trainer_codecs checkpoints real_loops auto_codec diloco_trainer"
 RARER_CODECS = "float4 or uniform8bit or quantile8bit or fp8"
 ON_FOUR = "hierarchy sharding_on_four pipeline_and_data tensor_and_data"
 VARIANTS = "abab or abca or (quarter and sharding_on_four and (data or overlap))"
 # Other jobs run the rest of these files. They come first, as they must run before `fleet.init`.
-PARTLY_ON_FOUR = "collectives one_way device_route diloco grad_sync"
-NEED_FOUR = "test_subgroup or dst_is_a_global_rank or test_islands or a_sharded_model_is_refused"
-NEED_FOUR += " or a_way_that_fails_on_one_rank"
-OTHER_FILES = " and ".join(f"not {name}.py" for name in PARTLY_ON_FOUR.split())
+NEED_FOUR = """
+    collectives::test_subgroup
+    one_way::test_dst_is_a_global_rank
+    device_route::test_a_way_that_fails_on_one_rank_is_dropped_by_all
+    diloco::test_islands
+    grad_sync::test_a_sharded_model_is_refused
+"""
 ON_THE_DEVICE = "device_itself device_route device_ops overlap second_stream diloco"
 ON_THE_DEVICE += " differing_configs mistakes check_steps device_trainer zeros"
 # Ranks; files; None for Gloo, or what the test device's CCL lacks; and which tests to take.
@@ -29,13 +30,8 @@ JOBS = [
     (3, "collectives one_way", None, ""),
     (2, TRAINER, None, f"not ({RARER_CODECS})"),
     (2, "trainer_under_fleet", None, ""),
-    (2, f"{ON_THE_DEVICE} precision sharding released_state", "bool", ""),
-    (
-        4,
-        f"{PARTLY_ON_FOUR} {ON_FOUR} released_state",
-        "bool",
-        f"{NEED_FOUR} or ({OTHER_FILES} and not ({VARIANTS}))",
-    ),
+    (2, f"{ON_THE_DEVICE} precision sharding strategies released_state", "bool", ""),
+    (4, f"{NEED_FOUR} {ON_FOUR} released_state", "bool", f"test_islands or not ({VARIANTS})"),
     (3, "device_route", "bool all_to_all send reduce_scatter", ""),
 ]
 # The same tests on further sizes, codecs and back ends, for which CI has no time.
@@ -47,11 +43,16 @@ THOROUGH_JOBS = [
     (4, ON_FOUR, "bool", VARIANTS),
     (4, "device_route device_trainer", "bool all_to_all", ""),
 ]
+FEW = """
+    device_route
+    feedback_and_rules
+    strategies
+"""
 
 
 def test_every_file_is_run():
-    named = {name for _, names, *_ in JOBS for name in names.split()}
-    assert named == {file.stem for file in ON_RANKS.glob("*.py")} - HELPERS - {"formers"}
+    named = {name for _, names, *_ in JOBS for name in names.split() if "::" not in name}
+    assert named == set(RANK_FILES) - {"formers"}
 
 
 def test_a_launch_fails_if_ranks_order_their_calls_differently(tmp_path):
@@ -66,6 +67,11 @@ def test_a_launch_fails_if_ranks_order_their_calls_differently(tmp_path):
     )
     with pytest.raises(AssertionError, match="ranks 0 and 1 order their calls differently"):
         fleetrun(2, ["job.py"], tmp_path, timeout=100, device_lacks="bool")
+
+
+@pytest.mark.thorough  # `make test-fast` runs it, and the jobs below hold all of its tests.
+def test_a_few_tests_of_each_layer(tmp_path):
+    run_on_ranks(2, FEW, tmp_path, "bool", "not portable")
 
 
 @pytest.mark.thorough

@@ -1,26 +1,17 @@
-import ast
+import inspect
 import json
 import os
 import shutil
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 from launch import ROOT, fleetrun
+from private_names import MAY_KNOW_PADDLE, foreign_private_names
 
 PACKAGE = ROOT / "paddle_qcomm"
-LAYERS = [
-    {"_version", "_requirements", "config", "config_text", "registry", "rules", "versions"},
-    {"kernels"},
-    {"codecs"},
-    {"exchange"},
-    {"collectives"},
-    {"sync"},
-    {"trainer"},
-    {"paddlenlp", "paddleformers"},
-    {"cli", "__init__", "__main__"},
-]
-LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
+MODULES = sorted(PACKAGE.rglob("*.py"))
 
 
 def python(code, *options, **environment):
@@ -30,17 +21,56 @@ def python(code, *options, **environment):
     )
 
 
-@pytest.mark.parametrize("file", sorted(PACKAGE.rglob("*.py")), ids=lambda file: file.stem)
-def test_imports_point_downward(file):
-    place = file.relative_to(PACKAGE).with_suffix("").parts
-    for node in ast.walk(ast.parse(file.read_text())):
-        if isinstance(node, ast.ImportFrom) and node.level == len(place):
-            for name in [node.module] if node.module else [alias.name for alias in node.names]:
-                assert LEVEL[name.split(".")[0]] <= LEVEL[place[0]], name
-        elif isinstance(node, ast.ImportFrom) and node.level == 0:
-            assert not node.module.startswith("paddle_qcomm")
-            package = node.module.split(".")[0]
-            assert package not in ("paddlenlp", "paddleformers") or place == (package,)
+def outside(*folders):
+    return [file for file in MODULES if file.relative_to(PACKAGE).parts[0] not in folders]
+
+
+def test_private_names_stay_in_their_file():
+    found = {file: foreign_private_names(file.read_text()) for file in outside(*MAY_KNOW_PADDLE)}
+    assert {file: names for file, names in found.items() if names} == {}
+
+
+@pytest.mark.parametrize(
+    ("source", "names"),
+    [
+        ("tensor._slice(0, 1)", ["_slice"]),
+        ("from paddle.distributed.collective import _default_store", ["_default_store"]),
+        ("import paddle._C_ops", ["_C_ops"]),
+        ("getattr(fleet, '_hcg', None)", ["_hcg"]),
+        ("class A(B):
+ def f(self): return self._of_b", ["_of_b"]),
+        ("class A:
+ def f(self, other): self._own = other._own", []),
+    ],
+)
+def test_a_private_name_is_found(source, names):
+    assert [name for _, name in foreign_private_names(source)] == names
+
+
+def test_no_codec_is_a_special_case_above_the_codecs():
+    others = outside("codecs", "kernels", "config")
+    assert [file for file in others if "adaptive" in file.read_text().lower()] == []
+
+
+@pytest.mark.parametrize("module", ["paddle_qcomm", "paddle_qcomm.paddlenlp"])
+def test_public_names_are_documented(module):
+    module = import_module(module)
+    for name in set(module.__all__) - {"__version__"}:
+        value = getattr(module, name)
+        assert "Example:" in value.__doc__, name
+        if inspect.isfunction(value):
+            assert all(f"{word}:" in value.__doc__ for word in ("Args", "Returns", "Raises")), name
+            for argument in inspect.signature(value).parameters:
+                assert f"    {argument}:" in value.__doc__, (name, argument)
+
+
+def test_messages_are_printed_unless_the_logger_has_a_handler():
+    say = "import logging; from paddle_qcomm.log import say; {}say('hello')"
+    assert python(say.format("")).stdout == "[qcomm] hello
+"
+    own = python(say.format("logging.getLogger('paddle_qcomm').addHandler(logging.StreamHandler());"))
+    assert (own.stdout, own.stderr) == ("", "hello
+")
 
 
 def test_config_and_kernels_need_no_paddle_and_the_rest_says_what_to_install():

@@ -20,7 +20,21 @@ from .pieces import Matrix, TileRange
 
 
 class Codec(ABC):
-    """Turns floats into bytes and back. Derive from it for a codec of your own."""
+    """Turns floats into bytes and back. Derive from it for a codec of your own.
+
+    Example:
+        >>> class Half(qcomm.Codec):
+        ...     name = "half"
+        ...
+        ...     def nbytes(self, count):
+        ...         return 2 * count
+        ...
+        ...     def encode(self, tensor):
+        ...         return tensor.astype("float16").flatten().view("uint8")
+        ...
+        ...     def decode(self, payload, shape, dtype="float32"):
+        ...         return payload.view("float16").reshape(shape).astype(dtype)
+    """
 
     name: str
 
@@ -29,15 +43,44 @@ class Codec(ABC):
 
     @abstractmethod
     def nbytes(self, count: int) -> int:
-        """The size of the payload for `count` values."""
+        """Tell a payload's size, which must not depend on the values.
+
+        Args:
+            count: The number of values.
+
+        Returns:
+            The bytes that `encode` makes of them.
+        """
 
     @abstractmethod
     def encode(self, tensor: Tensor) -> Tensor:
-        """A flat uint8 tensor of `nbytes` bytes, on the same device."""
+        """Compress a tensor.
+
+        Args:
+            tensor: Of fp32, fp16 or bf16, in any shape. A registered codec gets flat fp32 only.
+
+        Returns:
+            A flat uint8 tensor of `nbytes` bytes, on the same device.
+
+        Raises:
+            TypeError: For another dtype.
+        """
 
     @abstractmethod
     def decode(self, payload: Tensor, shape: Sequence[int], dtype: Any = "float32") -> Tensor:
-        """The values that `payload` stands for."""
+        """Restore a tensor.
+
+        Args:
+            payload: What `encode` returned.
+            shape: That of the result.
+            dtype: That of the result: fp32, fp16 or bf16.
+
+        Returns:
+            The values that `payload` stands for.
+
+        Raises:
+            ValueError: If the payload's size does not fit the shape.
+        """
 
 
 class FlatCodec(Codec):

@@ -37,9 +37,21 @@ _CODECS: dict[str, FlatCodec] = {
 
 
 def get_codec(name: str, *, bits: float = 4.0) -> FlatCodec:
-    """The codec of that name. `bits` is the budget of `adaptive`, which the others ignore.
+    """Look up a built-in or registered codec.
 
-    An unknown name raises a ValueError that gives the nearest.
+    Args:
+        name: Such as `int8`.
+        bits: The budget of `adaptive`, which the others ignore.
+
+    Returns:
+        The codec, with `encode`, `decode` and `nbytes`.
+
+    Raises:
+        ValueError: For an unknown name. The message gives the nearest.
+
+    Example:
+        >>> codec = qcomm.get_codec("int8")
+        >>> restored = codec.decode(codec.encode(tensor), tensor.shape)
     """
     name = names.canonical_name(name)
     return _adaptive(bits) if name == "adaptive" else {**_CODECS, **names.USER_CODECS}[name]
@@ -51,7 +63,22 @@ def _adaptive(bits: float) -> Adaptive:
 
 
 def register_codec(codec: Codec) -> None:
-    """Make `codec.name` usable wherever a codec is named. Call it on every rank."""
+    """Make a codec's name usable wherever one is named. Call it on every rank.
+
+    Args:
+        codec: An instance of your subclass of `Codec`.
+
+    Returns:
+        Nothing.
+
+    Raises:
+        TypeError: If `codec` is no `Codec`.
+        ValueError: If its name is taken, or is not a lower-case word.
+
+    Example:
+        >>> qcomm.register_codec(Linear8())
+        >>> sync = qcomm.GradSync(model, "linear8")
+    """
     if not isinstance(codec, Codec):
         raise TypeError(f"register_codec takes an instance of a Codec subclass, not {codec!r}")
     name = getattr(codec, "name", None)

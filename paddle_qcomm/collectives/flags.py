@@ -17,12 +17,40 @@ from .transport import Transport
 
 
 def any_rank(flag: bool, group: Any = None) -> bool:
-    """Whether `flag` is true on at least one rank. Every rank of the group must call it."""
+    """Combine a flag over the ranks, as int32. Every rank of the group must call it.
+
+    Args:
+        flag: This rank's answer.
+        group: The process group. By default, all ranks.
+
+    Returns:
+        Whether `flag` is true on at least one rank.
+
+    Raises:
+        RuntimeError: If a job of several ranks has not called `init_parallel_env()`.
+
+    Example:
+        >>> stop = qcomm.any_rank(time.time() > deadline)
+    """
     return bool(largest([bool(flag)], Transport.of(group))[0])
 
 
 def all_ranks(flag: bool, group: Any = None) -> bool:
-    """Whether `flag` is true on every rank. Every rank of the group must call it."""
+    """Combine a flag over the ranks, as int32. Every rank of the group must call it.
+
+    Args:
+        flag: This rank's answer.
+        group: The process group. By default, all ranks.
+
+    Returns:
+        Whether `flag` is true on every rank.
+
+    Raises:
+        RuntimeError: If a job of several ranks has not called `init_parallel_env()`.
+
+    Example:
+        >>> can_resume = qcomm.all_ranks(checkpoint.exists())
+    """
     return not any_rank(not flag, group)
 
 

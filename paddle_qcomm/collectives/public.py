@@ -34,10 +34,24 @@ def all_reduce(
     *,
     codec: ConfigLike = "int8",
 ) -> Finished:
-    """`paddle.distributed.all_reduce`, with SUM and AVG of fp32, fp16 and bf16 quantized.
+    """`paddle.distributed.all_reduce`, quantized. A bool tensor travels as int32.
 
-    All other dtypes and ops are exact, and bool travels as int32. With `sync_op=False` too, the
-    result is ready for any op that follows.
+    Args:
+        tensor: Replaced by the result, which has the same bits on all ranks.
+        op: SUM and AVG of fp32, fp16 and bf16 are quantized. All else is exact.
+        group: The process group. By default, all ranks.
+        sync_op: If false, the task can be polled. Later ops on this stream see the result anyway.
+        codec: A codec's name, or any other form of a config.
+
+    Returns:
+        A task with `wait()`, `synchronize()` and `is_completed()`.
+
+    Raises:
+        TypeError: If `tensor` is no Paddle tensor.
+        ValueError: If the config is bad or differs between ranks.
+
+    Example:
+        >>> qcomm.all_reduce(gradient, dist.ReduceOp.AVG, codec="int4")
     """
     request = Request("all_reduce", tensor, op, group, codec)
     if request.transport is None:
@@ -61,7 +75,26 @@ def reduce(
     *,
     codec: ConfigLike = "int8",
 ) -> Finished:
-    """`paddle.distributed.reduce`, quantized like `all_reduce`. Only `dst`'s tensor changes."""
+    """`paddle.distributed.reduce`, quantized.
+
+    Args:
+        tensor: Replaced by the result on `dst`, and left as it is on the other ranks.
+        dst: A global rank.
+        op: SUM and AVG of fp32, fp16 and bf16 are quantized. All else is exact.
+        group: The process group. By default, all ranks.
+        sync_op: If false, the task can be polled. Later ops on this stream see the result anyway.
+        codec: A codec's name, or any other form of a config.
+
+    Returns:
+        A task with `wait()`, `synchronize()` and `is_completed()`.
+
+    Raises:
+        TypeError: If `tensor` is no Paddle tensor.
+        ValueError: If the config is bad or differs between ranks, or `dst` is not in the group.
+
+    Example:
+        >>> qcomm.reduce(gradient, dst=0)
+    """
     request = Request("reduce", tensor, op, group, codec)
     if request.is_member and dst not in request.ranks:
         raise ValueError(f"dst is a global rank in the group, one of {request.ranks}, not {dst!r}")
@@ -87,7 +120,26 @@ def reduce_scatter(
     *,
     codec: ConfigLike = "int8",
 ) -> Finished:
-    """`paddle.distributed.reduce_scatter`, quantized like `all_reduce`."""
+    """`paddle.distributed.reduce_scatter`, quantized.
+
+    Args:
+        tensor: Receives this rank's part of the result.
+        tensor_list: One part for each rank, or one tensor that holds them all.
+        op: SUM and AVG of fp32, fp16 and bf16 are quantized. All else is exact.
+        group: The process group. By default, all ranks.
+        sync_op: If false, the task can be polled. Later ops on this stream see the result anyway.
+        codec: A codec's name, or any other form of a config.
+
+    Returns:
+        A task with `wait()`, `synchronize()` and `is_completed()`.
+
+    Raises:
+        TypeError: If `tensor` is no Paddle tensor.
+        ValueError: If the config is bad or differs between ranks, or a part has the wrong size.
+
+    Example:
+        >>> qcomm.reduce_scatter(shard, gradient)
+    """
     request = Request("reduce_scatter", tensor, op, group, codec)
     if not request.is_member:
         return Finished()
@@ -113,7 +165,25 @@ def all_gather(
     *,
     codec: ConfigLike = "int8",
 ) -> Finished:
-    """`paddle.distributed.all_gather`, with floats quantized: also each rank's own entry."""
+    """`paddle.distributed.all_gather`, with floats quantized: also each rank's own entry.
+
+    Args:
+        tensor_list: An empty list, a tensor for each rank, or one tensor that holds them all.
+        tensor: This rank's values.
+        group: The process group. By default, all ranks.
+        sync_op: If false, the task can be polled. Later ops on this stream see the result anyway.
+        codec: A codec's name, or any other form of a config.
+
+    Returns:
+        A task with `wait()`, `synchronize()` and `is_completed()`.
+
+    Raises:
+        TypeError: If `tensor` is no Paddle tensor.
+        ValueError: If the config is bad or differs between ranks, or a part has the wrong size.
+
+    Example:
+        >>> qcomm.all_gather(parts := [], activations)
+    """
     request = Request("all_gather", tensor, ReduceOp.SUM, group, codec)
     if not request.is_member:
         return Finished()

@@ -112,7 +112,25 @@ class DiLoCo(_Section):
 
 
 class Config(_Section):
-    """How gradients are compressed. Bad input raises a ValueError that names the cause."""
+    """How gradients are compressed. docs/configuration.md explains each setting.
+
+    Args:
+        codec: A codec's name, or `auto`.
+        bits: The budget of `adaptive`.
+        error_feedback: Whether to resend what the codec lost. By default, below 8 bits.
+        bucket_mb: The most fp32 MiB that travel together.
+        warmup_steps: How many first steps are exact.
+        overlap: Whether to send during the backward pass.
+        hierarchy: Whether to sum exactly inside each host.
+        rules: Other codecs for the parameters whose names match.
+        diloco: Settings for a sync only every so many steps.
+
+    Raises:
+        ValueError: For an unknown key or a bad value. The message names the cause.
+
+    Example:
+        >>> qcomm.Config(codec="int4", rules=[{"match": "*norm*", "codec": "none"}])
+    """
 
     codec: Annotated[str, BeforeValidator(codec_setting)] = "int8"
     bits: Annotated[float, Field(ge=2, le=8), _Number] = 4.0
@@ -149,7 +167,17 @@ class Config(_Section):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Config:
-        """Read a YAML or JSON file."""
+        """Read a config from a file.
+
+        Args:
+            path: Of a YAML or JSON file.
+
+        Returns:
+            The validated config.
+
+        Raises:
+            ValueError: If the file is missing or bad. The message names the cause.
+        """
         file = Path(path).expanduser()
         return _validated(str(path), lambda: config_text.parse(config_text.read_file(file)))
 

@@ -29,7 +29,19 @@ def patch(config: ConfigLike = "int8") -> Iterator[None]:
     """Make `paddle.distributed.all_reduce` quantize, until the block ends in any way.
 
     Code that imported the function by name keeps the stock one, as does `paddle.DataParallel`.
-    The block's first call on each group checks that all its ranks have the same config.
+
+    Args:
+        config: A codec's name, or any other form of a config.
+
+    Returns:
+        A context manager, which all ranks must enter at the same point.
+
+    Raises:
+        ValueError: If the config is bad, or at a group's first call if its ranks' configs differ.
+
+    Example:
+        >>> with qcomm.patch("int8"):
+        ...     train()
     """
     settings = stateless_config(config)
     compared: set[Any] = set()

@@ -22,9 +22,21 @@ _FORMATS = ("paddle", "numpy", "raw")
 
 
 def pack(state: Mapping[Any, Any], codec: ConfigLike = "int8") -> bytes:
-    """A state dict of Paddle tensors or NumPy arrays as bytes, with its floats quantized.
+    """Turn a state dict into bytes, with its floats quantized.
 
-    `codec` is any config. Its rules see each tensor's keys, joined with dots.
+    Args:
+        state: Paddle tensors, NumPy arrays and plain values, in dicts, lists and tuples.
+        codec: Any form of a config. Its rules see each tensor's keys, joined with dots.
+
+    Returns:
+        A safetensors file with a version and a checksum.
+
+    Raises:
+        TypeError: For a value of another kind. The message gives its key.
+        ValueError: If the config is bad.
+
+    Example:
+        >>> data = qcomm.pack(model.state_dict(), "int8")
     """
     config = to_config(codec)
     canonical_name(config.codec)  # Refuses `auto`.
@@ -51,9 +63,21 @@ def pack(state: Mapping[Any, Any], codec: ConfigLike = "int8") -> bytes:
 
 
 def unpack(data: bytes, exchange_format: str = "paddle") -> dict[Any, Any]:
-    """The state that `pack` was given, with its tensors as `paddle`, `numpy` or `raw`.
+    """Restore what `pack` was given.
 
-    Raises ValueError for data that is truncated, altered or of a newer format.
+    Args:
+        data: What `pack` returned.
+        exchange_format: `paddle` for tensors, `numpy` for arrays, or `raw` to keep the payloads.
+
+    Returns:
+        The state dict.
+
+    Raises:
+        TypeError: If `data` is not bytes.
+        ValueError: If it is truncated, altered or of a newer format.
+
+    Example:
+        >>> model.set_state_dict(qcomm.unpack(data))
     """
     if not isinstance(data, (bytes, bytearray, memoryview)):
         raise TypeError(f"unpack takes the bytes that pack returned, not {type(data).__name__}")

@@ -18,7 +18,18 @@ from ..paddle_compat.frames import trainer_in_train
 
 @dataclass
 class QCommArguments:
-    """Adds the `qcomm` field to an arguments dataclass. List it before the other base."""
+    """Adds the `qcomm` field to an arguments dataclass. List it before the other base.
+
+    Args:
+        qcomm: A codec's name, a path or inline JSON. None or `off` leaves the sync as it is.
+
+    Raises:
+        ValueError: If the config is bad.
+
+    Example:
+        >>> @dataclass
+        ... class Arguments(QCommArguments, SFTConfig): ...
+    """
 
     qcomm: Optional[str] = field(
         default=None,

@@ -27,8 +27,16 @@ _FROM_ARGUMENTS: Any = object()
 class Callback:
     """Swaps the Trainer's gradient sync for a quantized one.
 
-    `config` is a codec name, a path, a dict, a `Config`, or `"off"` or None to do nothing. Left
-    out, it is the Trainer's `qcomm` argument if the arguments have that field, and else int8.
+    Args:
+        config: A codec's name, a path, a dict, a `Config`, or `"off"` or None to do nothing. Left
+            out, it is the Trainer's `qcomm` argument if the arguments have that field, or int8.
+
+    Raises:
+        ValueError: If the config is bad. In `train()`, on every rank, if the ranks' setups differ.
+        NotImplementedError: When a Trainer starts in a parallel mode that qcomm cannot compress.
+
+    Example:
+        >>> Trainer(model=model, args=args, callbacks=[QCommCallback("int8")]).train()
     """
 
     is_qcomm_callback = True

@@ -1,0 +1,106 @@
+"""What every strategy must do, in a Trainer on the test device."""
+
+import functools
+import sys
+
+import numpy as np
+import paddle.distributed as dist
+import pytest
+from fleets import leave_fleet
+from sharded_checks import SHORT, Given, mode, noise, run
+from support import gather, relative_error
+
+from paddle_qcomm.hooks.backward_end import BACKWARD_END
+from paddle_qcomm.hooks.optimizers import OPTIMIZER_EVENTS
+
+dist.init_parallel_env()
+pytestmark = pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+# Its ranks' steps add up to data parallel's, since the gradients do not depend on the weights.
+PLAIN_AVERAGE = {"local_steps": 2, "outer_lr": 1, "outer_momentum": 0}
+STRATEGIES = {
+    "data parallel": ({}, SHORT),
+    "diloco": ({"diloco": PLAIN_AVERAGE}, SHORT),
+    "stage 1": ({}, mode(1)),
+    "split_param": ({}, mode(1, "split_param")),
+    "stage 2": ({}, mode(2)),
+    "stage 3": ({}, mode(3)),
+}
+each_strategy = pytest.mark.parametrize("name", STRATEGIES)
+
+
+def train(name, door="callback", resume=None, gradient=noise, **changes):
+    def make_model():
+        model = Given(gradient)
+        model.calls = 6 if resume else 0
+        return model
+
+    config, options = STRATEGIES[name]
+    options = {**options, "make_model": make_model, "max_steps": 5, "logging_steps": 5, **changes}
+    leave_fleet()
+    return run(door, {"codec": "int4", **config}, options, resume, sgd=1.0)
+
+
+@functools.cache
+def unbroken(name):
+    return train(name, save_strategy="steps", save_steps=3)
+
+
+def our_replacements():
+    """Where Paddle's modules and classes hold something of ours, found without a list of hooks."""
+    modules = [module for name, module in sys.modules.items() if name.startswith("paddle.")]
+    modules = [module for module in modules if hasattr(module, "__dict__")]
+    members = [member for module in modules for member in vars(module).values()]
+    owners = [*modules, *{id(kind): kind for kind in members if isinstance(kind, type)}.values()]
+    return {
+        (owner.__name__, name)
+        for owner in owners
+        for name, value in list(vars(owner).items())
+        if is_ours(value)
+    }
+
+
+def is_ours(value):
+    value = value.__func__ if type(value).__name__ == "method" else value
+    if type(value).__name__ == "function":
+        return "paddle_qcomm" in value.__code__.co_filename.split("/")[-3:]
+    return str(type(value).__module__).startswith("paddle_qcomm")
+
+
+@each_strategy
+def test_it_trains_as_stock_does_on_fewer_bytes(name, backend):
+    ours, stock = unbroken(name), train(name, "stock")
+    assert 1e-3 < relative_error(ours.weights, stock.weights) < 0.06
+    assert len(set(gather(ours.weights.tobytes()))) == 1
+    assert ours.watch.logs[-1]["qcomm/ratio"] > 7
+
+
+@each_strategy
+def test_it_resumes_bit_for_bit(name, backend):
+    resumed = train(name, "mixin", f"{unbroken(name).args.output_dir}/checkpoint-3")
+    assert np.array_equal(resumed.weights, unbroken(name).weights)
+
+
+@each_strategy
+@pytest.mark.parametrize("last_call", [4, None], ids=["interrupted", "finished"])
+def test_nothing_stays_patched(name, last_call, backend):
+    def gradient(call, shape):
+        if call == 3 and not during:
+            during.update(our_replacements())
+        if call == last_call:
+            raise KeyboardInterrupt
+        return noise(call, shape)
+
+    def listeners():
+        return len(OPTIMIZER_EVENTS.listeners), len(BACKWARD_END.listeners)
+
+    before, listening, during = our_replacements(), listeners(), set()
+    if last_call:
+        with pytest.raises(KeyboardInterrupt):
+            train(name, gradient=gradient)
+    else:
+        trainer = train(name, gradient=gradient, max_steps=2)
+        owners = trainer, trainer.optimizer, trainer.model_wrapped, *trainer.model.parameters()
+        left = [key for owner in owners for key, value in vars(owner).items() if is_ours(value)]
+        assert left == ["train"]  # For the Trainer's life, so that a second run is compressed too.
+    assert during > before
+    assert (our_replacements(), listeners()) == (before, listening)
