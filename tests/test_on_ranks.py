@@ -44,9 +44,11 @@ THOROUGH_JOBS = [
     (4, "device_route device_trainer", "bool all_to_all", ""),
 ]
 FEW = """
-    device_route
-    feedback_and_rules
-    strategies
+    device_route::test_payloads_are_bytes_and_a_quarter_of_stock
+    feedback_and_rules::test_feedback_is_state_and_does_not_depend_on_buckets
+    check_steps::test_without_a_fault_all_pass_and_fleet_is_as_before
+    strategies::test_it_resumes_bit_for_bit
+    strategies::test_nothing_stays_patched
 """
 
 
@@ -71,7 +73,7 @@ def test_a_launch_fails_if_ranks_order_their_calls_differently(tmp_path):
 
 @pytest.mark.thorough  # `make test-fast` runs it, and the jobs below hold all of its tests.
 def test_a_few_tests_of_each_layer(tmp_path):
-    run_on_ranks(2, FEW, tmp_path, "bool", "not portable")
+    run_on_ranks(2, FEW, tmp_path, "bool", "not (portable or interrupted)")
 
 
 @pytest.mark.thorough

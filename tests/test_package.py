@@ -37,10 +37,8 @@ def test_private_names_stay_in_their_file():
         ("from paddle.distributed.collective import _default_store", ["_default_store"]),
         ("import paddle._C_ops", ["_C_ops"]),
         ("getattr(fleet, '_hcg', None)", ["_hcg"]),
-        ("class A(B):
- def f(self): return self._of_b", ["_of_b"]),
-        ("class A:
- def f(self, other): self._own = other._own", []),
+        ("class A(B):\n def f(self): return self._of_b", ["_of_b"]),
+        ("class A:\n def f(self, other): self._own = other._own", []),
     ],
 )
 def test_a_private_name_is_found(source, names):
@@ -66,11 +64,11 @@ def test_public_names_are_documented(module):
 
 def test_messages_are_printed_unless_the_logger_has_a_handler():
     say = "import logging; from paddle_qcomm.log import say; {}say('hello')"
-    assert python(say.format("")).stdout == "[qcomm] hello
-"
-    own = python(say.format("logging.getLogger('paddle_qcomm').addHandler(logging.StreamHandler());"))
-    assert (own.stdout, own.stderr) == ("", "hello
-")
+    assert python(say.format("")).stdout == "[qcomm] hello\n"
+    own = python(
+        say.format("logging.getLogger('paddle_qcomm').addHandler(logging.StreamHandler());")
+    )
+    assert (own.stdout, own.stderr) == ("", "hello\n")
 
 
 def test_config_and_kernels_need_no_paddle_and_the_rest_says_what_to_install():

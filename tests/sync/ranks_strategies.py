@@ -101,6 +101,7 @@ def test_nothing_stays_patched(name, last_call, backend):
         trainer = train(name, gradient=gradient, max_steps=2)
         owners = trainer, trainer.optimizer, trainer.model_wrapped, *trainer.model.parameters()
         left = [key for owner in owners for key, value in vars(owner).items() if is_ours(value)]
-        assert left == ["train"]  # For the Trainer's life, so that a second run is compressed too.
+        # These stay by design: one compresses a second run, and one builds Paddle's own reducer.
+        assert left in (["train"], ["train", "_reducer"])
     assert during > before
     assert (our_replacements(), listeners()) == (before, listening)
