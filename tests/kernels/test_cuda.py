@@ -58,16 +58,16 @@ def test_formats_without_marks_have_the_digests_of_version_1():
 @pytest.mark.parametrize(
     "selection",
     [
-        ["cuda/on_stand_in.py"],
+        ["kernels/cuda/on_stand_in.py"],
         pytest.param(
-            ["test_codecs.py", "-p", "codecs_on_cuda", "-k", "not portable or kernels_and"],
+            ["codecs/test_codecs.py", "-p", "codecs_on_cuda", "-k", "not portable or kernels_and"],
             marks=pytest.mark.thorough,
         ),
     ],
     ids=["kernels and launches", "the codec suite"],
 )
 def test_the_host_build(selection):
-    environment = {"LD_LIBRARY_PATH": str(cuda_driver_folder()), "PYTHONPATH": str(TESTS / "cuda")}
+    environment = {"LD_LIBRARY_PATH": str(cuda_driver_folder())}
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-x", "--tb=short", *selection],
         cwd=TESTS,
