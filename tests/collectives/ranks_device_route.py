@@ -112,12 +112,13 @@ def test_a_steady_step_reads_only_its_flags(backend, codec):
 
 def test_with_views_turned_off():
     tensor, flag = mine(5000), "FLAGS_use_stride_kernel"
+    before = paddle.get_flags(flag)
     paddle.set_flags({flag: False})
     try:
         qcomm.all_reduce(tensor)
         assert not paddle.get_flags(flag)[flag]
     finally:
-        paddle.set_flags({flag: True})
+        paddle.set_flags(before)
     assert relative_error(as_numpy(tensor), total(5000)) < 0.011
 
 

@@ -15,6 +15,7 @@ BEYOND_THE_CPU_BUILD = [
     "last_micro_batch_sends",
     "discarded_batch",  # It has no zero_grad.
     "share_a_format",  # Its casts to 16 bits truncate, and our kernels round.
+    "(zeros_and_constants and portable-scaled-fp16)",
     "master_weights_take",
     "sums_16_bit",
     "float8",
