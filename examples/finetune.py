@@ -146,6 +146,10 @@ def main() -> None:
         eval_dataset=held_out,
         callbacks=[Report(options.report)] if options.report else None,
     )
+    if args.device == "cpu" and args.bf16:
+        import cpu_stand_ins
+
+        cpu_stand_ins.adapt(trainer)
     # A job that is started again goes on by itself, as in PaddleNLP's own scripts.
     may_go_on = Path(args.output_dir).is_dir() and not args.overwrite_output_dir
     newest = get_last_checkpoint(args.output_dir) if may_go_on else None

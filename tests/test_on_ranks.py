@@ -6,7 +6,7 @@ from launch import RANK_FILES, fleetrun, run_on_ranks
 EVERYWHERE = "collectives one_way grad_sync every_codec feedback_and_rules"
 TRAINER = "trainer trainer_codecs checkpoints real_loops auto_codec diloco_trainer"
 RARER_CODECS = "float4 or uniform8bit or quantile8bit or fp8"
-ON_FOUR = "hierarchy sharding_on_four pipeline_and_data tensor_and_data"
+ON_FOUR = "hierarchy sharding_on_four weights_on_four pipeline_and_data tensor_and_data"
 VARIANTS = "abab or abca or (quarter and sharding_on_four and (data or overlap))"
 # Other jobs run the rest of these files. They come first, as they must run before `fleet.init`.
 NEED_FOUR = """
@@ -30,7 +30,7 @@ JOBS = [
     (3, "collectives one_way", None, ""),
     (2, TRAINER, None, f"not ({RARER_CODECS})"),
     (2, "trainer_under_fleet", None, ""),
-    (2, f"{ON_THE_DEVICE} precision sharding strategies released_state", "bool", ""),
+    (2, f"{ON_THE_DEVICE} precision sharding weights strategies released_state", "bool", ""),
     (4, f"{NEED_FOUR} {ON_FOUR} released_state", "bool", f"test_islands or not ({VARIANTS})"),
     (3, "device_route", "bool all_to_all send reduce_scatter", ""),
 ]
@@ -79,6 +79,13 @@ def test_a_few_tests_of_each_layer(tmp_path):
 @pytest.mark.thorough
 def test_zeros_after_fifty_steps(tmp_path):
     run_on_ranks(2, "zeros", tmp_path, "bool", ZERO_STEPS="50")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("ranks", [2, 3, 4])
+def test_lossless_weights_after_fifty_steps(ranks, tmp_path):
+    names = "weights weights_on_four" if ranks == 4 else "weights"
+    run_on_ranks(ranks, names, tmp_path, "bool", "stocks_transfer or skipped", WEIGHT_STEPS="50")
 
 
 @pytest.mark.parametrize(

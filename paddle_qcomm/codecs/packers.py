@@ -246,3 +246,8 @@ def packer_for(
 ) -> Packer:
     fused = (isinstance(codec, FusedCodec) or codec.survey) and codec.has_kernels(values[0])
     return (FusedPacker if fused else Packer)(codec, values, residuals)
+
+
+def standalone_packer(codec: FlatCodec, values: Sequence[Tensor]) -> Packer:
+    """For payloads that are never merged, and so can each bring their own layout."""
+    return Packer(codec, values) if codec.survey else packer_for(codec, values)

@@ -20,6 +20,7 @@ from .same_setup import compare_if_new
 from .transport import Transport, ranks_of
 
 _NEED_GRAD_SYNC = {"warmup_steps": 0, "rules": (), "error_feedback": None, "diloco": None}
+_NEED_GRAD_SYNC["weights"] = None
 
 
 class Request:

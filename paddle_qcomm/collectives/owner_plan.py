@@ -12,6 +12,8 @@ from ..codecs.pieces import Matrix, TileRange
 from .plan import ALIGNMENT, Tiles, divide_up, lay_out
 from .transport import FILLER, Sizes
 
+_CHAIN_ROUNDS, _FEWEST_TILES_IN_A_SHARE = 8, 64
+
 
 @dataclass(frozen=True)
 class Shares:
@@ -35,23 +37,37 @@ class Round:
 
 @lru_cache(maxsize=1024)
 def plan_shares(
-    matrices: tuple[Matrix, ...], owners: tuple[int, ...], ranks: int, max_tiles: int
+    matrices: tuple[Matrix, ...], owners: tuple[int, ...], ranks: int, chains: bool, max_tiles: int
 ) -> list[Shares]:
-    """`owners` are in rising order."""
+    """`owners` are in rising order. With `chains`, relayed rounds overlap: see relay.py."""
     tiles = Tiles(matrices)
     runs = runs_by_owner(tiles, owners, ranks)
+    loads = [stop - first for first, stop in runs]
+    counts = [_relayed_rounds(load, ranks, max_tiles, chains) for load in loads]
     # Sent directly, every other rank's copy crosses the busiest owner's link. A relay takes two
-    # steps, and in each of them no link carries more than one copy.
-    if (ranks - 1) * max(stop - first for first, stop in runs) <= 2 * tiles.total:
+    # steps, and in each of them no link carries more than one copy. In a chain, the first step
+    # adds to the time only once.
+    relayed = sum(load + (load / count if chains else load) for load, count in zip(loads, counts))
+    if is_balanced(loads) or (ranks - 1) * max(loads) <= relayed:
         rounds = divide_up(tiles.total, max_tiles)
         by_owner = [split(first, stop, rounds) for first, stop in runs]
         return [Shares([list(tiles.pieces(*run)) for run in row], None) for row in zip(*by_owner)]
     plans = []
     for root, (first, stop) in enumerate(runs):
-        for run in split(first, stop, divide_up(stop - first, max_tiles)):
+        for run in split(first, stop, counts[root] if first < stop else 0):
             pieces = [list(tiles.pieces(*share)) for share in split(*run, ranks - 1)]
             plans.append(Shares([*pieces[:root], [], *pieces[root:]], root))
     return plans
+
+
+def is_balanced(loads: Sequence[int]) -> bool:
+    """Whether, sent directly to their owners, no link carries much more than one copy."""
+    return (len(loads) - 1) * max(loads) <= 1.1 * sum(loads)
+
+
+def _relayed_rounds(tiles: int, ranks: int, max_tiles: int, chains: bool) -> int:
+    for_the_chain = min(_CHAIN_ROUNDS, tiles // (_FEWEST_TILES_IN_A_SHARE * (ranks - 1)))
+    return max(1, divide_up(tiles, max_tiles), for_the_chain * chains)
 
 
 @lru_cache(maxsize=1024)
@@ -59,12 +75,14 @@ def plan_rounds(
     matrices: tuple[Matrix, ...],
     owners: tuple[int, ...],
     ranks: int,
+    chains: bool,
     max_tiles: int,
     codec: FlatCodec,
     rank: int,
 ) -> list[Round]:
     return [
-        round_of(shares, codec, rank) for shares in plan_shares(matrices, owners, ranks, max_tiles)
+        round_of(shares, codec, rank)
+        for shares in plan_shares(matrices, owners, ranks, chains, max_tiles)
     ]
 
 

@@ -46,7 +46,7 @@ class Tiles:
 
     def runs(self, most: int, multiple_of: int = 1) -> list[tuple[int, int]]:
         """(first, stop) of as few runs as will do, all of one size but the last."""
-        size = _round_up(divide_up(self.total, divide_up(self.total, most)), multiple_of)
+        size = round_up(divide_up(self.total, divide_up(self.total, most)), multiple_of)
         return [(first, min(first + size, self.total)) for first in range(0, self.total, size)]
 
 
@@ -98,7 +98,7 @@ def lay_out(
     placed, offset = [], 0
     for piece in pieces:
         placed.append(replace(piece, offset=offset))
-        offset += _round_up(codec.for_piece(piece).nbytes(piece.count), alignment)
+        offset += round_up(codec.for_piece(piece).nbytes(piece.count), alignment)
     return placed, offset
 
 
@@ -117,5 +117,5 @@ def divide_up(amount: int, divisor: int) -> int:
     return -(-amount // divisor)
 
 
-def _round_up(amount: int, multiple: int) -> int:
+def round_up(amount: int, multiple: int) -> int:
     return divide_up(amount, multiple) * multiple

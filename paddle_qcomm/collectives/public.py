@@ -11,8 +11,7 @@ import paddle
 from paddle import Tensor
 from paddle.distributed import ReduceOp
 
-from ..codecs.base import FlatCodec
-from ..codecs.packers import Packer, ceiling_for, packer_for
+from ..codecs.packers import ceiling_for, packer_for, standalone_packer
 from ..codecs.pieces import Matrix
 from ..config import ConfigLike
 from ..paddle_compat import tensors
@@ -230,9 +229,9 @@ def _send_once(
     tiles = max(1, chunk_tiles_for(codec, transport, request.config.bucket_mb) // transport.size)
     chunks = plan_chunks((Matrix.flat(inputs[0]),), codec, tiles, 1, 0)
     with ExitStack() as stack:
-        senders = [_packer(codec, tensors.dense(tensor)) for tensor in inputs]
+        senders = [standalone_packer(codec, [tensors.dense(tensor)]) for tensor in inputs]
         receivers = [
-            _packer(codec, stack.enter_context(tensors.dense_in_place(tensor)))
+            standalone_packer(codec, [stack.enter_context(tensors.dense_in_place(tensor))])
             for tensor in outputs
         ]
 
@@ -250,11 +249,6 @@ def _send_once(
                 receiver.decode(chunk.pieces, transport.shard(incoming, rank), 1, 1.0, math.inf)
 
         run_pipelined([job(chunk) for chunk in chunks], 3, transport.blocks)
-
-
-def _packer(codec: FlatCodec, tensor: Tensor) -> Packer:
-    # Nothing is encoded twice, so a payload can bring its own layout.
-    return Packer(codec, [tensor]) if codec.survey else packer_for(codec, [tensor])
 
 
 def _one_for_each_rank(given: Sequence[Tensor] | Tensor, like: Tensor, ranks: int) -> list[Tensor]:

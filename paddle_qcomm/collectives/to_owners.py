@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, groupby
 
 import paddle
-from paddle import Tensor
 
 from ..codecs.packers import Packer
 from ..codecs.pieces import Matrix, TileRange
@@ -23,6 +22,7 @@ from .quantized import (
     observers_for,
     ring_bytes,
 )
+from .relay import relay_to_owner, replace_filler
 from .same_setup import agree_on_kernels
 from .transport import FILLER, Transport
 
@@ -45,7 +45,7 @@ def reduce_to_owners(
     codec, rank, ranks, sent = packer.codec, transport.rank, transport.size, 0
     agree_on_kernels(packer.values[0], transport)
     transport.exchange_method()
-    problem = tuple(matrices), tuple(owners), ranks
+    problem = tuple(matrices), tuple(owners), ranks, in_flight is None
     if codec.survey:
         rounds = []
         for shares in plan_shares(*problem, bucket_tiles(bucket_mb)):
@@ -53,12 +53,16 @@ def reduce_to_owners(
         sent += ring_bytes(sum(matrix.tiles for matrix in matrices), ranks)
     else:
         rounds = plan_rounds(*problem, chunk_tiles_for(codec, transport, bucket_mb), codec, rank)
-    watched = zip(rounds, observers_for(len(rounds), observer))
+    watched = list(zip(rounds, observers_for(len(rounds), observer)))
     jobs = [_job(plan, packer, transport, weight, watching) for plan, watching in watched]
-    if in_flight is None:
-        run_pipelined(jobs, 3 if rounds[0].relay is None else 5, transport.blocks)
-    else:
+    if in_flight is not None:
         in_flight.start(jobs)
+    elif rounds[0].root is None:
+        run_pipelined(jobs, 3, transport.blocks)
+    else:
+        for _, of_one_root in groupby(watched, lambda pair: pair[0].root):
+            plans, observers = zip(*of_one_root)
+            relay_to_owner(plans, observers, packer, transport, weight)
     every_step = [sizes for plan in rounds for sizes in (plan.sizes, plan.relay) if sizes]
     return sent + sum(sum(sizes.sent) - sizes.sent[rank] for sizes in every_step)
 
@@ -75,31 +79,19 @@ def _job(
     incoming, task = transport.exchange(outgoing, plan.sizes)
     yield task
     owner = rank if plan.root is None else plan.root
-    payloads = _without_filler(incoming, sum(plan.sizes.received[:owner]))
+    payloads = replace_filler(incoming, sum(plan.sizes.received[:owner]))
     if plan.relay is None:
         packer.collect(plan.mine, payloads, senders, weight)
         return
     merged = packer.merge(plan.mine, payloads, senders, 1.0)
     del incoming, payloads
-    around = [
-        tensors.zeros(FILLER * count, paddle.uint8, merged) for count in (owner, senders - owner)
-    ]
-    outgoing = _joined([around[0], merged, around[1]])
+    fillers = tensors.zeros(FILLER * transport.size, paddle.uint8, merged)
+    outgoing = replace_filler(fillers, FILLER * owner, merged)
     yield
     incoming, task = transport.exchange(outgoing, plan.relay)
     yield task
     if rank == owner:
         packer.collect(plan.pieces, incoming, 1, weight)
-
-
-def _without_filler(buffer: Tensor, start: int) -> Tensor:
-    ends = (0, start), (start + FILLER, buffer.shape[0])
-    return _joined([tensors.narrow(buffer, first, stop) for first, stop in ends if first < stop])
-
-
-def _joined(parts: Sequence[Tensor]) -> Tensor:
-    parts = [part for part in parts if part.shape[0]]
-    return paddle.concat(parts) if len(parts) > 1 else parts[0]
 
 
 def _with_layouts(

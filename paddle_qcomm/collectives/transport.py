@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -209,7 +208,7 @@ class Transport:
             return incoming, self._start(dist.stream.alltoall_single, incoming, outgoing)
         if method == "send and recv":
             sizes = [outgoing.shape[0] // self.size] * self.size
-            self._swap_in_pairs(_cut(outgoing, sizes), _cut(incoming, sizes))
+            self._swap_in_pairs(tensors.cut(outgoing, sizes), tensors.cut(incoming, sizes))
         elif method == "scatter":
             for root in range(self.size):
                 shard = self.shard(incoming, root)
@@ -228,19 +227,21 @@ class Transport:
         if method == "native":
             splits = list(sizes.received), list(sizes.sent)
             return incoming, self._start(dist.stream.alltoall_single, incoming, outgoing, *splits)
-        self._swap_in_pairs(_cut(outgoing, sizes.sent), _cut(incoming, sizes.received))
+        self._swap_in_pairs(
+            tensors.cut(outgoing, sizes.sent), tensors.cut(incoming, sizes.received)
+        )
         return incoming, Finished()
 
     def _gather_for_each(self, outgoing: Tensor, sizes: Sizes) -> Tensor:
         incoming = tensors.zeros(FILLER * self.size, outgoing.dtype, outgoing)
-        for root, (part, widest) in enumerate(zip(_cut(outgoing, sizes.sent), sizes.widest)):
+        for root, (part, widest) in enumerate(zip(tensors.cut(outgoing, sizes.sent), sizes.widest)):
             if not widest:
                 continue
             part = tensors.padded(part, widest)
             if self.blocks:
                 # Gloo wants a list on every rank.
                 whole = tensors.empty(widest * self.size, part.dtype, part)
-                shards = _cut(whole, [widest] * self.size)
+                shards = tensors.cut(whole, [widest] * self.size)
                 self.group.process_group.gather(part, shards, root, True, False)
             else:
                 whole, task = self.all_gather(part)
@@ -278,10 +279,6 @@ class Transport:
         """One rank's part of a flat tensor, as a view."""
         size = buffer.shape[0] // self.size
         return tensors.narrow(buffer, rank * size, (rank + 1) * size)
-
-
-def _cut(buffer: Tensor, sizes: Sequence[int]) -> list[Tensor]:
-    return [tensors.narrow(buffer, end - size, end) for size, end in zip(sizes, accumulate(sizes))]
 
 
 def ranks_of(group: Any) -> list[int]:

@@ -44,8 +44,11 @@ class Policy:
         """The ranks that `auto` chooses for."""
         self.step = 0
         """The optimizer steps before this one."""
+        self._exact, names = exact, [parameter.names for parameter in parameters]
+        self._rule_targets = by_rule = targets_for(config.model_copy(update={"codec": ""}), names)
+        """Empty where no rule matches."""
         self._tables = {
-            name: _routes_for(config.model_copy(update={"codec": name}), parameters, exact)
+            name: _routes_for(config, parameters, [rule or name for rule in by_rule], exact)
             for name in (AUTO_CANDIDATES if self.tuner else [config.codec])
         }
         self.every_route = [route for table in self._tables.values() for route in table.values()]
@@ -60,6 +63,15 @@ class Policy:
     @property
     def routes(self) -> dict[str, Route]:
         return self._tables[self.tuner.codec if self.tuner else self.config.codec]
+
+    @property
+    def exact_weights(self) -> list[Tensor]:
+        """Those that no codec may round: copies of each other, and what a rule keeps exact."""
+        return [
+            parameter.tensor
+            for parameter, target in zip(self.parameters, self._rule_targets)
+            if id(parameter.tensor) in self._exact or target in ("none", MAX_GRAD)
+        ]
 
     @property
     def chosen(self) -> str | None:
@@ -102,10 +114,9 @@ class Policy:
 
 
 def _routes_for(
-    config: Config, parameters: Sequence[Parameter], exact: set[int]
+    config: Config, parameters: Sequence[Parameter], targets: Sequence[str], exact: set[int]
 ) -> dict[str, Route]:
     """By name, for every parameter that is averaged. The others combine by MAX."""
-    targets = targets_for(config, [parameter.names for parameter in parameters])
     routes = {}
     for parameter, target in zip(parameters, targets):
         if target != MAX_GRAD:

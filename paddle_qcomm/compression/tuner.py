@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 from ..collectives.flags import largest
 from ..collectives.transport import Transport
-from ..config.names import AUTO_CANDIDATES
+from ..config.names import AUTO_CANDIDATES, LOSSLESS
 
-_ROUNDS = 3
+_ROUNDS, _STEPS_FOR_EACH_WAY = 3, 4
 _WORTH_A_LOSS = 0.9
 """A coarser codec must take at most this share of a finer one's time."""
 
@@ -33,11 +35,37 @@ class CodecTuner:
         if len(self._seconds) < _ROUNDS * count:
             return ""
         # Noise only adds time, so a rank's best counts. All ranks then wait for the slowest.
-        best = [min(round(min(self._seconds[at::count]) * 1e6), 2**31 - 1) for at in range(count)]
+        best = [_micros(min(self._seconds[at::count])) for at in range(count)]
         times = dict(zip(AUTO_CANDIDATES, largest(best, decision_group)))
         self.chosen = cheapest(times)
         told = ", ".join(f"{micros / 1e3:.1f} ms with {name}" for name, micros in times.items())
         return f"auto chose {self.chosen}: a step's sync takes {told}"
+
+
+class WeightTuner:
+    """Both ways give the same bits, so each run chooses anew and saves nothing."""
+
+    def __init__(self) -> None:
+        self.way, self.is_tuning = "none", True
+        self._seconds: list[float] = []
+
+    def note(self, seconds: float, decision_group: Transport) -> str:
+        """Takes a trial step's time, which is 0 if it was skipped. Returns as `CodecTuner` does."""
+        self._seconds.append(seconds or math.inf)
+        if len(self._seconds) == _STEPS_FOR_EACH_WAY:
+            self.way = LOSSLESS
+        if len(self._seconds) < 2 * _STEPS_FOR_EACH_WAY:
+            return ""
+        # Not the first two of each: weights start whole, and overlap spreads that over two.
+        trials = self._seconds[2:_STEPS_FOR_EACH_WAY], self._seconds[_STEPS_FOR_EACH_WAY + 2 :]
+        stock, ours = largest([_micros(min(times)) for times in trials], decision_group)
+        self.way, self.is_tuning = cheapest({"none": stock, LOSSLESS: ours}), False
+        told = f"{stock / 1e3:.1f} ms with none, {ours / 1e3:.1f} ms with {LOSSLESS}"
+        return f"auto chose `weights: {self.way}`: a step's weights take {told}"
+
+
+def _micros(seconds: float) -> int:
+    return round(min(seconds * 1e6, 2**31 - 1))
 
 
 def cheapest(times: dict[str, int]) -> str:

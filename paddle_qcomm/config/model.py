@@ -20,7 +20,15 @@ from pydantic import (
 )
 
 from . import text as config_text
-from .names import AUTO, MAX_GRAD, canonical_name, codec_setting, rule_target, suggest
+from .names import (
+    AUTO,
+    MAX_GRAD,
+    canonical_name,
+    codec_setting,
+    rule_target,
+    suggest,
+    weights_setting,
+)
 
 
 def _number(value: object) -> object:
@@ -124,6 +132,7 @@ class Config(_Section):
         hierarchy: Whether to sum exactly inside each host.
         rules: Other codecs for the parameters whose names match.
         diloco: Settings for a sync only every so many steps.
+        weights: How updated weights travel under sharding: `lossless`, `none`, `auto` or a codec.
 
     Raises:
         ValueError: For an unknown key or a bad value. The message names the cause.
@@ -141,6 +150,7 @@ class Config(_Section):
     hierarchy: bool = True
     rules: Annotated[tuple[Rule, ...], BeforeValidator(_rules)] = ()
     diloco: Annotated[Optional[DiLoCo], BeforeValidator(_diloco)] = None
+    weights: Annotated[Optional[str], BeforeValidator(weights_setting)] = None
 
     @model_validator(mode="after")
     def _suits_diloco(self) -> Config:
@@ -155,7 +165,7 @@ class Config(_Section):
 
     @model_validator(mode="after")
     def _bits_are_used(self) -> Config:
-        codecs = {self.codec, *(rule.codec for rule in self.rules)}
+        codecs = {self.codec, self.weights, *(rule.codec for rule in self.rules)}
         if self.diloco:
             codecs.add(self.diloco.island_codec)
         if self.bits != Config.model_fields["bits"].default and "adaptive" not in codecs:

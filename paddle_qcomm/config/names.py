@@ -27,6 +27,9 @@ WITH_A_BUDGET = ("adaptive",)
 MAX_GRAD = "fp32_max_grad"
 """No codec, but what a rule may name in place of one."""
 
+LOSSLESS = "lossless"
+"""No codec, but what `weights` may name in place of one."""
+
 AUTO, AUTO_CANDIDATES = "auto", ("none", "bf16", "int8")
 
 ALIASES = {"float16": "fp16", "blockwise8": "blockwise8bit"}
@@ -35,6 +38,7 @@ NOT_CODECS = {
     MAX_GRAD: f"{MAX_GRAD} combines gradients by MAX, so it is for single parameters. Give it in "
     f"a rule: `rules: [{{match: '*.amax_history', codec: {MAX_GRAD}}}]`.",
     AUTO: "auto times training steps, so it is only for the `codec` of a Trainer or GradSync.",
+    LOSSLESS: "lossless is for the setting `weights`. For exact gradients, use `none`.",
     "fp32": "for fp32 without compression, use `none`.",
     "nf4": "NF4 is called `normfloat4`.",
     "fp4": "FP4 is called `float4`.",
@@ -79,3 +83,7 @@ def rule_target(name: object) -> str:
 
 def codec_setting(name: object) -> str:
     return canonical_name(name, also=(AUTO,))
+
+
+def weights_setting(name: object) -> str | None:
+    return None if name is None else canonical_name(name, also=(LOSSLESS, AUTO))

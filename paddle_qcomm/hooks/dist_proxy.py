@@ -15,6 +15,7 @@ from ..collectives.tasks import Finished
 from ..compression.channel import Channel
 from ..paddle_compat.sharding_buffers import Gradient, in_storage
 from .swap import swapped
+from .weight_adapters import WeightSender
 
 Locate = Callable[[Tensor], Sequence[Gradient]]
 
@@ -26,7 +27,10 @@ class Sender(Protocol):
     undo: ExitStack
     failure: Exception | None
 
+    @property
+    def weights(self) -> WeightSender: ...
     def reduce(self, *args: Any, **kwargs: Any) -> Any: ...
+    def reduce_soon(self, *args: Any, **kwargs: Any) -> Any: ...
     def reduce_scatter(self, *args: Any, **kwargs: Any) -> Any: ...
     def all_reduce(self, *args: Any, **kwargs: Any) -> None: ...
     def average_over_data_group_later(self, weights: Sequence[Tensor]) -> None: ...
@@ -49,8 +53,8 @@ def _noting_failure(method: Callable[..., Any]) -> Callable[..., Any]:
 class DistProxy:
     """Stands in for `paddle.distributed`. `locate` tells which gradients a tensor holds."""
 
-    def __init__(self, sync: Sender, locate: Locate, may_overlap: bool = True) -> None:
-        self._sync, self._locate, self._may_overlap = sync, locate, may_overlap
+    def __init__(self, sync: Sender, locate: Locate) -> None:
+        self._sync, self._locate = sync, locate
 
     def __getattr__(self, name: str) -> Any:
         return getattr(dist, name)
@@ -65,7 +69,7 @@ class DistProxy:
         sync_op: bool = True,
     ) -> Any:
         owned = [(gradient, group.ranks.index(dst)) for gradient in self._locate(tensor)]
-        return self._send(owned, group, op, sync_op or not self._may_overlap)
+        return self._send(owned, group, op, sync_op)
 
     def _send(self, owned: list[tuple[Gradient, int]], group: Any, op: Any, sync_op: bool) -> Any:
         return self._sync.reduce(owned, group, op, sync_op)
@@ -105,6 +109,19 @@ class BatchingProxy(DistProxy):
     def flush(self) -> None:
         for (group, op), owned in self._held.items():
             self._sync.reduce(owned, group, op, True)
+
+
+class Stage2Proxy(DistProxy):
+    """Paddle reads these sums only after the backward pass, unless it offloads them."""
+
+    def __init__(self, sync: Sender, locate: Locate, may_be_late: bool) -> None:
+        super().__init__(sync, locate)
+        self._may_be_late = may_be_late
+
+    def _send(self, owned: list[tuple[Gradient, int]], group: Any, op: Any, sync_op: bool) -> Any:
+        if self._may_be_late:
+            return self._sync.reduce_soon(owned, group, op, sync_op)
+        return self._sync.reduce(owned, group, op, True)
 
 
 class Stage3Proxy(DistProxy):

@@ -20,12 +20,10 @@ def before_each_update(
 ) -> AbstractContextManager[None]:
     """After all that the optimizer's wrappers do to the gradients."""
     *_, innermost = nested(optimizer)
-    return _preceded(innermost, "_apply_optimize", lambda *args, **kwargs: callback())
+    return preceded(innermost, "_apply_optimize", lambda *args, **kwargs: callback())
 
 
-def _preceded(
-    owner: object, name: str, notice: Callable[..., None]
-) -> AbstractContextManager[None]:
+def preceded(owner: object, name: str, notice: Callable[..., None]) -> AbstractContextManager[None]:
     def wrapper(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         notice(*args, **kwargs)
         return stock(*args, **kwargs)
@@ -37,9 +35,9 @@ def _preceded(
 def _install() -> Iterator[None]:
     """On classes: GradSync is given no optimizer, and a copy of a model would copy an attribute."""
     with (
-        _preceded(Optimizer, "_apply_optimize", _notice_update),
-        _preceded(EagerParamBase, "clear_gradient", _notice_clearing),
-        _preceded(MixPrecisionOptimizer, "clear_grad", _notice_clearing_of_masters),
+        preceded(Optimizer, "_apply_optimize", _notice_update),
+        preceded(EagerParamBase, "clear_gradient", _notice_clearing),
+        preceded(MixPrecisionOptimizer, "clear_grad", _notice_clearing_of_masters),
     ):
         yield
 

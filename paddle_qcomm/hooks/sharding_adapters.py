@@ -1,6 +1,6 @@
-"""Takes over the places where Paddle's sharding sends gradients, and no others.
+"""Takes over the places where Paddle's sharding sends gradients and weights, and no others.
 
-Paddle's own code keeps running around them, so parameters, norms and flags travel as in stock.
+Paddle's own code keeps running around them, so norms and flags travel as in stock.
 """
 
 from __future__ import annotations
@@ -24,8 +24,13 @@ from ..paddle_compat.sharding_buffers import (
 )
 from ..paddle_compat.versions import paddle_module, require
 from ..serialization.schemas import Layout
-from .dist_proxy import BatchingProxy, DistProxy, Sender, Stage3Proxy
+from .dist_proxy import BatchingProxy, DistProxy, Sender, Stage2Proxy, Stage3Proxy
 from .swap import swapped, wrapped
+from .weight_adapters import (
+    broadcasts_taken_over,
+    buffer_gathers_taken_over,
+    layer_gathers_taken_over,
+)
 
 _FLEET = "paddle.distributed.fleet"
 
@@ -81,6 +86,8 @@ def _stage_1(sync: Sender, model: Any, optimizer: Any) -> None:
 
     sync.undo.enter_context(wrapped(sharding, "reduce_gradients", reduce_gradients))
     _fused_buffers(sync, sharding._parameter_list)
+    methods = "_sharding_sync_parameters", ["step", "minimize"]
+    sync.undo.enter_context(broadcasts_taken_over(sync.weights, sharding, *methods))
 
 
 def _split_param(sync: Sender, model: Any, optimizer: Any) -> None:
@@ -93,11 +100,16 @@ def _split_param(sync: Sender, model: Any, optimizer: Any) -> None:
         if getattr(buffer, "_free_grads_in_comm", False):
             raise NotImplementedError("qcomm cannot be used with `free_grads_in_comm`")
     _fused_buffers(sync, [*sharding._parameter_list, *sharding._slice_params.values()])
+    sync.undo.enter_context(buffer_gathers_taken_over(sync.weights, sharding, _buffer_class()))
+
+
+def _buffer_class() -> type:
+    return paddle_module(f"{_FLEET}.utils.tensor_fusion_helper").FusedCommBuffer
 
 
 def _fused_buffers(sync: Sender, optimized: Sequence[Tensor]) -> None:
     """`split_param` and each overlap option of stage 1 send their gradients in these."""
-    kind = paddle_module(f"{_FLEET}.utils.tensor_fusion_helper").FusedCommBuffer
+    kind = _buffer_class()
     require(kind, "_comm_grads", "_record_addr")
     ours = [*(parameter.tensor for parameter in sync.channel.policy.parameters), *optimized]
     our_ids = set(map(id, ours))
@@ -114,7 +126,7 @@ def _fused_buffers(sync: Sender, optimized: Sequence[Tensor]) -> None:
 
 
 def _stage_2(sync: Sender, model: Any, optimizer: Any) -> None:
-    require(model, "_grad_storages", "_all_params", "_offload", "_get_reduce_fn")
+    require(model, "_grad_storages", "_all_params", "_offload", "_sharding_optimizers")
     by_shape: dict[tuple[int, ...], list[Tensor]] = {}
     for parameter in model._all_params:
         by_shape.setdefault(tuple(parameter.shape), []).append(parameter)
@@ -133,13 +145,17 @@ def _stage_2(sync: Sender, model: Any, optimizer: Any) -> None:
         return [Gradient(candidates[index], tensor.contiguous(), 0)]
 
     # With offload, the owner moves its sum to the host as soon as the call returns.
-    _install_proxy(sync, "stage2", DistProxy(sync, locate, may_overlap=not model._offload))
+    _install_proxy(sync, "stage2", Stage2Proxy(sync, locate, may_be_late=not model._offload))
+    for sharding in model._sharding_optimizers:
+        hooks = broadcasts_taken_over(sync.weights, sharding, "_broadcast_params", ["_step"])
+        sync.undo.enter_context(hooks)
     _refuse_maxima(sync, "offload", lambda parameter: model._offload)
 
 
 def _stage_3(sync: Sender, model: Any, optimizer: Any) -> None:
     require(model, "_grad_storages", "_task_flow", "_group", "_offload", "_get_allreduce_fn")
-    _install_proxy(sync, "stage3", Stage3Proxy(sync, model))
+    module = _install_proxy(sync, "stage3", Stage3Proxy(sync, model))
+    sync.undo.enter_context(layer_gathers_taken_over(sync.weights, model, module))
     _refuse_maxima(sync, "offload", lambda parameter: model._offload)
     _refuse_maxima(sync, "stage 3's slicing", lambda parameter: hasattr(parameter, "fw_storage"))
 
@@ -153,9 +169,10 @@ _ADAPTERS = {
 """By the name of Paddle's class. The first that fits counts."""
 
 
-def _install_proxy(sync: Sender, stage: str, collectives: DistProxy) -> None:
+def _install_proxy(sync: Sender, stage: str, collectives: DistProxy) -> Any:
     module = paddle_module(f"{_FLEET}.meta_parallel.sharding.group_sharded_{stage}")
     sync.undo.enter_context(swapped(module, "dist", collectives))
+    return module
 
 
 def _refuse_maxima(sync: Sender, reason: str, applies: Callable[[Tensor], bool]) -> None:

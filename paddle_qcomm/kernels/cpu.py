@@ -9,8 +9,9 @@ from typing import Any
 import numba
 import numpy as np
 
+from .changes import run_changes
 from .compiler import compile_kernel
-from .formats import FP16, FP32, MARKING_FORMATS, TILE, TILE_BYTES
+from .formats import CHANGES, FP16, FP32, MARKING_FORMATS, TILE, TILE_BYTES
 from .intrinsics import (
     add,
     count_zeros,
@@ -82,6 +83,8 @@ def tile_kernels(name: str, feedback: bool = False) -> TileKernels:
 
 
 def run_on_cpu(call: Call, tasks: Sequence[Task]) -> None:
+    if call.format == CHANGES:
+        return run_changes(call, tasks)
     kernel = getattr(tile_kernels(call.format, call.feedback), call.kernel)
     for task in tasks:
         window, payload = task[:6], (task.payload, task.layout)

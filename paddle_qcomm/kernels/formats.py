@@ -64,6 +64,13 @@ FOUR_BIT_LEVELS = {
 }
 """The values of FP4 and NF4 as bitsandbytes has them, in rising order."""
 
+CHANGES, CHANGES_TILE = "changes", 2048
+"""The format of lossless weight updates, and the weights in each of its tiles."""
+
+HASH_FACTORS = 0x61C88647, 0x7FEB352D, 0x2C1B3C6D
+"""Of its checksum. They are odd, so one changed weight always shows, and small enough that a
+product fits int64."""
+
 # How kernels are told the element type of a tensor.
 FP32, FP16, BF16 = range(3)
 

@@ -11,7 +11,8 @@ from .formats import tiles_for
 class Call(NamedTuple):
     kernel: str
     """encode: window to payload. decode: the sources' weighted sum to the window. collect: the
-    same, with the window's own values as one more source. merge: the sum, encoded, to `out`."""
+    same, with the window's own values as one more source. merge: the sum, encoded, to `out`.
+    The format `changes` has kernels of its own: see changes.py."""
     format: str
     feedback: bool = False
     """encode adds the residual, then stores in it what is lost. merge adds to it what is lost."""

@@ -59,3 +59,10 @@ def in_storage(storages: Any, tensor: Tensor) -> list[Gradient]:
     sizes = [tensors.count_of(weight) + int(padding[weight.name]) for weight in storage._params]
     offsets = accumulate(sizes, initial=0)
     return [Gradient(weight, tensor, offset) for weight, offset in zip(storage._params, offsets)]
+
+
+def spans_in(buffer: Tensor, weights: Iterable[Tensor]) -> list[tuple[int, int]]:
+    """The start and stop of each weight that lies in the buffer's memory."""
+    start, size, count = buffer.data_ptr(), buffer.element_size(), tensors.count_of(buffer)
+    offsets = [((weight.data_ptr() - start) // size, weight) for weight in weights]
+    return [(at, at + tensors.count_of(weight)) for at, weight in offsets if 0 <= at < count]

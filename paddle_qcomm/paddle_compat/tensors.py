@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ ELEMENTS = {
 
 # Paddle reads a uint16 array as bf16.
 _IN_NUMPY = {paddle.uint8: "u1", paddle.float32: "f4", paddle.float16: "f2", paddle.bfloat16: "u2"}
+_IN_NUMPY[paddle.int32] = "i4"
 _VIEWS = "FLAGS_use_stride_kernel"
 _CONSTANTS: dict[Hashable, Tensor] = {}
 
@@ -49,6 +51,11 @@ def has_memory(tensor: Tensor) -> bool:
 def narrow(tensor: Tensor, start: int, stop: int) -> Tensor:
     """A view along the first axis, whether or not Paddle's views are on."""
     return tensor._slice(start, stop)
+
+
+def cut(buffer: Tensor, sizes: Sequence[int]) -> list[Tensor]:
+    """Views that follow each other from the buffer's start."""
+    return [narrow(buffer, end - size, end) for size, end in zip(sizes, accumulate(sizes))]
 
 
 def moved_to(tensor: Tensor, place: Any) -> Tensor:

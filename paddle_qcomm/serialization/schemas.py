@@ -48,6 +48,11 @@ class ChannelState(_Schema):
     chosen: Optional[Literal["none", "bf16", "int8"]] = None
 
 
+class WeightTrafficState(_Schema):
+    bytes_sent: StrictInt = Field(ge=0)
+    stock_bytes: StrictInt = Field(ge=0)
+
+
 class ReplicaState(_Schema):
     weights: dict[str, Array]
     masters: list[str]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,6 +12,7 @@ from paddle import nn
 from ..collectives.exact import exact_broadcast
 from ..collectives.transport import Transport
 from ..config import ConfigLike
+from ..config.names import AUTO, LOSSLESS
 from ..hooks.loss_scale import track_loss_scale
 from ..hooks.reducer import reducer_turned_off
 from ..paddle_compat import tensors
@@ -47,6 +49,8 @@ def replicated(
     inner = config = agree_on_setup(model, source, world, topology)
     if config.diloco and optimizer is None:
         raise TypeError("with `diloco`, pass the optimizer to GradSync, as `optimizer=`")
+    if config.weights not in (None, "none", LOSSLESS, AUTO):
+        warnings.warn(f"`weights: {config.weights}` has no effect without sharding", stacklevel=3)
     islands = Islands(world, config.diloco) if world and config.diloco else None
     if islands and config.diloco:
         changes = {"codec": config.diloco.island_codec, "rules": (), "error_feedback": None}

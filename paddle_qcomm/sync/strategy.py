@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from ..compression.channel import Channel
+from ..compression.meter import Stats
 
 
 class Strategy(ABC):
@@ -17,6 +18,8 @@ class Strategy(ABC):
     """The one whose traffic crosses the slow link."""
     undo: ExitStack
     """Holds each hook that the strategy has installed."""
+    weight_stats: Stats | None = None
+    """The bytes of the weights, where stock Paddle sends those too."""
     steps_between_measurements = 1
     skips_steps_alone = False
     """Whether a loss scaler may skip a step on only some of the ranks."""
@@ -30,6 +33,9 @@ class Strategy(ABC):
 
     @abstractmethod
     def after_update(self) -> None: ...
+
+    def before_saving(self) -> None:  # noqa: B027
+        """Put into the model what its checkpoint should hold."""
 
     def finish(self) -> None:  # noqa: B027  Most strategies have nothing to do.
         """Leave all ranks with the same weights."""

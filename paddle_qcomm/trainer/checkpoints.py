@@ -62,6 +62,7 @@ class Checkpoints:
         file = self._file_in(folder_for(trainer.args.output_dir, step))
         if step == self._previous_step and self._is_needless(file, kwargs.get("metrics")):
             return None
+        self._strategy.before_saving()
         unfinished = unfinished_file(file, self._previous_step)
         with self._on_all_ranks("save", unfinished):
             config = self._channel.config.model_dump(mode="json")

@@ -11,6 +11,7 @@ import paddle
 from rich.filesize import decimal
 
 from ..collectives.transport import Transport
+from ..compression.meter import Stats
 from ..config import ConfigLike
 from ..hooks.trainer import around_training_step, without_loss_scaler
 from ..log import say
@@ -44,7 +45,7 @@ class Session:
                 undo.enter_context(on_one_rank(trainer, folder))
             self._undo = undo.pop_all()
         self._stats = self._channel.stats
-        self._logged = copy.copy(self._stats)
+        self._logged, self._logged_total = copy.copy(self._stats), self._total()
         self._say(self._strategy.describe())
         if changes:
             self._say(f"resumed with another config: {changes}")
@@ -90,14 +91,17 @@ class Session:
         recent, self._logged = self._stats.since(self._logged), copy.copy(self._stats)
         if not recent.steps:
             return {}
+        earlier, self._logged_total = self._logged_total, self._total()
+        total = self._logged_total.since(earlier)
         timed = recent if recent.timed_steps else self._stats
         logs = {
             "qcomm/ratio": round(recent.ratio, 3),
+            "qcomm/total_ratio": round(total.ratio, 3),
             "qcomm/sync_ms": round(timed.seconds_per_step * 1e3, 2),
             "qcomm/error": round(recent.error, 6),
         }
         if self._channel.config.diloco:  # Most intervals send nothing.
-            logs["qcomm/ratio"] = round(self._stats.ratio, 3)
+            logs["qcomm/ratio"] = logs["qcomm/total_ratio"] = round(self._stats.ratio, 3)
             if not self._stats.error:
                 del logs["qcomm/error"]
         if self._channel.policy.tuner and recent.ratio > 1 and not recent.error:
@@ -108,14 +112,20 @@ class Session:
         stats = self._stats
         if stats.steps:
             self._say(
-                f"sent {decimal(stats.bytes_sent)} per link instead of "
-                f"{decimal(stats.stock_bytes)} ({stats.ratio:.2f}x fewer bytes), "
-                f"{'about ' * (stats.timed_steps < stats.steps)}"
+                f"sent {_saving(stats)}, {'about ' * (stats.timed_steps < stats.steps)}"
                 f"{stats.seconds_per_step * stats.steps:.1f} s in sync over {stats.steps} steps"
+                + f"; with the weights, {_saving(self._total())}"
+                * bool(self._strategy.weight_stats)
             )
 
     def close(self) -> None:
         self._undo.close()
+
+    def _total(self) -> Stats:
+        """The bytes of the gradients and the weights together."""
+        stats, weights = self._channel.stats, self._strategy.weight_stats or Stats()
+        sent, stock = stats.bytes_sent + weights.bytes_sent, stats.stock_bytes + weights.stock_bytes
+        return Stats(bytes_sent=sent, stock_bytes=stock)
 
     def _micro_batch(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
         self._micro_batches += 1
@@ -131,3 +141,8 @@ class Session:
     def _say(self, message: str) -> None:
         if paddle.distributed.get_rank() == 0:
             say(message)
+
+
+def _saving(stats: Stats) -> str:
+    sent, stock = decimal(stats.bytes_sent), decimal(stats.stock_bytes)
+    return f"{sent} per link instead of {stock} ({stats.ratio:.2f}x fewer bytes)"

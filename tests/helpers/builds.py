@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from paddle_qcomm.kernels.cuda.source import FORMATS, source_of
+from paddle_qcomm.kernels.formats import CHANGES
 
 TESTS = Path(__file__).parents[1]
 COMPILER = ["g++", "-std=c++17", "-O1", "-shared", "-fPIC"]
@@ -49,7 +50,7 @@ def cuda_driver_folder():
     host, driver = (
         TESTS.joinpath("kernels/cuda", name).read_text() for name in ("host.h", "driver.cc")
     )
-    source = "\n".join([host, source_of(*FORMATS), driver])
+    source = "\n".join([host, source_of(*FORMATS, CHANGES), driver])
     # A GPU faults on a misaligned access. A fortified longjmp refuses to change stacks.
     options = ["-ffp-contract=off", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
     options += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]

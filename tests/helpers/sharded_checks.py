@@ -10,6 +10,7 @@ from support import RANK, as_numpy, draws, gather, relative_error, trace
 from training import build, finish
 
 MASTER_GRADIENTS = {"bf16": True, "fp16_opt_level": "O2", "amp_master_grad": True}
+GRADIENTS_ONLY = {"codec": "int8", "weights": "none"}
 SHORT = {
     "max_steps": 3,
     "logging_steps": 3,
@@ -56,13 +57,15 @@ class Start(TrainerCallback):
         self.marks = [*getattr(self, "marks", []), len(trace())]
 
 
-def run(door, config, options, resume=None, sgd=None, callbacks=()):
+def run(door, config, options, resume=None, sgd=None, callbacks=(), prepare=None):
     """Plain SGD shows a wrong scale, which Adam and clipping would hide."""
     if "sharding" in options:
         init_fleet(**{key: value for key, value in options.items() if key != "make_model"})
     trainer = build(door, config, **options)
     if sgd:
         trainer.optimizer = paddle.optimizer.SGD(sgd, parameters=trainer.model.parameters())
+    if prepare:
+        prepare(trainer)
     for callback in [start := Start(), *callbacks]:
         trainer.add_callback(callback)
     finish(trainer, resume)
@@ -89,7 +92,7 @@ def check_against_stock(options):
     stock = run("stock", None, options, sgd=0.05)
     exact, ours = (
         run("callback", "none", options, sgd=0.05),
-        run("mixin", "int8", options, sgd=0.05),
+        run("mixin", GRADIENTS_ONLY, options, sgd=0.05),
     )
     assert relative_error(exact.weights - start, stock.weights - start) < 1e-4
     assert 1e-3 < relative_error(ours.weights - start, stock.weights - start) < 0.02

@@ -16,10 +16,10 @@ from paddle_qcomm.codecs import backends
 from paddle_qcomm.kernels.cpu import run_on_cpu
 from paddle_qcomm.kernels.cuda import nvrtc
 from paddle_qcomm.kernels.cuda.source import FORMATS, calls_of, entry_point, source_of
-from paddle_qcomm.kernels.formats import MARKING_FORMATS
+from paddle_qcomm.kernels.formats import CHANGES, MARKING_FORMATS
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", [*FORMATS, CHANGES])
 def test_nvrtc_compiles_every_kernel(name):
     with ThreadPoolExecutor(2) as pool:
         cubins = list(pool.map(nvrtc.cubin_for, [source_of(name)] * 3, [70, 80, 90]))

@@ -27,19 +27,22 @@ struct alignas(4 * sizeof(T)) Run {
   T at[4];
 };
 
+INLINE Task task_of(const Launch& launch) {
+  int found = 0;
+  for (int step = 32; step; step /= 2) {
+    int next = found + step;
+    if (next < launch.count && launch.tasks[next].first_block <= i64(blockIdx.x)) found = next;
+  }
+  return launch.tasks[found];
+}
+
 // The tile that this thread works on. A spare thread repeats the last one, and stores nothing.
 struct Work {
   Task task;
   i64 row, left, number;
   bool is_spare;
 
-  INLINE Work(const Launch& launch) {
-    int found = 0;
-    for (int step = 32; step; step /= 2) {
-      int next = found + step;
-      if (next < launch.count && launch.tasks[next].first_block <= i64(blockIdx.x)) found = next;
-    }
-    task = launch.tasks[found];
+  INLINE Work(const Launch& launch) : task(task_of(launch)) {
     i64 per_row = (task.width + TILE - 1) / TILE, tiles = task.rows * per_row;
     i64 index = (i64(blockIdx.x) - task.first_block) * TILES_PER_BLOCK + threadIdx.x / LANES;
     is_spare = index >= tiles;

@@ -29,6 +29,8 @@ def entry_point(call: Call) -> str:
 
 def calls_of(name: str) -> list[Call]:
     """One for each kernel of a format."""
+    if name == formats.CHANGES:
+        return [Call(kernel, name) for kernel in ("checksum", "measure", "encode", "decode")]
     if name == "residual":
         return [Call("encode", name), Call("decode", name)]
     calls = [Call("encode", name, feedback) for feedback in (False, True)]
@@ -40,33 +42,40 @@ def calls_of(name: str) -> list[Call]:
 
 @cache
 def source_of(*names: str) -> str:
-    order = "tile.cuh", "formats.cuh", "zeros.cuh", "kernels.cu"
+    order = "tile.cuh", "formats.cuh", "zeros.cuh", "kernels.cu", "changes.cuh"
     files = [Path(__file__).with_name(name) for name in order]
     parts = [*_constants(), *(file.read_text(encoding="utf-8") for file in files)]
     parts += [_levels(name) for name in names if name in formats.FOUR_BIT_LEVELS]
     for call in (call for name in names for call in calls_of(name)):
         struct_name = call.format.title().replace("-", "")
+        body = f"{call.kernel}<{struct_name}, {call.feedback:d}>"
+        body = f"changes::{call.kernel}" if call.format == formats.CHANGES else body
         parts.append(
             f'extern "C" __global__ void __launch_bounds__(THREADS, {_BLOCKS_PER_SM}) '
-            f"{entry_point(call)}"
-            f"(const Launch launch) {{ {call.kernel}<{struct_name}, {call.feedback:d}>(launch); }}"
+            f"{entry_point(call)}(const Launch launch) {{ {body}(launch); }}"
         )
     return "\n".join(parts)
 
 
 def launches(call: Call, tasks: Sequence[Task]) -> Iterator[tuple[int, bytes]]:
     """The number of blocks, and the `Launch` struct, of each launch that the tasks need."""
+    # For the changes of weights, each warp takes one of their larger tiles.
+    of_changes = THREADS // 32 * formats.CHANGES_TILE // formats.TILE
+    tiles_per_block = of_changes if call.format == formats.CHANGES else _TILES_PER_BLOCK
     for start in range(0, len(tasks), TASKS_PER_LAUNCH):
         batch, blocks = tasks[start : start + TASKS_PER_LAUNCH], 0
         parts = [_HEAD.pack(len(batch), call.sources, call.stride, call.weight, call.ceiling)]
         for task in batch:
             parts.append(_TASK.pack(*task, blocks))
-            blocks += -(-task.tiles // _TILES_PER_BLOCK)
+            blocks += -(-task.tiles // tiles_per_block)
         yield blocks, b"".join(parts).ljust(LAUNCH_BYTES, b"\0")
 
 
 def _constants() -> Iterator[str]:
     yield f"constexpr int THREADS = {THREADS}, TASKS_PER_LAUNCH = {TASKS_PER_LAUNCH};"
+    yield f"constexpr int CHANGES_TILE = {formats.CHANGES_TILE};"
+    for number, odd in enumerate(formats.HASH_FACTORS):
+        yield f"constexpr unsigned HASH_{number} = {odd};"
     for name in ("LEVEL_SHIFT", "LEVEL_OFFSET", "TOP_LEVEL", "HUGE_STEP_BITS"):
         yield f"constexpr unsigned {name} = {getattr(formats, name)};"
     for name in ("FP16_LARGEST", "BF16_LARGEST"):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -14,6 +14,7 @@ from paddle.distributed import ReduceOp
 
 from ...collectives.exact import reduce_in_buckets
 from ...collectives.flags import largest
+from ...collectives.owner_plan import is_balanced
 from ...collectives.pipeline import InFlight
 from ...collectives.quantized import ring_bytes
 from ...collectives.transport import Transport
@@ -29,8 +30,12 @@ from ...hooks.sharding_adapters import adapter_for
 from ...paddle_compat import tensors
 from ...paddle_compat.sharding_buffers import Gradient
 from ...paddle_compat.topology import Topology
+from ...serialization.schemas import STATE_VERSION, Layout, WeightTrafficState, validated
 from ..strategy import Strategy
 from ..topology import copies_in_other_data_groups
+from .weights import WeightSync
+
+_HELD_BUCKETS = 4
 
 
 class ShardedStrategy(Strategy):
@@ -58,6 +63,10 @@ class ShardedStrategy(Strategy):
         self.channel.open(self.transport, to_owners=True)
         if self.data_transport:
             self.channel.open(self.data_transport)
+        self.weights = WeightSync(self.channel, self._adapter.layout == Layout.STAGE_3)
+        self.weight_stats = self.weights.stats
+        self._held: list[tuple[Gradient, GradientSlice]] = []
+        self._held_call: tuple[Any, Any, bool] = None, None, True
         self._by_id = {id(parameter.tensor): parameter for parameter in parameters}
         self._in_flight = InFlight()
         self._unchecked: list[Tensor] = []
@@ -84,7 +93,24 @@ class ShardedStrategy(Strategy):
 
     def describe(self) -> str:
         data = f" x {self.data_transport.size} data-parallel" if self.data_transport else ""
-        return describe(self.channel, self._adapter.title, to_owners=True) + data
+        line = describe(self.channel, self._adapter.title, to_owners=True)
+        return f"{line}{data}, {self.weights.describe()}"
+
+    def before_saving(self) -> None:
+        self.weights.make_exact()
+
+    def finish(self) -> None:
+        self.weights.make_exact()
+
+    def state_dict(self) -> dict[str, Any]:
+        sent = {key: getattr(self.weights.stats, key) for key in ("bytes_sent", "stock_bytes")}
+        return {**super().state_dict(), "weights": {"version": STATE_VERSION, **sent}}
+
+    def set_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().set_state_dict(state)
+        if "weights" in state:
+            saved = validated(WeightTrafficState, state["weights"], "the weight sync")
+            vars(self.weights.stats).update(saved.model_dump())
 
     def average_over_data_group_later(self, weights: Sequence[Tensor]) -> None:
         """For modes in which Paddle all-reduces by hand over that group, after the sharded sums."""
@@ -104,6 +130,30 @@ class ShardedStrategy(Strategy):
             ]
             return self._reduce_to_owners(owned, Transport(group), op, sync_op)
 
+    def reduce_soon(
+        self, gradients: Sequence[tuple[Gradient, int]], group: Any, op: Any, sync_op: bool
+    ) -> Any:
+        """`reduce`, held until all owners have about as much, so that all links work at once."""
+        if (group, op, sync_op) != self._held_call:
+            self._send_held()
+        self._held_call, loads = (group, op, sync_op), [0] * group.nranks
+        with tensors.plain_ops():
+            self._held += [(found, replace(self._part(found), owner=at)) for found, at in gradients]
+        for _, part in self._held:
+            loads[part.owner] += tensors.nbytes_of(part.values)
+        if (
+            is_balanced(loads)
+            or sum(loads) >= _HELD_BUCKETS * self.channel.config.bucket_mb * 2**20
+        ):
+            self._send_held()
+        return self
+
+    def _send_held(self) -> None:
+        (group, op, sync_op), held, self._held = self._held_call, self._held, []
+        if held:
+            with self._working():
+                self._reduce_to_owners(held, Transport(group), op, sync_op)
+
     def reduce_scatter(
         self, gradients: Sequence[Gradient], group: Any, op: Any, sync_op: bool, copies: int = 1
     ) -> Any:
@@ -117,6 +167,7 @@ class ShardedStrategy(Strategy):
     def all_reduce(
         self, gradients: Sequence[Gradient], group: Any, op: Any, own_shard_only: bool = False
     ) -> None:
+        self._send_held()
         with self._working():
             self.wait()
             if not own_shard_only:
@@ -146,6 +197,7 @@ class ShardedStrategy(Strategy):
 
     def wait(self, timeout: object = None) -> bool:
         """Finish the sums that were started with `sync_op=False`."""
+        self._send_held()
         self._in_flight.wait()
         if self._policy.has_feedback:
             with tensors.plain_ops():
@@ -189,6 +241,7 @@ class ShardedStrategy(Strategy):
             mine = paddle.zeros([], "int32") if feedback.unread is None else feedback.unread
             feedback.settle(any(largest([0], self.transport, mine)))
         self.channel.end_step()
+        self.weights.end_step()
 
     @contextmanager
     def _working(self) -> Iterator[None]:

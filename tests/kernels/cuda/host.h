@@ -102,3 +102,7 @@ inline unsigned __ballot_sync(unsigned, bool flag) {
   for (int voter = 0; voter < warp::SIZE; voter++) votes |= row[voter] << voter;
   return votes;
 }
+
+inline void __syncwarp() { warp::yield(); }
+inline void atomicAdd(unsigned* target, unsigned value) { *target += value; }
+inline void atomicOr(unsigned* target, unsigned bits) { *target |= bits; }

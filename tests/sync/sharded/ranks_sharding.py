@@ -10,6 +10,7 @@ from paddle.distributed.fleet.meta_parallel.sharding import group_sharded_stage2
 from paddle.distributed.fleet.utils.tensor_fusion_helper import FusedCommBuffer
 from paddlenlp.trainer import Trainer
 from sharded_checks import (
+    GRADIENTS_ONLY,
     Given,
     check_against_stock,
     check_resume,
@@ -93,7 +94,7 @@ def test_resume_from_a_unified_checkpoint(backend):
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_half_of_the_bytes_of_bf16_gradients(stage, backend):
     options = mode(stage, make_model=HalfModel)
-    stock, ours = (run(door, "int8", options, sgd=1.0) for door in ("stock", "mixin"))
+    stock, ours = (run(door, GRADIENTS_ONLY, options, sgd=1.0) for door in ("stock", "mixin"))
     assert 0.25 < gradient_bytes(ours) / gradient_bytes(stock) <= 0.55
     assert ours.watch.loss == pytest.approx(stock.watch.loss, rel=0.01)
 

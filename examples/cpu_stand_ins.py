@@ -1,0 +1,93 @@
+"""Lets Paddle's CPU build run a bf16, sharded job. A GPU or XPU needs none of this.
+
+Weights and their gradients are real bf16, with fp32 masters. Only the arithmetic is fp32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import paddle
+import paddle.distributed as dist
+from paddle import Tensor, nn
+from paddle.distributed.fleet.utils import tensor_fusion_helper
+
+from paddle_qcomm.collectives.tasks import Finished
+from paddle_qcomm.collectives.transport import Transport
+
+
+def with_bf16_weights(model: nn.Layer, dtype: str = "bfloat16") -> nn.Layer:
+    """Each layer computes with an fp32 cast of its weights, since the CPU has no bf16 matmul."""
+    for weight in model.parameters():
+        weight.detach().astype(dtype)._share_underline_tensor_to(weight)
+    for layer in model.sublayers(include_self=True):
+        if layer.parameters(include_sublayers=False):
+            layer.forward = partial(_forward_in_fp32, layer, layer.forward)
+    return model
+
+
+def _forward_in_fp32(layer: nn.Layer, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    weights = dict(layer.named_parameters(include_sublayers=False))
+    for name, weight in weights.items():
+        vars(layer)[name] = wide = weight.astype("float32")
+        wide.is_distributed = weight.is_distributed
+    try:
+        return forward(*args, **kwargs)
+    finally:
+        for name in weights:
+            del vars(layer)[name]
+
+
+class MasterAdamW(paddle.optimizer.AdamW):
+    """Steps the master with the fp32 kernel, and rounds it into the weight."""
+
+    def _append_optimize_op(self, block: Any, param_and_grad: Any) -> None:
+        weight, gradient = param_and_grad
+        master = self._master_weights.get(weight.name)
+        if master is None:
+            return super()._append_optimize_op(block, param_and_grad)
+        stock = paddle._C_ops.adamw_
+
+        def on_master(*args: Any) -> Any:
+            # A master is the ninth argument, and `multi_precision` the third from the end.
+            given = master, gradient.astype("float32"), *args[2:8], None, *args[9:-3]
+            return stock(*given, False, *args[-2:])
+
+        paddle._C_ops.adamw_ = on_master
+        try:
+            super()._append_optimize_op(block, param_and_grad)
+        finally:
+            paddle._C_ops.adamw_ = stock
+        weight.copy_(master.astype(weight.dtype), False)
+
+
+def adapt(trainer: Any) -> None:
+    """Call it before `train()`."""
+    with_bf16_weights(trainer.model)
+    use_master_adamw(trainer)
+    allow_split_param_on_gloo()
+
+
+def use_master_adamw(trainer: Any) -> None:
+    create = trainer.create_optimizer
+
+    def create_optimizer(*args: Any, **kwargs: Any) -> Any:
+        optimizer = create(*args, **kwargs)
+        if type(optimizer) is paddle.optimizer.AdamW:
+            optimizer.__class__ = MasterAdamW
+        return optimizer
+
+    trainer.create_optimizer = create_optimizer
+
+
+def allow_split_param_on_gloo() -> None:
+    """Gloo has no reduce-scatter. This one sends the bytes that NCCL's would."""
+
+    def reduce_scatter(shard: Tensor, whole: Tensor, op: Any, group: Any, sync_op: bool) -> Any:
+        shard.copy_(Transport(group).reduce_scatter(whole, op), False)
+        return Finished()
+
+    dist.reduce_scatter = reduce_scatter
+    tensor_fusion_helper.alignment["unknown"] = 256  # Its name for a CPU.

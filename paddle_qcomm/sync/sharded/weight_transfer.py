@@ -1,0 +1,58 @@
+"""What the ways to send updated weights have in common."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from paddle import Tensor
+
+from ...collectives.flags import largest
+from ...collectives.transport import Transport
+from ...collectives.uneven_gather import Pass, gather_payloads
+from ...config import Config
+from .weight_slices import WeightSlice, values_per_slice
+
+
+class Payloads(NamedTuple):
+    """One for each slice."""
+
+    sizes: list[int]
+    encode: Pass
+    decode: Pass
+
+
+class WeightTransfer(ABC):
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self.copies: dict[tuple[int, int, int], Tensor] = {}
+        """One for each slice that this rank owns."""
+
+    @abstractmethod
+    def payloads(self, slices: Sequence[WeightSlice], transport: Transport) -> Payloads:
+        """All ranks of the group call it."""
+
+    def send(self, slices: Sequence[WeightSlice], transport: Transport) -> int:
+        """Returns the bytes of all owners."""
+        owners, stock = [part.owner for part in slices], sum(part.nbytes for part in slices)
+        round_bytes = values_per_slice(self._config, transport)
+        payloads = self.payloads(slices, transport)
+        return gather_payloads(owners, *payloads, transport, slices[0].tensor, round_bytes, stock)
+
+    def before_update(self) -> None:  # noqa: B027  Only a lossy transfer has work to do.
+        """Give this rank's optimizer the weights that it left."""
+
+    def make_exact(self) -> int:
+        """Give all ranks the weights that the optimizers left. Returns the bytes of all owners."""
+        return 0
+
+
+def agree_on_checksums(
+    checksums: np.ndarray, numbers: Sequence[int], transport: Transport
+) -> tuple[np.ndarray, list[int]]:
+    """Whether all ranks have each checksum, and the largest of each number."""
+    found = largest([*checksums.tolist(), *(~checksums).tolist(), *numbers], transport)
+    most, inverse = np.reshape(found[: 2 * len(checksums)], (2, -1))
+    return most == ~inverse, found[2 * len(checksums) :]

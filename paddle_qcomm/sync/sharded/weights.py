@@ -1,0 +1,174 @@
+"""Sends the weights that Paddle's sharding asks for, in the way that the config names."""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from ...codecs import backends
+from ...codecs.catalog import get_codec
+from ...collectives.quantized_gather import start_gather
+from ...collectives.tasks import Finished
+from ...collectives.transport import Transport
+from ...compression.channel import Channel
+from ...compression.meter import Stats
+from ...compression.tuner import WeightTuner
+from ...config.names import AUTO, LOSSLESS
+from ...log import say
+from ...paddle_compat import tensors
+from ...paddle_compat.sharding_buffers import spans_in
+from .lossless import LosslessTransfer
+from .quantized import QuantizedTransfer
+from .weight_slices import WeightSlice, values_per_slice
+from .weight_transfer import WeightTransfer
+
+Stock = Callable[[], Any]
+"""Makes Paddle's own call, and returns its task."""
+
+
+class WeightSync:
+    """`gathers_layers` is true in stage 3, where ranks keep no weights but their own."""
+
+    def __init__(self, channel: Channel, gathers_layers: bool) -> None:
+        self._policy, self._config, self.stats = channel.policy, channel.config, Stats()
+        self._way, self._why = _way_for(channel, gathers_layers)
+        self._tuner = WeightTuner() if self._way == AUTO else None
+        self._transfer: WeightTransfer = LosslessTransfer(self._config)
+        self._codec = None
+        if self._way not in (AUTO, LOSSLESS, "none"):
+            self._codec = get_codec(self._way, bits=self._config.bits)
+            self._transfer = QuantizedTransfer(self._codec, self._policy)
+            if gathers_layers and self._codec.bits < 8:
+                warnings.warn(
+                    f"in stage 3, `weights: {self._way}` rounds the weights themselves and not "
+                    "their changes, which can harm the loss below 8 bits. Use int8.",
+                    stacklevel=2,
+                )
+        self._exact = {id(tensor): tensor for tensor in self._policy.exact_weights}
+        self._transports = {tuple(channel.transport.group.ranks): channel.transport}
+        self._size, self._seconds = channel.transport.size, 0.0
+        self._slices: dict[tuple[int, int, int], list[WeightSlice]] = {}
+        self._batch: dict[Transport, list[WeightSlice]] | None = None
+
+    def describe(self) -> str:
+        way = "as in stock" if self._way == "none" else self._way
+        return f"weights {way}" + f" ({self._why})" * bool(self._why)
+
+    @contextmanager
+    def batch(self) -> Iterator[None]:
+        """Holds back the calls inside, so that all owners send at once."""
+        if self._batch is not None:
+            yield
+            return
+        waits = self._tuner and self._tuner.is_tuning and paddle.get_device() != "cpu"
+        start, self._batch = _now(waits), {}
+        try:
+            yield
+            with tensors.plain_ops():
+                for transport, slices in self._batch.items():
+                    self._count(self._transfer.send(slices, transport), 0, transport.size)
+        finally:
+            self._batch = None
+        self._seconds += _now(waits) - start
+
+    def broadcast(self, tensor: Tensor, owner: int, group: Any, stock: Stock) -> Any:
+        return self._request(
+            [WeightSlice(tensor, 0, tensors.count_of(tensor), owner)], group, stock
+        )
+
+    def all_gather(self, buffer: Tensor, group: Any, stock: Stock) -> Any:
+        """In place. Rank i owns the i-th shard."""
+        size, owners = buffer.shape[0] // group.nranks, range(group.nranks)
+        shards = [WeightSlice(buffer, owner * size, (owner + 1) * size, owner) for owner in owners]
+        return self._request(shards, group, stock)
+
+    def gather_layer(self, weight: Tensor, own: Tensor, group: Any, stock: Stock) -> Any:
+        """Stage 3's gather of one weight. Returns the whole, and a task."""
+        nbytes, codec = tensors.nbytes_of(own), self._codec
+        # Paddle gathers a frozen weight once and keeps it, and it is then saved as it is.
+        is_exact = weight.stop_gradient or id(weight) in self._exact or self._policy.is_warming_up
+        if codec is None or is_exact or not _is_plain(own) or codec.nbytes(len(own)) >= nbytes:
+            self._count(nbytes * group.nranks, nbytes * group.nranks, group.nranks)
+            return stock()
+        self._count(codec.nbytes(len(own)) * group.nranks, nbytes * group.nranks, group.nranks)
+        with tensors.plain_ops():
+            return start_gather(own, codec, self._transport_for(group))
+
+    def before_update(self) -> None:
+        with tensors.plain_ops():
+            self._transfer.before_update()
+
+    def make_exact(self) -> None:
+        with tensors.plain_ops():
+            self._count(self._transfer.make_exact(), 0, self._size)
+
+    def end_step(self) -> None:
+        seconds, self._seconds, group = self._seconds, 0.0, self._policy.decision_group
+        if self._tuner and self._tuner.is_tuning and group:
+            reason = self._tuner.note(seconds, group)
+            if reason and not group.rank:
+                say(reason)
+            if self._tuner.way == "none":
+                self._transfer.copies.clear()
+
+    def _request(self, shards: Sequence[WeightSlice], group: Any, stock: Stock) -> Any:
+        nbytes, way = sum(shard.nbytes for shard in shards), self._way
+        way = self._tuner.way if self._tuner else way
+        is_ours = way != "none" and group.nranks > 1 and _is_plain(shards[0].tensor)
+        self._count(0 if is_ours else nbytes, nbytes, group.nranks)
+        with self.batch():
+            if not is_ours:
+                return stock()
+            assert self._batch is not None
+            transport = self._transport_for(group)
+            slices = self._batch.setdefault(transport, [])
+            slices += [part for shard in shards for part in self._cut(shard, transport)]
+        return Finished()
+
+    def _cut(self, shard: WeightSlice, transport: Transport) -> list[WeightSlice]:
+        if shard.key not in self._slices:
+            exact = spans_in(shard.tensor, self._exact.values()) if self._codec else []
+            most = values_per_slice(self._config, transport)
+            self._slices[shard.key] = list(shard.cut(most, exact))
+        return self._slices[shard.key]
+
+    def _transport_for(self, group: Any) -> Transport:
+        """One for the same ranks, although stage 2 may spread its broadcasts over many groups."""
+        if (ranks := tuple(group.ranks)) not in self._transports:
+            self._transports[ranks] = Transport(group)
+        return self._transports[ranks]
+
+    def _count(self, sent: int, stock: int, ranks: int) -> None:
+        """From the bytes of all owners. On a ring, a link carries all but one owner's."""
+        self.stats.bytes_sent += sent * (ranks - 1) // ranks
+        self.stats.stock_bytes += stock * (ranks - 1) // ranks
+
+
+def _way_for(channel: Channel, gathers_layers: bool) -> tuple[str, str]:
+    """A value of `weights`, and the reason if it is not the one that the config asks for."""
+    config = channel.config
+    way = config.weights or (config.codec if config.codec in (AUTO, "none") else LOSSLESS)
+    if way in (AUTO, LOSSLESS) and gathers_layers:
+        return "none", "stage 3 keeps no earlier weights to compare with"
+    is_optional = way == AUTO or (way == LOSSLESS and not config.weights)
+    if is_optional and not backends.kernels_for(channel.device_of):
+        return "none", "lossless would run on Paddle ops, which cost more than they save"
+    return way, ""
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    """Whether the kernels can work on its memory."""
+    is_dense = tensor.ndim and tensors.count_of(tensor) and tensor.is_contiguous()
+    return bool(is_dense) and tensor.dtype in tensors.ELEMENTS
+
+
+def _now(after_device: object) -> float:
+    if after_device:
+        paddle.device.synchronize()
+    return time.perf_counter()

@@ -1,0 +1,202 @@
+"""Updated weights under sharding. `WEIGHT_STEPS` makes the runs longer."""
+
+import numpy as np
+import paddle
+import pytest
+from paddlenlp.trainer import TrainerCallback
+from support import RANK, WORLD, as_numpy, digest, gather, relative_error
+from weight_jobs import STEPS, Events, Small, all_bytes, bits, check_lossless, job, of, train
+
+from paddle_qcomm.paddle_compat import tensors
+from paddle_qcomm.paddle_compat.frames import calling_trainer
+
+numba = pytest.mark.parametrize("backend", ["numba"], indirect=True)
+STOCK_JOB = job(1, "split_param")
+FP32 = {"make_model": of(Small, dtype="float32"), "bf16": False, "amp_master_grad": False}
+FP32["fp16_opt_level"] = "O1"
+PLAIN = {"stage 1": job(1), "split_param": STOCK_JOB, "stage 2": job(2)}
+MODES = {
+    **PLAIN,
+    "stage 1 with overlap": job(1, "enable_stage1_broadcast_overlap"),
+    "split_param with overlap": job(1, "split_param", "enable_stage1_allgather_overlap"),
+    "stage 2 with overlap": job(2, "enable_stage2_overlap"),
+    "tensor fusion in fp32": job(1, "enable_stage1_tensor_fusion", **FP32),
+}
+FINITE = {"make_model": of(Small, odd=())}
+INT4 = {"codec": "int4", "weights": "int4"}
+
+
+def masters_of(trainer):
+    optimizer = getattr(trainer.optimizer, "_optim", trainer.optimizer)
+    return {name: master.numpy() for name, master in optimizer._master_weights.items()}
+
+
+class EachStep(TrainerCallback):
+    def __init__(self):
+        self.digests, self.weights, self.kept = [], [], []
+
+    def on_step_end(self, args, state, control, model, **kwargs):
+        self.digests.append(digest(*model.parameters()))
+        self.weights.append(np.concatenate([as_numpy(one).ravel() for one in model.parameters()]))
+        strategy = calling_trainer(self)[0].callback_handler.callbacks[0]._session._strategy
+        self.kept.append(sum(map(tensors.nbytes_of, strategy.weights._transfer.copies.values())))
+
+
+@numba
+@pytest.mark.parametrize("name", MODES)
+def test_lossless_gives_the_bits_of_stocks_transfer_across_every_event(name, backend):
+    check_lossless(MODES[name])
+
+
+@pytest.mark.parametrize("backend", ["cuda", "portable"], indirect=True)
+def test_lossless_on_each_back_end(backend):
+    check_lossless({**STOCK_JOB, "max_steps": 4}, lambda: [])
+
+
+@numba
+def test_lossless_across_a_skipped_fp16_step(backend, monkeypatch):
+    monkeypatch.setattr("paddlenlp.trainer.Trainer._check_loss_valid", lambda *args: None)
+    model = of(Small, dtype="float16", odd=(), overflow_at=3)
+    options = job(1, make_model=model, bf16=False, fp16=True, scale_loss=128.0)
+    check_lossless(options, lambda: [])
+    train("int8", options, None, [seen := EachStep()])
+    assert seen.digests[1] == seen.digests[2] != seen.digests[3]
+
+
+@numba
+@pytest.mark.parametrize("config", ["int8", INT4], ids=["lossless", "int4"])
+@pytest.mark.parametrize("name", PLAIN)
+def test_resume_is_bit_identical(name, config, backend):
+    options = {**PLAIN[name], "learning_rate": 3e-4, "save_strategy": "steps", "save_steps": 4}
+    unbroken = train(config, options)
+    resumed = train(config, options, f"{unbroken.args.output_dir}/checkpoint-4")
+    assert resumed.losses == unbroken.losses[4:] and bits(resumed) == bits(unbroken)
+
+
+@numba
+@pytest.mark.parametrize(("rate", "most_bits"), [(1e-6, 0.5), (1e-5, 1.5), (3e-4, 5), (10, 16.16)])
+def test_bits_for_each_weight(rate, most_bits, backend):
+    options = {**STOCK_JOB, "learning_rate": rate, "max_steps": max(STEPS, 24)}
+    whole, ours = (train({"weights": way}, options) for way in ("none", "lossless"))
+    stock = sum(gather(sum(size for _, dtype, size in whole.calls if dtype == "bfloat16")))
+    found = 16 * (all_bytes(ours) - all_bytes(whole) + stock) / stock
+    print(f"RES {found:.2f} bits for each weight at {rate} on {WORLD} ranks")
+    assert 0.2 < found <= most_bits
+
+
+@numba
+@pytest.mark.parametrize(
+    ("config", "rate", "most"),
+    [("int8", 1e-5, 0.21), ("int4", 1e-5, 0.13), (INT4, 1e-5, 0.19), (INT4, 1e-2, 0.19)],
+)
+def test_all_bytes_of_the_stock_job_and_their_log(config, rate, most, backend, capsys):
+    options = {**STOCK_JOB, **FINITE, "learning_rate": rate, "max_steps": max(STEPS, 12)}
+    stock, ours = train(None, options, door="stock"), train(config, options)
+    share = ours.watch.bytes_per_step / stock.watch.bytes_per_step
+    print(f"RES {share:.3f} of stock's bytes with {config} at {rate}")
+    assert share <= most
+    logged = np.median([log["qcomm/total_ratio"] for log in ours.watch.logs])
+    assert 1 / logged == pytest.approx(share, rel=0.05)
+    said = capsys.readouterr().out
+    assert RANK or "; with the weights, " in said
+    with capsys.disabled():
+        print(*(line for line in said.splitlines() if line.startswith("RES")))
+
+
+@numba
+@pytest.mark.parametrize("name", PLAIN)
+def test_int4_shares_rounded_weights_and_ends_with_the_exact_ones(name, backend):
+    options = {**PLAIN[name], "learning_rate": 1e-3, "save_strategy": "steps", "save_steps": 5}
+    ours = train({"codec": "none", "weights": "int4"}, options, None, [seen := EachStep()])
+    stock = train("none", options, None, [exact := EachStep()])
+    assert gather(seen.digests) == [seen.digests] * WORLD
+    is_finite = np.isfinite(exact.weights[0])
+    assert np.array_equal(np.isfinite(seen.weights[-2]), is_finite)
+    first, second, third = (exact.weights[step][is_finite] for step in range(3))
+    assert 0.01 < relative_error(seen.weights[1][is_finite] - first, second - first) < 0.15
+    # Each step makes up for the one before, so the distance from the exact run does not grow.
+    distances = [np.linalg.norm((a - b)[is_finite]) for a, b in zip(seen.weights, exact.weights)]
+    assert distances[3] < 0.2 * np.linalg.norm(third - second)
+    assert ours.watch.loss == pytest.approx(stock.watch.loss, rel=0.01)
+    # Every master, rounded, is in every rank's final model.
+    final = ours.weights.astype(np.float32).tobytes()
+    for master in masters_of(ours).values():
+        rounded = paddle.to_tensor(master.ravel()[:64]).astype("bfloat16").astype("float32")
+        assert not rounded.any() or rounded.numpy().tobytes()[:128] in final
+    assert len(set(gather(final))) == 1
+    if RANK == 0:
+        saved = paddle.load(f"{ours.args.output_dir}/checkpoint-5/model_state.pdparams")
+    stopped = train({"codec": "none", "weights": "int4"}, {**options, "max_steps": 5})
+    assert RANK or digest(*saved.values()) == bits(stopped) != seen.digests[4]
+
+
+@numba
+@pytest.mark.parametrize("name", ["split_param", "tensor fusion in fp32", "stage 2 with overlap"])
+def test_int4_keeps_ranks_equal_and_edits_across_every_event(name, backend):
+    options = {**MODES[name], "learning_rate": 1e-4}
+    ours = train({"codec": "none", "weights": "int4"}, options, None, [seen := EachStep(), Events()])
+    stock = train("none", options, None, [Events()])
+    assert gather(seen.digests) == [seen.digests] * WORLD
+    is_finite = np.isfinite(stock.weights)
+    assert relative_error(ours.weights[is_finite], stock.weights[is_finite]) < 1e-3
+
+
+@numba
+def test_a_rule_keeps_a_weight_exact_inside_a_buffer(backend):
+    config = {"codec": "none", "weights": "int4", "rules": [{"match": "head.*", "codec": "none"}]}
+    options = {**STOCK_JOB, **FINITE, "learning_rate": 1e-3, "max_steps": 3}
+    runs = [train(one, options, None, [seen := EachStep()]) and seen for one in (config, "none")]
+    is_same, head = runs[0].weights[1] == runs[1].weights[1], 101 * 256
+    assert is_same[-head:].all() and is_same[:-head].mean() < 0.9
+
+
+@numba
+@pytest.mark.parametrize("config", ["int8", INT4], ids=["lossless", "int4"])
+def test_a_rank_keeps_one_16_bit_copy_of_its_own_shard(config, backend):
+    ours = train(config, {**STOCK_JOB, "max_steps": 3}, None, [seen := EachStep()])
+    buffers = [buffer.param_storage for buffer in ours.optimizer._comm_buffer_list]
+    assert max(seen.kept) == sum(map(tensors.nbytes_of, buffers)) // WORLD
+
+
+@numba
+@pytest.mark.parametrize("masters", [True, False])
+def test_stage_3_gathers_int8_and_keeps_its_slices_exact(masters, backend, capsys):
+    options = job(3, **FINITE, learning_rate=1e-4, amp_master_grad=masters)
+    stock = train(None, options, door="stock")
+    ours = train({"weights": "int8"}, options)
+    share = ours.watch.bytes_per_step / stock.watch.bytes_per_step
+    assert ours.losses != stock.losses and ours.losses == pytest.approx(stock.losses, rel=1e-3)
+    assert share <= 0.42
+    still = {**options, "learning_rate": 0.0, "max_steps": 2}
+    assert bits(train({"weights": "int8"}, still)) == bits(train(None, still, door="stock"))
+    train("int8", still)
+    assert RANK or "weights as in stock (stage 3 keeps no earlier" in capsys.readouterr().out
+    with capsys.disabled():
+        print(f"RES stage 3 sends {share:.3f} of stock, with master gradients: {masters}")
+
+
+@pytest.mark.parametrize(
+    ("backend", "config", "told"),
+    [
+        ("numba", "int8", "weights lossless"),
+        ("numba", "none", "weights as in stock\n"),
+        ("portable", "int8", "weights as in stock (lossless would run on Paddle ops"),
+        ("numba", {"codec": "none", "weights": "lossless"}, "weights lossless"),
+    ],
+    indirect=["backend"],
+)
+def test_the_default_and_the_line_at_the_start(backend, config, told, capsys):
+    ours = train(config, {**STOCK_JOB, "max_steps": 2})
+    assert RANK or told in capsys.readouterr().out
+    assert any(dtype == "bfloat16" for _, dtype, _ in ours.calls) == ("stock" in told)
+
+
+@numba
+def test_auto_times_both_ways_and_keeps_to_one(backend, capsys):
+    ours = train({"codec": "none", "weights": "auto"}, {**STOCK_JOB, "max_steps": 10})
+    is_smaller = [log["qcomm/total_ratio"] > 1.2 for log in ours.watch.logs]
+    assert is_smaller[:8] == [False] * 5 + [True] * 3
+    assert gather(is_smaller[8]) == [is_smaller[9]] * WORLD
+    chosen = "lossless" if is_smaller[9] else "none"
+    assert RANK or f"auto chose `weights: {chosen}`" in capsys.readouterr().out
+    assert bits(ours) == bits(train("none", {**STOCK_JOB, "max_steps": 10}))
