@@ -28,7 +28,9 @@ def with_bf16_weights(model: nn.Layer, dtype: str = "bfloat16") -> nn.Layer:
     return model
 
 
-def _forward_in_fp32(layer: nn.Layer, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _forward_in_fp32(
+    layer: nn.Layer, forward: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
     weights = dict(layer.named_parameters(include_sublayers=False))
     for name, weight in weights.items():
         vars(layer)[name] = wide = weight.astype("float32")

@@ -12,7 +12,7 @@ from ..codecs.pieces import Matrix, TileRange
 from .plan import ALIGNMENT, Tiles, divide_up, lay_out
 from .transport import FILLER, Sizes
 
-_CHAIN_ROUNDS, _FEWEST_TILES_IN_A_SHARE = 8, 64
+_CHAIN_ROUNDS, _FEWEST_TILES_IN_A_SHARE = 8, 16
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,9 @@ CONSTANT = {"learning_rate": 1e-5, "lr_scheduler_type": "constant", "max_grad_no
 class Small(nn.Layer):
     """Its sizes need padding. No input reads the table's last rows, which hold odd values."""
 
-    def __init__(self, dtype="bfloat16", odd=(math.nan, -0.0, math.inf), overflow_at=None):
+    def __init__(
+        self, dtype="bfloat16", odd=(math.nan, -0.0, math.inf), overflow_at=None, freezes=True
+    ):
         super().__init__()
         self.table = nn.Embedding(259, 100)
         self.layers = nn.Sequential(nn.Linear(100, 301), nn.Tanh(), nn.Linear(301, 100))
@@ -30,21 +32,26 @@ class Small(nn.Layer):
             if weight is self.table.weight and odd:
                 values[256:] = np.float32(odd)[:, None]
             weight.set_value(values)
-        self.frozen.weight.trainable = False
+        self.frozen.weight.trainable = not freezes
         self.calls, self.overflow_at = 0, overflow_at
         if dtype != "float32":
             with_bf16_weights(self, dtype)
 
+    @paddle.amp.auto_cast(enable=False)
     def forward(self, input_ids, labels):
         self.calls += 1
         hidden = 10 * self.table(input_ids)
-        loss = nn.functional.cross_entropy(self.head(self.frozen(self.layers(hidden)) + hidden), labels)
+        loss = nn.functional.cross_entropy(
+            self.head(self.frozen(self.layers(hidden)) + hidden), labels
+        )
         return loss * 1e9 if self.calls == self.overflow_at else loss
 
 
 def job(stage, *options, **changes):
     usual = {"max_steps": STEPS, "gradient_accumulation_steps": 1, "make_model": Small}
-    usual.update(CONSTANT, logging_steps=1, prediction_loss_only=True)
+    usual.update(
+        CONSTANT, logging_steps=2 if "overlap" in "".join(options) else 1, prediction_loss_only=True
+    )
     return mode(stage, *options, **{**usual, **MASTER_GRADIENTS, **changes})
 
 
@@ -71,8 +78,13 @@ class Events(TrainerCallback):
                 weight.copy_(new, True)
 
 
+def prepare(trainer):
+    trainer.set_optimizer_grouped_parameters([w for w in trainer.model.parameters() if w.trainable])
+    use_master_adamw(trainer)
+
+
 def train(config, options, resume=None, callbacks=(), door="callback"):
-    trainer = run(door, config, options, resume, None, callbacks, prepare=use_master_adamw)
+    trainer = run(door, config, options, resume, None, callbacks, prepare=prepare)
     trainer.losses = [log["loss"] for log in trainer.watch.logs]
     return trainer
 

@@ -8,6 +8,7 @@ from pathlib import Path
 sys.path += [
     str(Path(__file__).parents[2] / folder) for folder in ("", "benchmarks", "tests/kernels/cuda")
 ]
+import changes_checks
 import numpy as np
 from cupy_kernels import GpuBuffer, run_with_cupy, why_no_gpu
 from kernel_checks import FORMATS, cases, expected, noise, non_finite_survives, results_of
@@ -27,6 +28,11 @@ class ThroughCuPy(unittest.TestCase):
         for case, arguments in cases().items():
             with self.subTest(case):
                 self.assertEqual(results_of(self.kernels, *arguments, GpuBuffer), expected(case))
+
+    def test_the_changes_of_weights(self):
+        for name, element in changes_checks.ELEMENTS.items():
+            found = changes_checks.results_of(self.kernels, element, GpuBuffer)
+            self.assertEqual(found, changes_checks.expected(name))
 
     def test_non_finite_values(self):
         for name in set(FORMATS) - {"level"}:

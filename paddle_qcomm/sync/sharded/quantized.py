@@ -8,7 +8,6 @@ codec loses is a part of the next step's difference.
 from __future__ import annotations
 
 from collections.abc import Sequence
-
 from typing import Any
 
 import numpy as np
@@ -108,7 +107,9 @@ class QuantizedTransfer(WeightTransfer):
         if self._updates < 2 or self._policy.is_warming_up:
             return [False] * len(slices)
         checksums = _checksums([copies.get(*pair) for pair in enumerate(values)])
-        flags: list[Any] = [tensors.all_finite(flat) for at in copies for flat in (values[at], copies[at])]
+        flags: list[Any] = [
+            tensors.all_finite(flat) for at in copies for flat in (values[at], copies[at])
+        ]
         if flags and isinstance(flags[0], Tensor):
             flags = list(tensors.to_host(paddle.stack([flag.astype("float32") for flag in flags])))
         is_bad = np.zeros(len(slices), int)

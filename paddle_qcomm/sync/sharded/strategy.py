@@ -148,11 +148,11 @@ class ShardedStrategy(Strategy):
             self._send_held()
         return self
 
-    def _send_held(self) -> None:
+    def _send_held(self, now: bool = False) -> None:
         (group, op, sync_op), held, self._held = self._held_call, self._held, []
         if held:
             with self._working():
-                self._reduce_to_owners(held, Transport(group), op, sync_op)
+                self._reduce_to_owners(held, Transport(group), op, sync_op or now)
 
     def reduce_scatter(
         self, gradients: Sequence[Gradient], group: Any, op: Any, sync_op: bool, copies: int = 1
@@ -167,7 +167,7 @@ class ShardedStrategy(Strategy):
     def all_reduce(
         self, gradients: Sequence[Gradient], group: Any, op: Any, own_shard_only: bool = False
     ) -> None:
-        self._send_held()
+        self._send_held(now=True)
         with self._working():
             self.wait()
             if not own_shard_only:
@@ -197,7 +197,7 @@ class ShardedStrategy(Strategy):
 
     def wait(self, timeout: object = None) -> bool:
         """Finish the sums that were started with `sync_op=False`."""
-        self._send_held()
+        self._send_held(now=True)
         self._in_flight.wait()
         if self._policy.has_feedback:
             with tensors.plain_ops():

@@ -3,6 +3,7 @@
 import ctypes
 import threading
 
+import changes_checks
 import numpy as np
 import paddle
 import pytest
@@ -18,6 +19,12 @@ KERNELS = CudaKernels(0, lambda: 0)
 @pytest.mark.parametrize("case", cases())
 def test_the_same_bits_as_the_cpu_kernels(case):
     assert results_of(KERNELS, *cases()[case]) == expected(case)
+
+
+@pytest.mark.parametrize("name", changes_checks.ELEMENTS)
+def test_the_changes_of_weights(name):
+    found = changes_checks.results_of(KERNELS, changes_checks.ELEMENTS[name])
+    assert found == changes_checks.expected(name)
 
 
 @pytest.mark.parametrize("name", FORMATS)

@@ -14,11 +14,14 @@ numba = pytest.mark.parametrize("backend", ["numba"], indirect=True)
 STOCK_JOB = job(1, "split_param")
 FP32 = {"make_model": of(Small, dtype="float32"), "bf16": False, "amp_master_grad": False}
 FP32["fp16_opt_level"] = "O1"
+UNFROZEN = {"make_model": of(Small, freezes=False)}  # Paddle's overlap fails on a frozen weight.
 PLAIN = {"stage 1": job(1), "split_param": STOCK_JOB, "stage 2": job(2)}
 MODES = {
     **PLAIN,
     "stage 1 with overlap": job(1, "enable_stage1_broadcast_overlap"),
-    "split_param with overlap": job(1, "split_param", "enable_stage1_allgather_overlap"),
+    "split_param with overlap": job(
+        1, "split_param", "enable_stage1_allgather_overlap", **UNFROZEN
+    ),
     "stage 2 with overlap": job(2, "enable_stage2_overlap"),
     "tensor fusion in fp32": job(1, "enable_stage1_tensor_fusion", **FP32),
 }
@@ -93,14 +96,11 @@ def test_all_bytes_of_the_stock_job_and_their_log(config, rate, most, backend, c
     options = {**STOCK_JOB, **FINITE, "learning_rate": rate, "max_steps": max(STEPS, 12)}
     stock, ours = train(None, options, door="stock"), train(config, options)
     share = ours.watch.bytes_per_step / stock.watch.bytes_per_step
-    print(f"RES {share:.3f} of stock's bytes with {config} at {rate}")
     assert share <= most
     logged = np.median([log["qcomm/total_ratio"] for log in ours.watch.logs])
     assert 1 / logged == pytest.approx(share, rel=0.05)
-    said = capsys.readouterr().out
-    assert RANK or "; with the weights, " in said
-    with capsys.disabled():
-        print(*(line for line in said.splitlines() if line.startswith("RES")))
+    assert RANK or "; with the weights, " in capsys.readouterr().out
+    print(f"RES {share:.3f} of stock's bytes with {config} at {rate}")
 
 
 @numba
@@ -134,7 +134,9 @@ def test_int4_shares_rounded_weights_and_ends_with_the_exact_ones(name, backend)
 @pytest.mark.parametrize("name", ["split_param", "tensor fusion in fp32", "stage 2 with overlap"])
 def test_int4_keeps_ranks_equal_and_edits_across_every_event(name, backend):
     options = {**MODES[name], "learning_rate": 1e-4}
-    ours = train({"codec": "none", "weights": "int4"}, options, None, [seen := EachStep(), Events()])
+    ours = train(
+        {"codec": "none", "weights": "int4"}, options, None, [seen := EachStep(), Events()]
+    )
     stock = train("none", options, None, [Events()])
     assert gather(seen.digests) == [seen.digests] * WORLD
     is_finite = np.isfinite(stock.weights)
@@ -166,13 +168,12 @@ def test_stage_3_gathers_int8_and_keeps_its_slices_exact(masters, backend, capsy
     ours = train({"weights": "int8"}, options)
     share = ours.watch.bytes_per_step / stock.watch.bytes_per_step
     assert ours.losses != stock.losses and ours.losses == pytest.approx(stock.losses, rel=1e-3)
-    assert share <= 0.42
+    assert share <= 0.4
     still = {**options, "learning_rate": 0.0, "max_steps": 2}
     assert bits(train({"weights": "int8"}, still)) == bits(train(None, still, door="stock"))
     train("int8", still)
     assert RANK or "weights as in stock (stage 3 keeps no earlier" in capsys.readouterr().out
-    with capsys.disabled():
-        print(f"RES stage 3 sends {share:.3f} of stock, with master gradients: {masters}")
+    print(f"RES stage 3 sends {share:.3f} of stock, with master gradients: {masters}")
 
 
 @pytest.mark.parametrize(
