@@ -66,7 +66,7 @@ def test_a_stage_that_raises_ends_with_the_report(capsys):
         to_config("lost.yaml")
     out = capsys.readouterr().out
     assert "device   cpu\nFAILED   a sum: ValueError: lost.yaml: no such file" in out
-    assert "\nat       config.py:" in out and "result   0 passed, 1 failed" in out
+    assert "\nat       config/model.py:" in out and "result   0 passed, 1 failed" in out
 
 
 def test_a_stage_that_hangs_ends_with_the_report_and_a_traceback():

@@ -107,7 +107,7 @@ def test_feedback_is_state_and_does_not_depend_on_buckets(backend):
     with pytest.warns(UserWarning, match="drops the saved error feedback of 3 parameters"):
         start("int8")[0].set_state_dict(state)
     state["error_feedback"]["big"]["residual"] = paddle.zeros([5], "uint8")
-    with pytest.raises(ValueError, match="damaged: the error feedback of big"):
+    with pytest.raises(ValueError, match=r"damaged: error_feedback.big: .* 21780 values"):
         resumed[0].set_state_dict(state)
 
 
