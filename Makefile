@@ -55,9 +55,11 @@ test-on-%: $(VENV)-%/.ready clear-outcomes
 	$(VENV)-$*/bin/pytest -k $(SELECTION) tests/paddle_compat/version_sets/test_$*.py
 
 bench: $(READY)
+	$(BIN)/python benchmarks/trainer_step.py --job sharded
+	$(BIN)/python benchmarks/trainer_step.py --job data-parallel
 	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/weight_kernels.py
 	$(BIN)/python benchmarks/all_reduce.py
-	$(BIN)/python benchmarks/trainer_step.py
 	$(BIN)/python benchmarks/overlap.py
 	$(BIN)/python benchmarks/hosts.py
 

@@ -14,16 +14,26 @@ from rich.console import Console
 from rich.table import Table
 
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from demo import EXAMPLE, Result, read_report, summarize
+from demo import EXAMPLE, STOCK_JOB, Result, read_report, summarize
 
 MOSTLY_SYNC = "--layers 2 --width 512 --tokens 64 --per_device_train_batch_size 1"
 
 
-def reported(qcomm: str, steps: int, ranks: int, link: Link) -> list[dict[str, Any]]:
+JOBS = {
+    "sharded": f"{MOSTLY_SYNC} {STOCK_JOB} --learning_rate 1e-5",
+    "data-parallel": f"{MOSTLY_SYNC} --learning_rate 1e-4",
+}
+CONFIGS = {
+    "sharded": ['{"weights": "none"}', "int8", "int4"],
+    "data-parallel": ["int8"],
+}
+
+
+def reported(qcomm: str, steps: int, ranks: int, link: Link, job: str = JOBS["data-parallel"]) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.jsonl")
-        command = [str(EXAMPLE), *MOSTLY_SYNC.split(), "--device", "cpu", "--qcomm", qcomm]
-        command += ["--max_steps", str(steps), "--learning_rate", "1e-4"]
+        command = [str(EXAMPLE), *job.split(), "--device", "cpu", "--qcomm", qcomm]
+        command += ["--max_steps", str(steps)]
         command += ["--output_dir", folder, "--report", str(report)]
         run_on_hosts(command, ranks, link)
         return read_report(report)
@@ -32,19 +42,22 @@ def reported(qcomm: str, steps: int, ranks: int, link: Link) -> list[dict[str, A
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--ranks", type=int, default=2)
-    parser.add_argument("--codecs", nargs="+", default=["int8"], help="names or config files")
+    parser.add_argument("--codecs", nargs="+", help="names or config files")
+    parser.add_argument("--job", choices=JOBS, default="data-parallel")
+    parser.add_argument("--trainer-args", default="", help="further arguments of finetune.py")
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--rounds", type=int, default=2)
     add_link_options(parser)
     options = parser.parse_args()
-    runs: dict[str, list[Result]] = {qcomm: [] for qcomm in ["off", *options.codecs]}
-    link = Link(options.rate, options.burst)
+    configs = options.codecs or CONFIGS[options.job]
+    runs: dict[str, list[Result]] = {qcomm: [] for qcomm in ["off", *configs]}
+    link, job = Link(options.rate, options.burst), f"{JOBS[options.job]} {options.trainer_args}"
     for _ in range(options.rounds):
         for qcomm, results in runs.items():
-            results.append(summarize(reported(qcomm, options.steps, options.ranks, link)))
+            results.append(summarize(reported(qcomm, options.steps, options.ranks, link, job)))
     medians = {qcomm: Result(*map(median, zip(*results))) for qcomm, results in runs.items()}
     stock = medians["off"]
-    title = f"Trainer step on {options.ranks} ranks at {options.rate}"
+    title = f"A {options.job} Trainer step on {options.ranks} ranks at {options.rate}"
     table = Table("--qcomm", "Median ms", "Speed-up", "Bytes / stock", "Held-out loss", title=title)
     for qcomm, result in medians.items():
         table.add_row(

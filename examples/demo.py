@@ -28,6 +28,17 @@ ON_ONE_MACHINE = {
 }
 
 
+STOCK_JOB = (
+    "--bf16 true --fp16_opt_level O2 --amp_master_grad true --sharding stage1 "
+    "--sharding_parallel_config split_param"
+)
+"""PaddleFormers' default, and what most real jobs look like."""
+JOBS = {
+    "sharded bf16": f"{STOCK_JOB} --learning_rate 1e-5",
+    "data parallel": "--learning_rate 1e-3",
+}
+
+
 class Result(NamedTuple):
     loss: float
     bytes_per_step: float
@@ -48,14 +59,14 @@ def summarize(records: list[dict[str, Any]]) -> Result:
     return Result(evaluation["loss"], *per_step)
 
 
-def train(qcomm: str, steps: int, folder: Path, progress: Progress) -> Result:
+def train(job: str, qcomm: str, steps: int, folder: Path, progress: Progress) -> Result:
     report, log = folder / f"{qcomm}.jsonl", folder / f"{qcomm}.log"
-    report.touch()
+    report.write_text("")
     command = [sys.executable, "-m", "paddle.distributed.launch", "--nproc_per_node", "2"]
     command += ["--log_dir", str(folder / qcomm), str(EXAMPLE), "--qcomm", qcomm, "--device", "cpu"]
-    command += ["--max_steps", str(steps), "--learning_rate", "1e-3", "--warmup_steps", "10"]
+    command += ["--max_steps", str(steps), *JOBS[job].split(), "--warmup_steps", "10"]
     command += ["--output_dir", str(folder / "output"), "--report", str(report)]
-    bar = progress.add_task(f"--qcomm {qcomm}", total=steps)
+    bar = progress.add_task(f"{job}, --qcomm {qcomm}", total=steps)
     deadline = time.monotonic() + TIMEOUT_S
     environment = {**os.environ, **ON_ONE_MACHINE}
     with log.open("w") as output:
@@ -82,13 +93,19 @@ def main() -> None:
     if steps < 2:
         parser.error("--steps must be at least 2")
     console = Console()
-    console.print(f"Training a small Llama on Python's language reference, {steps} steps twice.")
+    console.print(f"Training a small Llama on Python's language reference, {steps} steps a run.")
     with tempfile.TemporaryDirectory() as folder, Progress(console=console) as progress:
-        stock, quantized = (train(way, steps, Path(folder), progress) for way in ("off", "int8"))
-    table = Table("", "Held-out loss", "Bytes per step", "Step time")
-    for name, (loss, sent, seconds) in (("stock", stock), ("int8", quantized)):
-        table.add_row(name, f"{loss:.4f}", f"{sent / 1e6:.2f} MB", f"{seconds * 1e3:.0f} ms")
-    table.add_row("int8 / stock", *(f"{new / old:.3f}" for new, old in zip(quantized, stock)))
+        runs = {
+            job: [train(job, way, steps, Path(folder), progress) for way in ("off", "int8")]
+            for job in JOBS
+        }
+    table = Table("Job", "Sync", "Held-out loss", "Bytes per step", "Step time")
+    for job, (stock, quantized) in runs.items():
+        for name, (loss, sent, seconds) in (("stock", stock), ("int8", quantized)):
+            cells = f"{loss:.4f}", f"{sent / 1e6:.2f} MB", f"{seconds * 1e3:.0f} ms"
+            table.add_row(job * (name == "stock"), name, *cells)
+        ratios = (f"{new / old:.3f}" for new, old in zip(quantized, stock))
+        table.add_row("", "int8 / stock", *ratios, end_section=True)
     console.print(table)
     console.print(
         "Bytes are this machine's network counter, for both ranks. Ranks on one machine save bytes "

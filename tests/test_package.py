@@ -126,4 +126,5 @@ def test_the_demo_prints_its_table():
     command = [sys.executable, ROOT / "examples/demo.py", "--steps", "3"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
-    assert "Numba kernels" in done.stdout and "int8 / stock" in done.stdout
+    assert "Numba kernels" in done.stdout and done.stdout.count("int8 / stock") == 2
+    assert "weights lossless" in " ".join(done.stdout.split())

@@ -17,9 +17,12 @@ from ..codecs.catalog import get_codec
 from ..collectives.flags import by_rank, gather_json
 from ..collectives.public import all_reduce
 from ..collectives.transport import Transport
-from ..config.names import canonical_name
+from ..config import Config
+from ..config.names import LOSSLESS, canonical_name
+from ..sync.sharded.weights import way_for
 from .bench_report import STOCK, Report, Result
 from .timing import seconds_for
+from .weight_updates import WeightUpdates
 
 _BAR = 30
 
@@ -43,10 +46,10 @@ def run_bench(
             if transport.rank == 0:  # Whole lines, since fleetrun shows a log and no terminal.
                 bar = "#" * (_BAR * len(results) // total)
                 print(f"[{bar:{_BAR}}] {result.codec}, {mib} MiB", flush=True)
+    weights = list(_measure_weights(sizes[-1], transport))
     if transport.rank == 0:
-        report = Report(
-            paddle.get_device().split(":")[0], transport.backend, transport.size, dtype, results
-        )
+        device = paddle.get_device().split(":")[0]
+        report = Report(device, transport.backend, transport.size, dtype, results, weights)
         report.show()
         if json:
             report.write_json(Path(json))
@@ -111,6 +114,17 @@ def _measure(codecs: Sequence[str], mib: int, dtype: str, transport: Transport) 
     for codec in codecs:
         seconds, bits = timed(codec), min(get_codec(codec).bits, 8 * values.element_size())
         yield Result(codec, mib, bits, seconds, stock / seconds, _error(work, exact))
+
+
+def _measure_weights(mib: int, transport: Transport) -> Iterator[Result]:
+    stock = 0.0
+    for way in ("none", LOSSLESS, "int4"):
+        # As Paddle ops, lossless is no candidate, and would take minutes.
+        if way != LOSSLESS or way_for(Config(), paddle.zeros([1]))[0] == LOSSLESS:
+            job = WeightUpdates(Config(weights=way), mib << 19, transport)
+            seconds, bits = job.measure()
+            stock, name = stock or seconds, STOCK if way == "none" else way
+            yield Result(name, mib, bits, seconds, stock / seconds, job.error())
 
 
 def _like_gradients(mib: int, dtype: str, rank: int) -> np.ndarray:

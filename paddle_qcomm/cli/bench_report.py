@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from rich.console import Console
@@ -32,6 +32,7 @@ class Report:
     ranks: int
     dtype: str
     results: list[Result]
+    weights: list[Result] = field(default_factory=list)
 
     @property
     def title(self) -> str:
@@ -62,11 +63,8 @@ class Report:
         return first.codec, why
 
     def show(self) -> None:
-        table = Table("MiB", "Codec", "Bits", "ms", "Speed-up", "Error", title=self.title)
-        for result in self.results:
-            costs = f"{result.bits:.2f}", f"{result.seconds * 1e3:.2f}", f"{result.speed_up:.2f}x"
-            table.add_row(str(result.mib), result.codec, *costs, f"{result.error:.2g}")
-        Console().print(table)
+        Console().print(_table(self.results, self.title))
+        Console().print(_table(self.weights, "Sharding's bf16 weights, at a learning rate of 1e-5"))
         print("Recommended: --qcomm {}. {}".format(*self.recommendation()), flush=True)
 
     def write_json(self, path: Path) -> None:
@@ -94,3 +92,11 @@ class Report:
         figure.suptitle(self.title)
         figure.legend(loc="outside right center")
         figure.savefig(path)
+
+
+def _table(results: list[Result], title: str) -> Table:
+    table = Table("MiB", "Codec", "Bits", "ms", "Speed-up", "Error", title=title)
+    for result in results:
+        costs = f"{result.bits:.2f}", f"{result.seconds * 1e3:.2f}", f"{result.speed_up:.2f}x"
+        table.add_row(str(result.mib), result.codec, *costs, f"{result.error:.2g}")
+    return table

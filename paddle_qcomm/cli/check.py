@@ -21,14 +21,16 @@ from ..collectives.public import all_reduce
 from ..collectives.same_setup import agree_on_kernels
 from ..collectives.transport import Transport
 from ..config import Config
-from ..config.names import AUTO, AUTO_CANDIDATES, MAX_GRAD, WITH_A_BUDGET
+from ..config.names import AUTO, AUTO_CANDIDATES, LOSSLESS, MAX_GRAD, WITH_A_BUDGET
 from ..paddle_compat.topology import Topology
 from ..sync.agreement import agree_on_setup
 from ..version import __version__
+from ..sync.sharded.weights import way_for
 from .check_report import CheckReport
 from .steps import DataParallelSteps, sharded_step
 from .timing import seconds_for
 from .trials import Trial, round_trip_trial, setting_for, trials_on_ranks
+from .weight_updates import WeightUpdates, weights_trial
 
 _CCL_FOR_DEVICE = {"cpu": "gloo", "gpu": "nccl", "xpu": "bkcl"}
 _PACKAGES = ("numba", "cuda-bindings", "paddlenlp", "paddleformers")
@@ -64,6 +66,8 @@ def run_check(source: str, mib: int, timeout: int) -> int:
                 _note(report, trial, transport)
         for codec in codecs:
             _try_steps(report, codec, config, transport)
+        with report.stage("weight updates"):
+            _try_weights(report, config, mib, transport)
     lossy = [codec for codec in codecs if codec.name != "none"]
     if lossy and not report.failures:
         for dtype in ("float32", "bfloat16"):
@@ -125,6 +129,25 @@ def _try_steps(report: CheckReport, codec: FlatCodec, config: Config, transport:
         report.fact("overlap", f"{codec.name}: {steps.overlap}")
     with report.stage(f"a sharded step with {codec.name}"):
         _note(report, sharded_step(codec, config, transport), transport)
+
+
+def _try_weights(report: CheckReport, config: Config, mib: int, transport: Transport) -> None:
+    way, why = way_for(config, paddle.zeros([1]))
+    if way == "none":
+        report.fact("weights", f"under sharding, they travel as in stock{f' ({why})' * bool(why)}")
+        return
+    way = LOSSLESS if way == AUTO else way
+    ours, stock = (
+        config.model_copy(update={"codec": "none", "rules": (), "weights": name}) for name in (way, "none")
+    )
+    _note(report, weights_trial(ours, transport), transport)
+    (seconds, bits), (stock_seconds, _) = (
+        WeightUpdates(settings, mib << 19, transport).measure() for settings in (ours, stock)
+    )
+    times = f"{seconds * 1e3:.1f} ms, Paddle's {stock_seconds * 1e3:.1f}"
+    report.result("speed", f"bf16 weights: {bits:.2f} bits each with {way}, which takes {times}")
+    if seconds >= stock_seconds:
+        report.result("warning", f"`weights: {way}` does not pay on this link. Try `weights: none`.")
 
 
 def _describe_ccl(transport: Transport | None) -> str:

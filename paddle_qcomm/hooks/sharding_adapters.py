@@ -149,6 +149,7 @@ def _stage_2(sync: Sender, model: Any, optimizer: Any) -> None:
     for sharding in model._sharding_optimizers:
         hooks = broadcasts_taken_over(sync.weights, sharding, "_broadcast_params", ["_step"])
         sync.undo.enter_context(hooks)
+        sync.undo.callback(setattr, sharding, "_comm_task", None)  # Ours would keep our memory.
     _refuse_maxima(sync, "offload", lambda parameter: model._offload)
 
 

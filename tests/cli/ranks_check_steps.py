@@ -11,6 +11,7 @@ from support import ON_DEVICE, RANK, WORLD
 
 import paddle_qcomm as qcomm
 from paddle_qcomm.cli import steps
+from paddle_qcomm.cli.weight_updates import weights_trial
 from paddle_qcomm.collectives.transport import Transport
 from paddle_qcomm.compression.parameters import Parameter
 from paddle_qcomm.hooks import sharding_adapters
@@ -98,3 +99,12 @@ def test_ranks_that_differ_within_the_codecs_error(monkeypatch):
 
     monkeypatch.setattr(qcomm.GradSync, "wait", wait)
     assert {trial.problem for trial in data_parallel()[1]} == {"ranks differ"}
+
+
+@pytest.mark.parametrize("way", ["lossless", "int4"])
+def test_weights_that_drift_unnoticed(way, backend, monkeypatch):
+    config = qcomm.Config(weights=way)
+    assert not weights_trial(config, Transport.of()).problem
+    blind = "paddle_qcomm.codecs.changes.checksums"
+    monkeypatch.setattr(blind, lambda values, **kwargs: paddle.zeros([len(values)], "int32"))
+    assert weights_trial(config, Transport.of()).problem

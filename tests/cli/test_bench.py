@@ -31,6 +31,9 @@ def test_on_two_ranks(tmp_path):
     assert (data["version"], data["ranks"], int8["mib"], int8["bits"]) == (1, 2, 2, 8.25)
     assert int8["speed_up"] == pytest.approx(stock["seconds"] / int8["seconds"])
     assert stock["error"] == 0 and 0.003 < int8["error"] < 0.008 and 0.06 < int4["error"] < 0.12
+    whole, lossless, rounded = data["weights"]
+    assert (whole["bits"], whole["error"], lossless["error"]) == (16, 0, 0)
+    assert 1 < lossless["bits"] < 1.5 and 0 < rounded["error"] < 1e-3
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
 
 

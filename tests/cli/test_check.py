@@ -96,6 +96,7 @@ def test_a_collective_that_goes_wrong_fails_on_every_rank(tmp_path):
         "ok       an overlapped step",
         "ok       a step in which one rank skips",
         "ok       a sharded step",
-        "result   14 passed, 1 failed",
+        "ok       weight updates with lossless: exact",
+        "result   15 passed, 1 failed",
     ):
         assert fact in report

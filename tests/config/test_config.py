@@ -138,3 +138,23 @@ def test_shipped_configs():
 
 def test_bits_may_be_for_the_islands_codec():
     assert Config(bits=3, diloco={"island": 2, "island_codec": "adaptive"}).bits == 3
+
+
+@pytest.mark.parametrize(
+    ("given", "meant"), [("Lossless", "lossless"), ("INT4", "int4"), ("none", "none"), (None, None)]
+)
+def test_weights(given, meant):
+    assert to_config({"weights": given}).weights == meant
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"weights": "losless"}, "weights = 'losless'.*Did you mean 'lossless'"),
+        ({"weights": True}, "expected a codec name, one of.*lossless"),
+        ({"codec": "lossless"}, "lossless is for the setting `weights`"),
+    ],
+)
+def test_bad_weights(config, message):
+    with pytest.raises(ValueError, match=message):
+        to_config(config)

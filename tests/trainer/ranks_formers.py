@@ -73,7 +73,10 @@ def train(door, config="int8", resume=None, **changes):
 
 
 def test_fewer_bytes_for_the_same_loss(backend):
-    stock, ours = train("stock"), train("mixin")
+    stock, ours = train("stock"), train("mixin", {"weights": "none"})
+    if ON_DEVICE:
+        lossless = train("mixin", {"weights": "lossless"})
+        assert lossless.weights == ours.weights and lossless.sent < 0.9 * ours.sent
     assert ours.log["loss"] == pytest.approx(stock.log["loss"], rel=0.01)
     assert ours.log["qcomm/ratio"] == pytest.approx(3.88, abs=0.02)
     # Under sharding, half of stock's bytes are parameters.

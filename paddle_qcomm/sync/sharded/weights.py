@@ -19,6 +19,7 @@ from ...collectives.transport import Transport
 from ...compression.channel import Channel
 from ...compression.meter import Stats
 from ...compression.tuner import WeightTuner
+from ...config import Config
 from ...config.names import AUTO, LOSSLESS
 from ...log import say
 from ...paddle_compat import tensors
@@ -37,7 +38,7 @@ class WeightSync:
 
     def __init__(self, channel: Channel, gathers_layers: bool) -> None:
         self._policy, self._config, self.stats = channel.policy, channel.config, Stats()
-        self._way, self._why = _way_for(channel, gathers_layers)
+        self._way, self._why = way_for(self._config, channel.device_of, gathers_layers)
         self._tuner = WeightTuner() if self._way == AUTO else None
         self._transfer: WeightTransfer = LosslessTransfer(self._config)
         self._codec = None
@@ -150,14 +151,13 @@ class WeightSync:
         self.stats.stock_bytes += stock * (ranks - 1) // ranks
 
 
-def _way_for(channel: Channel, gathers_layers: bool) -> tuple[str, str]:
+def way_for(config: Config, device_of: Tensor, gathers_layers: bool = False) -> tuple[str, str]:
     """A value of `weights`, and the reason if it is not the one that the config asks for."""
-    config = channel.config
     way = config.weights or (config.codec if config.codec in (AUTO, "none") else LOSSLESS)
     if way in (AUTO, LOSSLESS) and gathers_layers:
         return "none", "stage 3 keeps no earlier weights to compare with"
     is_optional = way == AUTO or (way == LOSSLESS and not config.weights)
-    if is_optional and not backends.kernels_for(channel.device_of):
+    if is_optional and not backends.kernels_for(device_of):
         return "none", "lossless would run on Paddle ops, which cost more than they save"
     return way, ""
 

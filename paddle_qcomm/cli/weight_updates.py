@@ -1,0 +1,77 @@
+"""bf16 weights that change as in fine-tuning, for `qcomm check` and `qcomm bench`."""
+
+from __future__ import annotations
+
+import numpy as np
+import paddle
+
+from ..collectives.flags import same_on_all_ranks
+from ..collectives.transport import Transport
+from ..compression.channel import Channel
+from ..compression.policy import Policy
+from ..config import Config
+from ..config.names import LOSSLESS
+from ..paddle_compat import tensors
+from ..sync.sharded.weights import WeightSync
+from .timing import seconds_for
+from .trials import Trial
+
+_DEVIATION, _STEP = 0.02, 4e-6
+"""AdamW moves weights about this far at a learning rate of 1e-5."""
+
+
+class WeightUpdates:
+    """Every rank knows all the masters, but writes only its own shard, as an optimizer does."""
+
+    def __init__(self, config: Config, count: int, transport: Transport) -> None:
+        channel = Channel(Policy(config, [], set()))
+        channel.open(transport)
+        self.sync, self._transport = WeightSync(channel, gathers_layers=False), transport
+        count = max(1, count // transport.size) * transport.size
+        noise = np.random.default_rng(0).standard_normal((2, count), np.float32)
+        self._masters, self._step = map(paddle.to_tensor, (noise[0] * _DEVIATION, noise[1] * _STEP))
+        self.weights = self._masters.astype("bfloat16")
+
+    def update(self) -> None:
+        self.sync.before_update()
+        self._masters = self._masters + self._step
+        own = self._transport.shard(self._masters, self._transport.rank).astype("bfloat16")
+        tensors.copy_into(self._transport.shard(self.weights, self._transport.rank), own)
+
+    def send(self) -> None:
+        group, own = self._transport.group, self._transport.shard(self.weights, self._transport.rank)
+        self.sync.all_gather(
+            self.weights, group, lambda: group.process_group.all_gather(own, self.weights)
+        ).wait()
+
+    def error(self) -> float:
+        exact = self._masters.astype("bfloat16").astype("float32")
+        lost = self.weights.astype("float32") - exact
+        return (float((lost * lost).sum()) / float((exact * exact).sum())) ** 0.5
+
+    def measure(self) -> tuple[float, float]:
+        """The seconds of a transfer, and its bits for each weight."""
+        self.update()
+        self.send()
+        stats = self.sync.stats
+        stats.bytes_sent = stats.stock_bytes = 0
+        return seconds_for(self.send, self._transport, self.update), 16 / stats.ratio
+
+
+def weights_trial(config: Config, transport: Transport) -> Trial:
+    """Before the last of four steps, one rank's weights are spoiled, which must be noticed."""
+    job, errors, is_same = WeightUpdates(config, 100_003, transport), [], True
+    for step in range(4):
+        if step == 3 and transport.rank == 1:
+            spoiled = transport.shard(job.weights, 0)
+            tensors.copy_into(spoiled, tensors.zeros(len(spoiled), spoiled.dtype, spoiled))
+        job.update()
+        job.send()
+        errors.append(job.error())
+        is_same &= same_on_all_ranks([job.weights], transport)
+    job.sync.make_exact()
+    # A codec's error is a part of one step's change, and a rounding to bf16.
+    worst, limit = np.max(errors), 0 if config.weights == LOSSLESS else 2**-9
+    trial = Trial(f"weight updates with {config.weights}", f"error {worst:.2g}" if worst else "exact", "")
+    trial = trial.expecting(worst <= limit, f"error {worst:.3g}").expecting(is_same, "ranks differ")
+    return trial.expecting(job.error() == 0, "the last weights are not the exact ones")
