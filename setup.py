@@ -20,6 +20,7 @@ setup(
         "ml_dtypes>=0.4",
         "numba>=0.60",
         "numpy>=1.23",
+        "psutil",
         "pydantic>=2.5,<3",
         "pyyaml>=6",
         "rich>=13",

@@ -29,7 +29,9 @@ CONFIGS = {
 }
 
 
-def reported(qcomm: str, steps: int, ranks: int, link: Link, job: str = JOBS["data-parallel"]) -> list[dict[str, Any]]:
+def reported(
+    qcomm: str, steps: int, ranks: int, link: Link, job: str = JOBS["data-parallel"]
+) -> list[dict[str, Any]]:
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.jsonl")
         command = [str(EXAMPLE), *job.split(), "--device", "cpu", "--qcomm", qcomm]

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Codec",
     "Config",
+    "DataParallel",
     "GradSync",
     "__version__",
     "all_gather",

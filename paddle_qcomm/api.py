@@ -6,4 +6,5 @@ from .collectives.flags import all_ranks, any_rank
 from .collectives.public import all_gather, all_reduce, reduce, reduce_scatter
 from .hooks.distributed import patch
 from .serialization.state import pack, unpack
+from .sync.data_parallel.wrapper import DataParallel
 from .sync.grad_sync import GradSync

@@ -6,7 +6,9 @@ from launch import RANK_FILES, fleetrun, run_on_ranks
 EVERYWHERE = "collectives one_way grad_sync every_codec feedback_and_rules"
 TRAINER = "trainer trainer_codecs checkpoints real_loops auto_codec diloco_trainer"
 RARER_CODECS = "float4 or uniform8bit or quantile8bit or fp8"
-ON_FOUR = "hierarchy sharding_on_four weights_on_four pipeline_and_data tensor_and_data"
+ON_FOUR = (
+    "hierarchy sharding_on_four weights_on_four other_groups pipeline_and_data tensor_and_data"
+)
 VARIANTS = "abab or abca or (quarter and sharding_on_four and (data or overlap))"
 # Other jobs run the rest of these files. They come first, as they must run before `fleet.init`.
 NEED_FOUR = """
@@ -17,13 +19,13 @@ NEED_FOUR = """
     grad_sync::test_a_sharded_model_is_refused
 """
 ON_THE_DEVICE = "device_itself device_route device_ops overlap second_stream diloco"
-ON_THE_DEVICE += " differing_configs mistakes check_steps device_trainer zeros"
+ON_THE_DEVICE += " differing_configs mistakes wrapper check_steps device_trainer zeros"
 # Ranks; files; None for Gloo, or what the test device's CCL lacks; and which tests to take.
 JOBS = [
     (1, f"{EVERYWHERE} trainer_alone", None, f"not ({RARER_CODECS})"),
     (
         2,
-        f"{EVERYWHERE} overlap diloco differing_configs mistakes check_steps",
+        f"{EVERYWHERE} overlap diloco differing_configs mistakes check_steps wrapper",
         None,
         f"not ({RARER_CODECS})",
     ),
@@ -54,7 +56,7 @@ FEW = """
 
 def test_every_file_is_run():
     named = {name for _, names, *_ in JOBS for name in names.split() if "::" not in name}
-    assert named == set(RANK_FILES) - {"formers"}
+    assert named == set(RANK_FILES) - {"formers", "takeover"}  # Those have launches of their own.
 
 
 def test_a_launch_fails_if_ranks_order_their_calls_differently(tmp_path):

@@ -24,8 +24,8 @@ from ..config import Config
 from ..config.names import AUTO, AUTO_CANDIDATES, LOSSLESS, MAX_GRAD, WITH_A_BUDGET
 from ..paddle_compat.topology import Topology
 from ..sync.agreement import agree_on_setup
-from ..version import __version__
 from ..sync.sharded.weights import way_for
+from ..version import __version__
 from .check_report import CheckReport
 from .steps import DataParallelSteps, sharded_step
 from .timing import seconds_for
@@ -138,7 +138,8 @@ def _try_weights(report: CheckReport, config: Config, mib: int, transport: Trans
         return
     way = LOSSLESS if way == AUTO else way
     ours, stock = (
-        config.model_copy(update={"codec": "none", "rules": (), "weights": name}) for name in (way, "none")
+        config.model_copy(update={"codec": "none", "rules": (), "weights": name})
+        for name in (way, "none")
     )
     _note(report, weights_trial(ours, transport), transport)
     (seconds, bits), (stock_seconds, _) = (
@@ -147,7 +148,9 @@ def _try_weights(report: CheckReport, config: Config, mib: int, transport: Trans
     times = f"{seconds * 1e3:.1f} ms, Paddle's {stock_seconds * 1e3:.1f}"
     report.result("speed", f"bf16 weights: {bits:.2f} bits each with {way}, which takes {times}")
     if seconds >= stock_seconds:
-        report.result("warning", f"`weights: {way}` does not pay on this link. Try `weights: none`.")
+        report.result(
+            "warning", f"`weights: {way}` does not pay on this link. Try `weights: none`."
+        )
 
 
 def _describe_ccl(transport: Transport | None) -> str:

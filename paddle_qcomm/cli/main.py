@@ -49,23 +49,28 @@ def main(words: Sequence[str] | None = None) -> int:
     bench.add_argument("--plot", metavar="FILE", help="draw them, as .png, .svg or .pdf")
     run = commands.add_parser(
         "run",
-        help="run a training script with compression on",
-        description="Run a script that you cannot edit, and turn compression on in each Trainer "
-        "that it builds.",
+        help="run a training script or any command with compression on",
+        description="Run a script, or `-- COMMAND`, and turn compression on in each rank that it "
+        "starts, with a Trainer or without.",
         allow_abbrev=False,
     )
     run.add_argument("--qcomm", help="a config; else the script's `qcomm` argument, or int8")
-    run.add_argument("script", nargs=argparse.PARSER, help="the script, and then its arguments")
+    run.add_argument(
+        "script", nargs=argparse.PARSER, help="a script or `-- COMMAND`, and its arguments"
+    )
     for command in (check, bench, run):
         command.add_argument("--codec-file", help="a Python file that registers your own codec")
     options = parser.parse_args(words)
     try:
         require_paddle()
         if options.command == "run":
-            from .run import replace_process
+            from .run import run as run_words
 
-            script, *arguments = options.script
-            replace_process(script, arguments, options.qcomm, options.codec_file)
+            given = list(sys.argv[1:] if words is None else words)
+            # Whether argparse keeps a leading `--` depends on Python's version.
+            ours = options.script[options.script[0] == "--" :]
+            is_command = "--" in given[: given.index(ours[0], 1)]
+            return run_words(ours, is_command, options.qcomm, options.codec_file)
         if options.codec_file:
             runpy.run_path(options.codec_file)
         if options.command == "bench":

@@ -39,7 +39,10 @@ class WeightUpdates:
         tensors.copy_into(self._transport.shard(self.weights, self._transport.rank), own)
 
     def send(self) -> None:
-        group, own = self._transport.group, self._transport.shard(self.weights, self._transport.rank)
+        group, own = (
+            self._transport.group,
+            self._transport.shard(self.weights, self._transport.rank),
+        )
         self.sync.all_gather(
             self.weights, group, lambda: group.process_group.all_gather(own, self.weights)
         ).wait()
@@ -72,6 +75,8 @@ def weights_trial(config: Config, transport: Transport) -> Trial:
     job.sync.make_exact()
     # A codec's error is a part of one step's change, and a rounding to bf16.
     worst, limit = np.max(errors), 0 if config.weights == LOSSLESS else 2**-9
-    trial = Trial(f"weight updates with {config.weights}", f"error {worst:.2g}" if worst else "exact", "")
+    trial = Trial(
+        f"weight updates with {config.weights}", f"error {worst:.2g}" if worst else "exact", ""
+    )
     trial = trial.expecting(worst <= limit, f"error {worst:.3g}").expecting(is_same, "ranks differ")
     return trial.expecting(job.error() == 0, "the last weights are not the exact ones")

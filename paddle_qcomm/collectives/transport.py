@@ -46,6 +46,7 @@ class Agreed:
     """How the group makes each collective that a CCL may lack."""
     ranks_by_host: list[list[int]] = field(default_factory=list)
     hosts: Hosts | None = None
+    link_speeds: dict[int, float] = field(default_factory=dict)
     background_groups: dict[int, Transport] = field(default_factory=dict)
     busy_background_groups: set[int] = field(default_factory=set)
     configs: set[tuple[object, ...]] = field(default_factory=set)

@@ -1,8 +1,8 @@
-"""Keeps our parameters out of the all-reduce that Trainers and hybrid optimizers call by hand."""
+"""Keeps our parameters out of the all-reduce that loops and hybrid optimizers call by hand."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -10,27 +10,35 @@ from paddle import Tensor
 from paddle.distributed.fleet.utils import hybrid_parallel_util
 
 from ..collectives.transport import ranks_of
-from .swap import wrapped
+from .swap import SharedHook, wrapped
+
+
+def _all_but_ours(stock: Any, parameter_list: Any, group: Any, *args: Any, **kwargs: Any) -> None:
+    left = list(parameter_list)
+    for listener in reversed(MANUAL_ALL_REDUCE.listeners):
+        left = listener(left, group) if left else left
+    if left:  # Paddle 2.6 fails on an empty list.
+        stock(left, group, *args, **kwargs)
+
+
+MANUAL_ALL_REDUCE = SharedHook(
+    lambda: wrapped(hybrid_parallel_util, "fused_allreduce_gradients_with_group", _all_but_ours)
+)
+"""Every path ends in that function. A listener takes the parameters and the group, and returns the
+parameters that it has not synced. The latest listener is asked first."""
 
 
 def redirect_data_all_reduce(
     group: Any, ours: Iterable[Tensor], instead: Callable[[], None]
 ) -> AbstractContextManager[None]:
-    """Trainers all-reduce by hand with recompute, master gradients, experts or hybrid parallel.
-
-    Their helper is a closure, but every path ends in this function.
-    """
-    name = "fused_allreduce_gradients_with_group"
+    """Trainers all-reduce by hand with recompute, master gradients, experts or hybrid parallel."""
     our_ids, our_ranks = set(map(id, ours)), ranks_of(group)
 
-    def all_but_ours(
-        stock: Any, parameter_list: Any, group: Any, *args: Any, **kwargs: Any
-    ) -> None:
-        if ranks_of(group) == our_ranks:
-            instead()
-            if getattr(hybrid_parallel_util, name) is not stock:  # `instead` may have ended this.
-                parameter_list = [tensor for tensor in parameter_list if id(tensor) not in our_ids]
-        if parameter_list:  # Paddle 2.6 fails on an empty list.
-            stock(parameter_list, group, *args, **kwargs)
+    def take_ours(weights: Sequence[Tensor], group: Any) -> Sequence[Tensor]:
+        others = [weight for weight in weights if id(weight) not in our_ids]
+        if ranks_of(group) != our_ranks or len(others) == len(weights):
+            return weights
+        instead()
+        return others if take_ours in MANUAL_ALL_REDUCE.listeners else weights  # It may have ended.
 
-    return wrapped(hybrid_parallel_util, name, all_but_ours)
+    return MANUAL_ALL_REDUCE.listening(take_ours)

@@ -6,7 +6,6 @@ import functools
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from importlib.util import find_spec
 from typing import Any
 
 from ..paddle_compat.versions import require
@@ -48,24 +47,9 @@ def wrap_train(trainer: Any, callback: object, wrapper: Wrapper) -> None:
         trainer.train.qcomm_callback = callback
 
 
-class ClassesWrappedOnImport:
-    """An import finder that wraps methods of a module's classes, for the life of the process."""
-
-    def __init__(self, module: str, wrappers: dict[tuple[str, str], Wrapper]) -> None:
-        self._module, self._wrappers = module, wrappers
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
-        if name != self._module:
-            return None
-        sys.meta_path.remove(self)
-        spec: Any = find_spec(name)
-        if spec is not None:
-            spec.loader.exec_module = around(spec.loader, "exec_module", self._run_and_wrap)
-        return spec
-
-    def _run_and_wrap(self, run: Callable[[Any], None], module: Any) -> None:
-        run(module)
-        for (kind, name), wrapper in self._wrappers.items():
-            # From sys.modules, since a lazy module puts another in its place.
-            owner = getattr(sys.modules[self._module], kind)
-            setattr(owner, name, around(owner, name, wrapper))
+def wrap_methods(module: str, wrappers: dict[tuple[str, str], Wrapper]) -> None:
+    """By class and method, for the life of the process."""
+    for (kind, name), wrapper in wrappers.items():
+        # From sys.modules, since a lazy module puts another in its place.
+        owner = getattr(sys.modules[module], kind)
+        setattr(owner, name, around(owner, name, wrapper))

@@ -16,16 +16,22 @@ def gradient_of(parameter: Tensor) -> Tensor | None:
 
 
 def inside_wrapper(wrapper: nn.Layer) -> nn.Layer:
-    """The model in a `paddle.DataParallel`."""
-    require(wrapper, "_layers", "group", "grad_need_sync")
+    """The model in a `paddle.DataParallel`, or in one of fleet's wrappers."""
+    require(wrapper, "_layers")
     return wrapper._layers
+
+
+def is_expert(tensor: Tensor) -> bool:
+    """Whether only some of the ranks hold it. Sharding gives such a weight a group of its own."""
+    color = getattr(tensor, "color", None)
+    return getattr(tensor, "no_sync", False) or (isinstance(color, dict) and "group" in color)
 
 
 def shared_state(model: nn.Layer) -> dict[str, Tensor]:
     """The parameters and saved buffers that all ranks must start from, each once."""
     found: dict[int, tuple[str, Tensor]] = {}
     for name, tensor in model._obtain_parameters_buffers().items():
-        if not getattr(tensor, "no_sync", False):
+        if not is_expert(tensor):
             found.setdefault(id(tensor), (name, tensor))
     return dict(found.values())
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from paddle.distributed import fleet
@@ -19,6 +19,7 @@ class Topology:
     sep: int = 1
     data_group: Any = None
     sharding_group: Any = None
+    data_and_sep_group: Any = None
 
     @classmethod
     def current(cls) -> Topology:
@@ -27,7 +28,11 @@ class Topology:
         kinds = "data", "sharding", "model", "pipe", "sep"
         fields = [getattr(groups, f"get_{kind}_parallel_world_size")() for kind in kinds]
         fields += [groups.get_data_parallel_group(), groups.get_sharding_parallel_group()]
-        return cls(*fields)
+        return cls(*fields, groups.get_dp_sep_parallel_group() if fields[4] > 1 else None)
+
+    def beside(self, other: Topology) -> Topology:
+        """These groups, in a model that is split as in `other`."""
+        return replace(self, tensor=other.tensor, pipeline=other.pipeline)
 
     @property
     def splits_model(self) -> bool:
@@ -37,4 +42,6 @@ class Topology:
     @property
     def replica_group(self) -> Any:
         """The ranks that hold the same part of the model as this one. None stands for all."""
+        if self.sep > 1:
+            return self.data_and_sep_group
         return self.data_group if self.splits_model else None

@@ -16,25 +16,6 @@ TESTED = {
 }
 """For each trainer package: (Paddle's version, its own)."""
 
-_PADDLEFORMERS_NAMES = {
-    "pipeline_parallel_degree": "pipeline_model_parallel_size",
-    "data_parallel_degree": "data_parallel_size",
-    "sep_parallel_degree": "sep_parallel_size",
-    "context_parallel_degree": "context_parallel_size",
-    "expert_parallel_degree": "expert_model_parallel_size",
-}
-
-
-def degree(args: Any, name: str) -> int:
-    """A parallel degree, by PaddleNLP's name for it. 1 where a trainer has no such mode."""
-    return max(getattr(args, key, None) or 1 for key in (name, _PADDLEFORMERS_NAMES[name]))
-
-
-def has_pipeline_option(args: Any, option: str) -> bool:
-    """PaddleNLP lists options in one string, and PaddleFormers has a flag for each."""
-    listed = getattr(args, "pipeline_parallel_config", None) or ""
-    return f"enable_{option}" in listed or bool(getattr(args, option, False))
-
 
 def loads_unified_checkpoints(args: Any) -> bool:
     """Those are sent between hosts as needed."""

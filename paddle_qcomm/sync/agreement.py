@@ -25,7 +25,7 @@ _SAMPLE = 1024
 
 def agree_on_job(model: nn.Layer, source: ConfigLike, topology: Topology) -> Config:
     """All ranks on the config, and those with the same part of the model on its parameters."""
-    if topology.splits_model:
+    if topology.splits_model or topology.sep > 1:
         agree_on_setup(nn.Layer(), source, Transport.of(), topology)
         if topology.sharding > 1:
             agree_on_setup(model, source, Transport(topology.sharding_group), topology)

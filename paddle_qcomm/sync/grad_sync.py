@@ -5,15 +5,21 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from paddle import nn
 
 from ..compression.meter import Stats
 from ..config import ConfigLike
+from ..hooks.loss_scale import track_loss_scale
+from ..hooks.wrappers import hybrid_parts, is_group_sharded, sharded_parts
+from ..paddle_compat.topology import Topology
+from .data_parallel.strategy import DataParallelStrategy
 from .diloco.strategy import DiLoCoStrategy
 from .replicated import replicated
+from .sharded.self_driven import SelfDrivenSharding
+from .strategy import Strategy
 
 
 class GradSync:
@@ -29,12 +35,13 @@ class GradSync:
         broadcast: Whether to copy the first rank's weights to the others.
         scaler: With fp16, the `GradScaler`. Call `wait()` before it unscales.
         optimizer: With `diloco`, the optimizer. Call `step()` after each of its steps, and
-            `finish()` at the end.
+            `finish()` at the end. Under sharding, the sharded optimizer. The sync then follows
+            Paddle's own calls, and `wait()` and `step()` do nothing.
 
     Raises:
         ValueError: On every rank, if a config is bad, or if configs or parameters differ.
         TypeError: If `model` is no layer, or `diloco` has no optimizer.
-        NotImplementedError: Under sharding or sep parallel.
+        NotImplementedError: Under sharding, without the optimizer.
 
     Example:
         >>> sync = qcomm.GradSync(model, "int8")
@@ -55,8 +62,20 @@ class GradSync:
     ) -> None:
         if not isinstance(model, nn.Layer):
             raise TypeError(f"GradSync takes a paddle.nn.Layer, not {type(model).__name__}")
-        made = replicated(model, config, group, broadcast, scaler, optimizer)
-        self._strategy, self._island = made
+        self._strategy: Strategy
+        self._island: DataParallelStrategy | None = None
+        topology = Topology.current()
+        if optimizer is not None and (is_group_sharded(model) or topology.sharding > 1):
+            parts = hybrid_parts(model), model, optimizer, topology
+            inner, wrapper, _, topology = sharded_parts(model) if is_group_sharded(model) else parts
+            self._strategy = SelfDrivenSharding(inner, wrapper, optimizer, config, topology)
+            if scaler is not None:
+                self._strategy.undo.enter_context(
+                    track_loss_scale(scaler, self._strategy.channel, False)
+                )
+        else:
+            made = replicated(model, config, group, broadcast, scaler, optimizer)
+            self._strategy, self._island = made
         self.config, self._closed = self._strategy.channel.config, False
 
     @property
@@ -67,7 +86,7 @@ class GradSync:
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Let gradients accumulate on this rank. Inside the block, `wait()` does nothing."""
-        with self._island.no_sync():
+        with self._island.no_sync() if self._island else nullcontext():
             yield
 
     def wait(self) -> None:
@@ -78,7 +97,7 @@ class GradSync:
         """
         if self._closed:
             raise RuntimeError("this GradSync is closed, so it no longer averages gradients")
-        if not self._island.guard.is_accumulating:
+        if self._island and not self._island.guard.is_accumulating:
             self._strategy.before_update()
 
     def step(self) -> None:
@@ -87,10 +106,13 @@ class GradSync:
         Raises:
             RuntimeError: If a weight has been unfrozen since the start.
         """
-        self._strategy.after_update()
+        if self._island:
+            self._strategy.after_update()
 
     def finish(self) -> None:
-        """With `diloco`, give all ranks the same weights. Call it before you save the model."""
+        """With `diloco` or quantized weights, give all ranks the same, exact weights.
+
+        Call it before you save the model."""
         self._strategy.finish()
 
     def state_dict(self) -> dict[str, Any]:

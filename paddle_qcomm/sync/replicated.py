@@ -36,9 +36,12 @@ def replicated(
     broadcast: bool,
     scaler: Any,
     optimizer: Any,
-    in_trainer: bool = False,
+    driver: str = "GradSync",
 ) -> tuple[Strategy, DataParallelStrategy]:
-    """The strategy, and the part of it that averages in each step. Without DiLoCo, they are one."""
+    """The strategy, and the part of it that averages in each step. Without DiLoCo, they are one.
+
+    `driver` names what will call it: GradSync, Trainer, or something that has no optimizer.
+    """
     warn_if_untested()
     topology = Topology.current()
     wrapper = model if isinstance(model, paddle.DataParallel) else None
@@ -47,6 +50,8 @@ def replicated(
     refuse_unsupported(model, topology, group)
     inside = world = Transport.of(group)
     inner = config = agree_on_setup(model, source, world, topology)
+    if config.diloco and driver not in ("GradSync", "Trainer"):
+        raise ValueError(f"`diloco` needs a Trainer or GradSync, since {driver} has no optimizer")
     if config.diloco and optimizer is None:
         raise TypeError("with `diloco`, pass the optimizer to GradSync, as `optimizer=`")
     if config.weights not in (None, "none", LOSSLESS, AUTO):
@@ -60,7 +65,7 @@ def replicated(
             for tensor in shared_state(model).values():
                 exact_broadcast(tensor.detach(), world)
     strategy: Strategy
-    strategy = island = DataParallelStrategy(model, inner, topology, inside, in_trainer)
+    strategy = island = DataParallelStrategy(model, inner, topology, inside, driver == "Trainer")
     undo = island.undo
     with ExitStack() as on_error:
         on_error.callback(island.close)
@@ -72,7 +77,8 @@ def replicated(
             trainable = [weight for weight in island.parameters if weight.is_trainable]
             replica = Replica(trainable, optimizer, scaler)
             strategy = DiLoCoStrategy(island, OuterLoop(config, trainable, replica, world, islands))
-        if world:  # One rank alone trains right whatever its loop leaves out.
+        # One rank alone trains right whatever its loop leaves out. The others call no wait().
+        if world and driver in ("GradSync", "Trainer"):
             undo.enter_context(island.guard.watching())
         on_error.pop_all()
     return strategy, island

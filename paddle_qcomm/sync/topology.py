@@ -7,6 +7,8 @@ from typing import Any
 from paddle import nn
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
+from ..collectives.transport import ranks_of
+from ..paddle_compat.layers import is_expert
 from ..paddle_compat.topology import Topology
 
 
@@ -15,10 +17,11 @@ def refuse_unsupported(model: nn.Layer, topology: Topology, group: Any) -> None:
     wrappers = [type(layer).__name__ for layer in model.sublayers(include_self=True)]
     if topology.sharding > 1 or any(name.startswith("GroupSharded") for name in wrappers):
         raise NotImplementedError(
-            "GradSync cannot be used with sharding, which qcomm compresses in a Trainer only"
+            "whole gradients cannot be averaged under sharding. Give GradSync the sharded model "
+            "and its `optimizer=`, or use `qcomm run`."
         )
-    if topology.sep > 1:
-        raise NotImplementedError("GradSync cannot be used with sep parallel, which sums gradients")
+    if topology.sep > 1 and ranks_of(group) != ranks_of(topology.replica_group):
+        raise ValueError("under sep parallel, pass the `group` from get_dp_sep_parallel_group()")
     if group is None and topology.splits_model:
         raise ValueError(
             "under tensor or pipeline parallel, ranks hold different parts of the model. "
@@ -27,8 +30,8 @@ def refuse_unsupported(model: nn.Layer, topology: Topology, group: Any) -> None:
 
 
 def refuse_with_diloco(topology: Topology) -> None:
-    if topology.sharding > 1 or topology.splits_model:
-        mode = "sharding" if topology.sharding > 1 else "tensor or pipeline parallel"
+    if topology.sharding > 1 or topology.splits_model or topology.sep > 1:
+        mode = "sharding" if topology.sharding > 1 else "tensor, pipeline or sep parallel"
         raise NotImplementedError(
             f"diloco needs the whole model and optimizer on each rank, and this job uses {mode}. "
             "Turn that off, or remove `diloco`."
@@ -45,5 +48,6 @@ def copies_in_other_data_groups(model: nn.Layer, topology: Topology) -> set[int]
     tied = [layer for pipeline in pipelines for layer in pipeline.shared_layers.values()]
     copies = [weight for layer in tied for weight in layer.parameters()]
     if topology.tensor > 1:
-        copies += [weight for weight in model.parameters() if not weight.is_distributed]
+        shared = [weight for weight in model.parameters() if not is_expert(weight)]
+        copies += [weight for weight in shared if not weight.is_distributed]
     return set(map(id, copies))

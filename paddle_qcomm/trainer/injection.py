@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import argparse
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..hooks.trainer import ClassesWrappedOnImport, Wrapper
+from ..hooks.imports import after_import
+from ..hooks.trainer import Wrapper, wrap_methods
 from ..paddle_compat.versions import TESTED, has_option
 
 _UNSET: Any = object()
@@ -31,7 +31,8 @@ class Injection:
                 ("PdArgumentParser", "parse_dict"): self._parse_dict,
                 ("Trainer", "__init__"): functools.partial(self._build_trainer, package),
             }
-            sys.meta_path.insert(0, ClassesWrappedOnImport(f"{package}.trainer", wrappers))
+            module = f"{package}.trainer"
+            after_import(module, functools.partial(wrap_methods, module, wrappers))
 
     def _parse_known_args(
         self, stock: Any, parser: Any, args: Sequence[str] | None = None, namespace: Any = None
@@ -43,9 +44,11 @@ class Injection:
         self._from_script = found.qcomm
         return stock(parser, args if has_option(parser, "--qcomm") else others, namespace)
 
-    def _parse_dict(self, stock: Any, parser: Any, args: Any) -> Any:
+    def _parse_dict(self, stock: Any, parser: Any, args: Any, *rest: Any, **kwargs: Any) -> Any:
         self._from_script = args.get("qcomm", self._from_script)
-        return stock(parser, args)
+        if "qcomm" in args and not has_option(parser, "--qcomm"):  # It may refuse unknown keys.
+            args = {key: value for key, value in args.items() if key != "qcomm"}
+        return stock(parser, args, *rest, **kwargs)
 
     def _build_trainer(
         self, package: str, stock: Any, trainer: Any, *args: Any, **kwargs: Any
@@ -53,10 +56,10 @@ class Injection:
         from .arguments import as_text
         from .callback import add_callback
 
+        self.has_seen_trainer = True
         stock(trainer, *args, **kwargs)
         if not hasattr(trainer, "callback_handler"):  # A Trainer without a model has none.
             return
-        self.has_seen_trainer = True
         if self._from_command_line is not None:
             source = as_text(self._from_command_line)
         elif self._from_script is not _UNSET:

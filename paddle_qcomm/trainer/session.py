@@ -7,15 +7,11 @@ from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
-import paddle
-from rich.filesize import decimal
-
 from ..collectives.transport import Transport
-from ..compression.meter import Stats
 from ..config import ConfigLike
 from ..hooks.trainer import around_training_step, without_loss_scaler
-from ..log import say
 from ..paddle_compat.frames import is_running
+from ..sync.report import RunReport, say_once
 from .checkpoints import Checkpoints, on_one_rank
 from .modes import strategy_for
 
@@ -43,12 +39,12 @@ class Session:
                 undo.enter_context(checkpoints.saving())
             else:
                 undo.enter_context(on_one_rank(trainer, folder))
+            self._report = RunReport(self._strategy)
             self._undo = undo.pop_all()
         self._stats = self._channel.stats
-        self._logged, self._logged_total = copy.copy(self._stats), self._total()
-        self._say(self._strategy.describe())
+        self._logged, self._logged_total = copy.copy(self._stats), self._report.total()
         if changes:
-            self._say(f"resumed with another config: {changes}")
+            say_once(f"resumed with another config: {changes}")
 
     def begin_step(self, step: int) -> None:
         """Optimizer steps count from 1."""
@@ -81,6 +77,7 @@ class Session:
         if was_skipped and self._strategy.skips_steps_alone:  # It must not fall behind the others.
             self._schedule.step()
         self._strategy.after_update()
+        self._report.end_step()
 
     def finish(self) -> None:
         """Leaves all ranks with the same weights."""
@@ -91,7 +88,7 @@ class Session:
         recent, self._logged = self._stats.since(self._logged), copy.copy(self._stats)
         if not recent.steps:
             return {}
-        earlier, self._logged_total = self._logged_total, self._total()
+        earlier, self._logged_total = self._logged_total, self._report.total()
         total = self._logged_total.since(earlier)
         timed = recent if recent.timed_steps else self._stats
         logs = {
@@ -109,23 +106,10 @@ class Session:
         return logs
 
     def report(self) -> None:
-        stats = self._stats
-        if stats.steps:
-            self._say(
-                f"sent {_saving(stats)}, {'about ' * (stats.timed_steps < stats.steps)}"
-                f"{stats.seconds_per_step * stats.steps:.1f} s in sync over {stats.steps} steps"
-                + f"; with the weights, {_saving(self._total())}"
-                * bool(self._strategy.weight_stats)
-            )
+        self._report.close()
 
     def close(self) -> None:
         self._undo.close()
-
-    def _total(self) -> Stats:
-        """The bytes of the gradients and the weights together."""
-        stats, weights = self._channel.stats, self._strategy.weight_stats or Stats()
-        sent, stock = stats.bytes_sent + weights.bytes_sent, stats.stock_bytes + weights.stock_bytes
-        return Stats(bytes_sent=sent, stock_bytes=stock)
 
     def _micro_batch(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
         self._micro_batches += 1
@@ -137,12 +121,3 @@ class Session:
         """A callback that was added late cannot see its first run raise, so it finds out here."""
         if not is_running(self._loop):
             self.close()
-
-    def _say(self, message: str) -> None:
-        if paddle.distributed.get_rank() == 0:
-            say(message)
-
-
-def _saving(stats: Stats) -> str:
-    sent, stock = decimal(stats.bytes_sent), decimal(stats.stock_bytes)
-    return f"{sent} per link instead of {stock} ({stats.ratio:.2f}x fewer bytes)"

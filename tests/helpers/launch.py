@@ -37,8 +37,11 @@ def can_isolate():
         return False
 
 
-def fleetrun(ranks, command, folder, timeout=600, device_lacks=None, **environment):
-    """Returns the exit code and each rank's output. With `device_lacks`, on the test device."""
+def fleetrun(ranks, command, folder, timeout=600, device_lacks=None, under=(), **environment):
+    """Returns the exit code and each rank's output. With `device_lacks`, on the test device.
+
+    `under` is a command that goes before the launcher.
+    """
     launcher = [Path(sys.executable).with_name("fleetrun"), "--nproc_per_node", ranks]
     if device_lacks is not None:
         launcher[1:] = "--devices", ",".join(map(str, range(ranks)))
@@ -52,8 +55,15 @@ def fleetrun(ranks, command, folder, timeout=600, device_lacks=None, **environme
             TESTDEV_LACKS=device_lacks,
             TESTDEV_TRACE=str(folder),
         )
-    words = [*(ISOLATE if can_isolate() else []), *launcher, "--log_dir", folder / "log", *command]
-    with tempfile.TemporaryFile() as output:
+    words = [
+        *(ISOLATE if can_isolate() else []),
+        *under,
+        *launcher,
+        "--log_dir",
+        folder / "log",
+        *command,
+    ]
+    with (folder / "launcher.err").open("w+b") as output:
         job = subprocess.Popen(
             ["timeout", "--kill-after=10", str(timeout), *map(str, words)],
             env={**os.environ, **ENVIRONMENT, **environment},

@@ -3,9 +3,11 @@ import functools
 import paddle
 import pytest
 from fleets import init_fleet, stages
-from hybrid import Checks
+from hybrid import Checks, local_weights
+from paddle.distributed import fleet
+from sharded_checks import MASTER_GRADIENTS
 from support import gather
-from training import build, train
+from training import build, finish, train
 
 import paddle_qcomm as qcomm
 
@@ -26,17 +28,22 @@ class TestPipeline(Checks):
         return any(weight is one for one in model.shared_layers.parameters())
 
 
-def test_paddles_own_overlap_is_refused():
-    with pytest.raises(NotImplementedError, match="enable_dp_comm_overlap"):
-        build(
-            "mixin",
-            make_model=stages,
-            pipeline_parallel_config="enable_dp_comm_overlap",
-            amp_master_grad=True,
-            bf16=True,
-            fp16_opt_level="O2",
-            **PARALLEL,
-        )
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+def test_the_pipelines_own_overlapped_all_reduce_is_replaced(backend):
+    def run(door):
+        options = {**PARALLEL, "make_model": stages, "max_steps": 3, **MASTER_GRADIENTS}
+        trainer = build(door, **options)
+        # After the arguments, since PaddleNLP's refuse it. PaddleFormers' take it.
+        trainer.args.pipeline_parallel_config = "enable_dp_comm_overlap"
+        return finish(trainer)
+
+    settings = fleet.fleet._user_defined_strategy.hybrid_configs["pp_configs"]
+    settings.dp_comm_overlap = True
+    stock, ours = run("stock"), run("callback")
+    assert ours.model_wrapped._chunk_2_comm_buffers
+    assert ours.watch.loss == pytest.approx(stock.watch.loss, rel=1e-3)
+    assert ours.watch.bytes_per_step < 0.35 * stock.watch.bytes_per_step
+    local_weights(ours)
 
 
 def test_grad_sync_will_not_average_different_stages():

@@ -190,6 +190,10 @@ class Averager:
             channel.all_reduce(averaged, wire, ReduceOp.AVG)
             channel.all_reduce(maxima, wire, ReduceOp.MAX)
             sent = sum(average_sparse(weight, wire) for weight in sparse)
+        if self._topology.sep > 1:  # Those ranks share each sequence, so their gradients add up.
+            for parameter in used:
+                if parameter.name not in self._maxima:
+                    parameter.dense_gradient().scale_(self._topology.sep)
         channel.stats.bytes_sent += sent
         channel.stats.stock_bytes += sent
         if self._policy.has_feedback:

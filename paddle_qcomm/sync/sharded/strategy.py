@@ -50,7 +50,9 @@ class ShardedStrategy(Strategy):
         """`sharded` and `optimizer` are as Paddle's sharding has wrapped them."""
         self._adapter = adapter_for(sharded, optimizer)
         self.transport = Transport(topology.sharding_group)
-        self.data_transport = Transport(topology.data_group) if topology.data > 1 else None
+        replicas = topology.data_and_sep_group or topology.data_group
+        self.data_transport = Transport(replicas) if topology.data * topology.sep > 1 else None
+        self._sep = topology.sep
         parameters, exact = parameters_of(model), copies_in_other_data_groups(model, topology)
         for parameter in parameters:
             if parameter.is_trainable and parameter.tensor.dtype not in tensors.ELEMENTS:
@@ -194,6 +196,8 @@ class ShardedStrategy(Strategy):
             self.wait()
             parts, self._received = list(self._received.values()), {}
             self._all_reduce(parts, self.data_transport, ReduceOp.AVG)
+            for part in parts * (self._sep > 1):  # Ranks that share a sequence add up.
+                part.values.scale_(self._sep)
 
     def wait(self, timeout: object = None) -> bool:
         """Finish the sums that were started with `sync_op=False`."""
@@ -235,13 +239,16 @@ class ShardedStrategy(Strategy):
         self._received = {}
         for maximum in self._policy.maxima.values():
             maximum.value = None
+        self.settle_feedback()
+        self.weights.end_step(self.channel.meter.is_timing)
+        self.channel.end_step()
+
+    def settle_feedback(self) -> None:
+        """Only its owner sees a sum that is not finite, and an expert's may be in any group."""
         if self._policy.has_feedback:
-            # Only its owner sees a sum that is not finite.
             feedback = self.channel.feedback
             mine = paddle.zeros([], "int32") if feedback.unread is None else feedback.unread
-            feedback.settle(any(largest([0], self.transport, mine)))
-        self.channel.end_step()
-        self.weights.end_step()
+            feedback.settle(any(largest([0], self._policy.decision_group, mine)))
 
     @contextmanager
     def _working(self) -> Iterator[None]:

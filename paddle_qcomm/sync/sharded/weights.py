@@ -38,6 +38,7 @@ class WeightSync:
 
     def __init__(self, channel: Channel, gathers_layers: bool) -> None:
         self._policy, self._config, self.stats = channel.policy, channel.config, Stats()
+        self._meter, self._gathers_layers = channel.meter, gathers_layers
         self._way, self._why = way_for(self._config, channel.device_of, gathers_layers)
         self._tuner = WeightTuner() if self._way == AUTO else None
         self._transfer: WeightTransfer = LosslessTransfer(self._config)
@@ -67,7 +68,8 @@ class WeightSync:
         if self._batch is not None:
             yield
             return
-        waits = self._tuner and self._tuner.is_tuning and paddle.get_device() != "cpu"
+        is_timed = self._meter.is_timing or (self._tuner and self._tuner.is_tuning)
+        waits = is_timed and paddle.get_device() != "cpu"
         start, self._batch = _now(waits), {}
         try:
             yield
@@ -109,8 +111,16 @@ class WeightSync:
         with tensors.plain_ops():
             self._count(self._transfer.make_exact(), 0, self._size)
 
-    def end_step(self) -> None:
+    @property
+    def keeps_shared_weights(self) -> bool:
+        return self._codec is not None and not self._gathers_layers
+
+    def end_step(self, was_timed: bool) -> None:
         seconds, self._seconds, group = self._seconds, 0.0, self._policy.decision_group
+        self.stats.steps += 1
+        if was_timed and not self._gathers_layers:
+            self.stats.timed_steps += 1
+            self.stats.seconds += seconds
         if self._tuner and self._tuner.is_tuning and group:
             reason = self._tuner.note(seconds, group)
             if reason and not group.rank:

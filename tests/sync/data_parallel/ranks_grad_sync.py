@@ -256,7 +256,7 @@ def test_a_sharded_model_is_refused():
     model = nn.Linear(4, 4)
     optimizer = paddle.optimizer.SGD(parameters=model.parameters())
     sharded, *_ = paddle.distributed.sharding.group_sharded_parallel(model, optimizer, "os_g")
-    with pytest.raises(NotImplementedError, match="cannot be used with sharding"):
+    with pytest.raises(NotImplementedError, match="sharded model and its `optimizer=`"):
         qcomm.GradSync(sharded)
 
 

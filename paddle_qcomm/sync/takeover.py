@@ -1,0 +1,113 @@
+"""Under `qcomm run`, compresses the sync of a loop that has no Trainer and knows nothing of us."""
+
+from __future__ import annotations
+
+import atexit
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from functools import partial
+from typing import Any
+
+from paddle import Tensor, nn
+
+from ..collectives.transport import Transport, ranks_of
+from ..config import ConfigLike
+from ..hooks.manual_all_reduce import MANUAL_ALL_REDUCE, redirect_data_all_reduce
+from ..hooks.wrappers import watch_wrappers
+from ..paddle_compat.optimizers import parameters_in
+from ..paddle_compat.topology import Topology
+from .agreement import agree_on_setup
+from .data_parallel.wrapper import Reducer
+from .replicated import replicated
+from .report import RunReport
+from .sharded.self_driven import SelfDrivenSharding
+
+
+class Takeover:
+    """For the life of the process. `is_on` is false once a Trainer does the job."""
+
+    def __init__(self, source: ConfigLike, is_on: Callable[[], bool]) -> None:
+        self._source, self._is_on = source, is_on
+        self.has_taken_over = False
+        self._hybrid_models: list[nn.Layer] = []
+        self._sharded: dict[Any, SelfDrivenSharding] = {}
+        self._hooks = ExitStack()
+        self._hooks.enter_context(MANUAL_ALL_REDUCE.listening(self._on_manual_all_reduce))
+        watch_wrappers(self)
+
+    def reducer_for(self, wrapper: Any) -> Reducer | None:
+        if not self._is_on():
+            return None
+        self.has_taken_over = True
+        return Reducer(wrapper, self._source)
+
+    def on_hybrid_model(self, model: nn.Layer) -> None:
+        self._hybrid_models += [model] * self._is_on()
+
+    def on_sharded_model(
+        self, model: nn.Layer, wrapper: nn.Layer, optimizer: Any, topology: Topology
+    ) -> None:
+        if self._is_on() and topology.sharding > 1:
+            self._shard(model, wrapper, optimizer, topology)
+
+    def on_hybrid_step(self, optimizer: Any) -> AbstractContextManager[None]:
+        """At the first step, since the model may be wrapped before the optimizer, after, or never."""
+        if not self._is_on() or (topology := Topology.current()).sharding == 1:
+            return nullcontext()
+        if optimizer not in self._sharded:
+            model = self._model_of(list(parameters_in(optimizer)))
+            self._shard(model, model, optimizer, topology)
+        return self._sharded[optimizer].updating()
+
+    def _shard(
+        self, model: nn.Layer, wrapper: nn.Layer, optimizer: Any, topology: Topology
+    ) -> None:
+        strategy = SelfDrivenSharding(model, wrapper, optimizer, self._source, topology)
+        if strategy.weights.keeps_shared_weights:
+            warnings.warn(
+                "a model that this loop saves holds the shared weights, which `weights: "
+                f"{strategy.channel.config.weights}` has rounded. Lossless weights avoid that.",
+                stacklevel=2,
+            )
+        self._sharded[optimizer], report = strategy, self._report_on(strategy)
+        strategy.on_step_end = report.end_step
+
+    def _on_manual_all_reduce(self, weights: Sequence[Tensor], group: Any) -> Sequence[Tensor]:
+        """Gets the parameters that no strategy has yet."""
+        topology = Topology.current()
+        shared = [weight for weight in weights if not getattr(weight, "no_sync", False)]
+        is_plain = not (topology.splits_model or topology.sep > 1)
+        is_replicas = is_plain or ranks_of(group) == ranks_of(topology.replica_group)
+        if not (self._is_on() and shared and is_replicas and topology.sharding == 1):
+            return weights
+        if (transport := Transport.of(group)) is None or transport.size == 1:
+            return weights
+        model = self._model_of(shared)
+        config = agree_on_setup(model, self._source, transport, topology)
+        # Such a loop may change its gradients between the backward pass and this call.
+        config = config.model_copy(update={"overlap": False})
+        strategy = replicated(model, config, group, False, None, None, "this loop")[1]
+        average = partial(_average, strategy, self._report_on(strategy))
+        ours = [parameter.tensor for parameter in strategy.parameters]
+        self._hooks.enter_context(redirect_data_all_reduce(group, ours, average))
+        average()
+        return [weight for weight in weights if getattr(weight, "no_sync", False)]
+
+    def _model_of(self, weights: Sequence[Tensor]) -> nn.Layer:
+        """The model that has these, and else a layer that names them by their position."""
+        wanted = {id(weight) for weight in weights if not weight.stop_gradient}
+        for model in reversed(self._hybrid_models):
+            if wanted <= set(map(id, model.parameters())):
+                return model
+        return nn.ParameterList(weights)
+
+    def _report_on(self, strategy: Any) -> RunReport:
+        self.has_taken_over, report = True, RunReport(strategy)
+        atexit.register(report.close)
+        return report
+
+
+def _average(strategy: Any, report: RunReport) -> None:
+    strategy.before_update()
+    report.end_step()

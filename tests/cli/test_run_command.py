@@ -1,0 +1,90 @@
+"""`qcomm run -- COMMAND`."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+from launch import fleetrun, run_on_ranks
+
+QCOMM = Path(sys.executable).with_name("qcomm")
+DYING = """
+import os, time, paddle, paddle.distributed as dist
+dist.init_parallel_env()
+open(f"pid{dist.get_rank()}", "w").write(str(os.getpid()))
+dist.barrier()
+if dist.get_rank():
+    raise KeyError("no such sample")
+time.sleep(100)
+"""
+
+
+def run(*words, folder=None, **environment):
+    command, environment = [QCOMM, "run", *words], {**os.environ, **environment}
+    return subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=120
+    )
+
+
+def is_gone(pid):
+    return not psutil.pid_exists(pid) or psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.parametrize("code", [0, 7])
+def test_the_command_keeps_its_arguments_and_exit_code(code):
+    done = run("--qcomm", "int4", "--", "sh", "-c", f'echo "$@"; exit {code}', "-", "--", "--qcomm")
+    assert (done.returncode, done.stdout) == (code, "-- --qcomm\n")
+    assert ("ended with code 7" if code else "started no Python process") in done.stderr
+
+
+def test_a_python_without_paddle_gets_nothing_of_ours_and_keeps_its_sitecustomize(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("MARK = 5")
+    code = "import sys, sitecustomize; print(sitecustomize.MARK, 'paddle_qcomm' in sys.modules)"
+    paths = os.pathsep.join([str(tmp_path), os.environ.get("PYTHONPATH", "")])
+    assert run("--", sys.executable, "-c", code, PYTHONPATH=paths).stdout == "5 False\n"
+
+
+def test_paddle_that_syncs_nothing_is_named():
+    done = run("--", sys.executable, "-c", "import paddle")
+    assert done.returncode == 0 and "built no Trainer" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--", "no-such-program"], "no-such-program: no such command"),
+        (["--qcomm", "{codec: [", "--", "touch", "ran"], "is not valid YAML"),
+        (["--qcomm", "lost.yaml", "--", "touch", "ran"], "lost.yaml: no such file"),
+    ],
+)
+def test_bad_input_starts_nothing(words, message, tmp_path):
+    done = run(*words, folder=tmp_path)
+    assert done.returncode == 1 and message in done.stderr and "Traceback" not in done.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_signal_ends_the_command_and_what_it_has_started():
+    script = "sleep 100 & sleep 1; echo $!; wait"
+    with subprocess.Popen([QCOMM, "run", "--", "sh", "-c", script], stdout=subprocess.PIPE) as ours:
+        grandchild = int(ours.stdout.readline())
+        ours.terminate()
+        assert ours.wait(timeout=30) == -signal.SIGTERM
+    assert is_gone(grandchild)
+
+
+def test_a_rank_that_dies_is_named_and_leaves_no_process(tmp_path):
+    (tmp_path / "job.py").write_text(DYING)
+    code, _ = fleetrun(2, ["job.py"], tmp_path, timeout=100, under=[QCOMM, "run", "--"])
+    told = (tmp_path / "launcher.err").read_text()
+    assert code == 1 and "Rank 1: KeyError: 'no such sample'" in told
+    assert all(is_gone(int((tmp_path / f"pid{rank}").read_text())) for rank in range(2))
+
+
+def test_loops_without_a_trainer(tmp_path):
+    run_on_ranks(2, "takeover", tmp_path, "bool", under=[QCOMM, "run", "--qcomm", "int8", "--"])
+    assert "nothing was compressed" not in (tmp_path / "launcher.err").read_text()
+    assert re.search(r"\[qcomm\] a step takes \d+ ms", (tmp_path / "log/workerlog.0").read_text())
