@@ -67,11 +67,11 @@ def _relay(command: subprocess.Popen[bytes], number: int) -> None:
 
 
 def _wait_for(command: subprocess.Popen[bytes]) -> list[psutil.Process]:
-    """Returns what it has started and left running. Later, those would no longer be its children."""
-    started, own = set(), psutil.Process()
+    """Returns what it has started and left running. Those are then no longer its children."""
+    started: set[psutil.Process] = set()
     while command.poll() is None:
         started = {process for process in started if process.is_running()}
-        started.update(own.children(recursive=True))
+        started.update(psutil.Process().children(recursive=True))
         with suppress(subprocess.TimeoutExpired):
             command.wait(_SECONDS_BETWEEN_LOOKS)
     return psutil.wait_procs(started, timeout=0)[1]

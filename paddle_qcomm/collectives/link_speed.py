@@ -17,7 +17,7 @@ _LONG_ENOUGH = 0.1
 
 
 def seconds_per_byte(transport: Transport, step_bytes: int) -> float:
-    """For each byte that a rank sends. It tries no more than a step's bytes, and each group once."""
+    """For each byte that a rank sends. It tries at most a step's bytes, once for a group."""
     if transport.size < 2 or not step_bytes:
         return 0.0
     most, known = min(step_bytes, _MOST_BYTES), transport.agreed.link_speeds

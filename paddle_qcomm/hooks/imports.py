@@ -1,4 +1,4 @@
-"""Acts on a module right after the script has imported it, since scripts set Paddle's flags first."""
+"""Acts on a module once the script has imported it, since scripts set Paddle's flags first."""
 
 from __future__ import annotations
 

@@ -74,7 +74,7 @@ def is_group_sharded(model: nn.Layer) -> bool:
 
 
 def sharded_parts(wrapper: Any) -> tuple[nn.Layer, nn.Layer, Any, Topology]:
-    """Of what `group_sharded_parallel` returns: the model, the wrapper, the optimizer, the groups."""
+    """Of what `group_sharded_parallel` returns: the model, wrapper, optimizer and groups."""
     optimizer = vars(wrapper).get("_optim") or wrapper._sharding_optimizers[0]
     group, replicas = wrapper._group, wrapper._dp_group
     groups = {"sharding": group.nranks, "sharding_group": group, "data_group": replicas}

@@ -28,7 +28,8 @@ class Topology:
         kinds = "data", "sharding", "model", "pipe", "sep"
         fields = [getattr(groups, f"get_{kind}_parallel_world_size")() for kind in kinds]
         fields += [groups.get_data_parallel_group(), groups.get_sharding_parallel_group()]
-        return cls(*fields, groups.get_dp_sep_parallel_group() if fields[4] > 1 else None)
+        fields += [groups.get_dp_sep_parallel_group()] if fields[4] > 1 else []
+        return cls(*fields)
 
     def beside(self, other: Topology) -> Topology:
         """These groups, in a model that is split as in `other`."""

@@ -18,13 +18,18 @@ from .strategy import Strategy
 
 _RECENT_STEPS, _FIRST_STEPS = 1000, 2
 """The first ones compile kernels, and send the weights whole."""
+_STEPS_BETWEEN_TIMINGS = 100
 _WORTHWHILE = 1.02
 
 
 class RunReport:
-    """All ranks make it at the same point, since it times the link."""
+    """All ranks make it at the same point, since it times the link.
 
-    def __init__(self, strategy: Strategy) -> None:
+    A device's step is timed only on request. `times_steps` is for a loop whose logs ask for none.
+    """
+
+    def __init__(self, strategy: Strategy, times_steps: bool = False) -> None:
+        self._times_steps = times_steps
         self._strategy, self._channel = strategy, strategy.channel
         self._seconds_per_byte, self._ticks = 0.0, 0
         if transport := vars(self._channel).get("transport"):
@@ -46,6 +51,8 @@ class RunReport:
         if gradients.steps == before[0].steps:  # A repeated sync, which had nothing to send.
             return
         self._last, self._ticks = (time.perf_counter(), gradients, weights), self._ticks + 1
+        if self._times_steps and self._ticks % _STEPS_BETWEEN_TIMINGS == _FIRST_STEPS:
+            self._channel.meter.is_requested = True
         if self._ticks > _FIRST_STEPS:
             seconds = self._last[0] - start
             self._steps.append((seconds, gradients.since(before[0]), weights.since(before[1])))
@@ -69,10 +76,10 @@ class RunReport:
         typical = fmean if self._channel.config.diloco else median
         seconds, *traffic = zip(*self._steps)
         step, in_sync, stock_sync = typical(seconds), 0.0, 0.0
-        for steps, whole_run in zip(traffic, self._snapshot()):
+        for steps in traffic:
             timed = [stats.seconds for stats in steps if stats.timed_steps]
             by_bytes = fmean(stats.bytes_sent for stats in steps) * self._seconds_per_byte
-            in_sync += typical(timed) if timed else whole_run.seconds_per_step or by_bytes
+            in_sync += typical(timed) if timed else by_bytes
             stock_sync += fmean(stats.stock_bytes for stats in steps) * self._seconds_per_byte
         in_sync = min(in_sync, step)
         stock = step - in_sync + stock_sync
@@ -82,8 +89,8 @@ class RunReport:
         elif not tensors.runs_on_numba(self._channel.device_of):
             verdict += ", or less if stock hides a part of its sync behind the computation"
         return (
-            f"a step takes {step * 1e3:.0f} ms, {in_sync / step:.0%} of it in sync. At the measured "
-            f"{8e-9 / self._seconds_per_byte:.3g} Gbit/s, stock's would take about "
+            f"a step takes {step * 1e3:.0f} ms, {in_sync / step:.0%} of it in sync. At the "
+            f"measured {8e-9 / self._seconds_per_byte:.3g} Gbit/s, stock's would take about "
             f"{stock * 1e3:.0f} ms, {verdict}"
         )
 

@@ -52,7 +52,7 @@ class Takeover:
             self._shard(model, wrapper, optimizer, topology)
 
     def on_hybrid_step(self, optimizer: Any) -> AbstractContextManager[None]:
-        """At the first step, since the model may be wrapped before the optimizer, after, or never."""
+        """At the first step, as the model may be wrapped before the optimizer, after, or never."""
         if not self._is_on() or (topology := Topology.current()).sharding == 1:
             return nullcontext()
         if optimizer not in self._sharded:
@@ -103,7 +103,7 @@ class Takeover:
         return nn.ParameterList(weights)
 
     def _report_on(self, strategy: Any) -> RunReport:
-        self.has_taken_over, report = True, RunReport(strategy)
+        self.has_taken_over, report = True, RunReport(strategy, times_steps=True)
         atexit.register(report.close)
         return report
 

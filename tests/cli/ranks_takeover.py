@@ -7,6 +7,10 @@ import pytest
 from fleets import init_fleet, leave_fleet
 from paddle.distributed import fleet, sharding
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
+from paddle.distributed.fleet.utils.mix_precision_utils import (
+    MixPrecisionLayer,
+    MixPrecisionOptimizer,
+)
 from sharded_checks import Given, noise
 from support import WORLD, as_numpy, gather, relative_error, traced
 
@@ -76,7 +80,7 @@ def test_fleets_data_parallel(backend):
     leave_fleet()
 
 
-# Stock sends 8 bytes for each value in stages 1 and 2, and 16 in stage 3, of which half are weights.
+# Stock sends 8 bytes for each value in stages 1 and 2, and 16 in stage 3. Half are weights.
 @pytest.mark.parametrize(("level", "most"), [("os_g", 0.7 * 8), ("p_g_os", 0.6 * 16)])
 def test_group_sharded_parallel(level, most, backend):
     model = Given(noise)
@@ -89,5 +93,9 @@ def test_fleets_sharded_optimizer(option, backend):
     masters = {"bf16": True, "fp16_opt_level": "O2", "amp_master_grad": True}
     init_fleet(sharding="stage1", sharding_parallel_config=option, **masters)
     model = Given(noise)
-    optimizer, model = fleet.distributed_optimizer(sgd(model)), fleet.distributed_model(model)
+    if option:  # It needs master gradients.
+        model = fleet.distributed_model(MixPrecisionLayer(model, "bfloat16"))
+        optimizer = fleet.distributed_optimizer(MixPrecisionOptimizer(sgd(model)))
+    else:
+        optimizer, model = fleet.distributed_optimizer(sgd(model)), fleet.distributed_model(model)
     assert check(model, stepper(model, optimizer)) < 0.7 * 8

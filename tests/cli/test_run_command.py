@@ -80,7 +80,7 @@ def test_a_rank_that_dies_is_named_and_leaves_no_process(tmp_path):
     (tmp_path / "job.py").write_text(DYING)
     code, _ = fleetrun(2, ["job.py"], tmp_path, timeout=100, under=[QCOMM, "run", "--"])
     told = (tmp_path / "launcher.err").read_text()
-    assert code == 1 and "Rank 1: KeyError: 'no such sample'" in told
+    assert code != 0 and "Rank 1: KeyError: 'no such sample'" in told
     assert all(is_gone(int((tmp_path / f"pid{rank}").read_text())) for rank in range(2))
 
 

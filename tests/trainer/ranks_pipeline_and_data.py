@@ -31,7 +31,7 @@ class TestPipeline(Checks):
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
 def test_the_pipelines_own_overlapped_all_reduce_is_replaced(backend):
     def run(door):
-        options = {**PARALLEL, "make_model": stages, "max_steps": 3, **MASTER_GRADIENTS}
+        options = {**PARALLEL, "make_model": stages, **MASTER_GRADIENTS}
         trainer = build(door, **options)
         # After the arguments, since PaddleNLP's refuse it. PaddleFormers' take it.
         trainer.args.pipeline_parallel_config = "enable_dp_comm_overlap"

@@ -26,7 +26,7 @@ class Reducer:
     def __init__(self, wrapper: Any, config: ConfigLike) -> None:
         model, group = inside_wrapper(wrapper), wrapper.group
         self.strategy = replicated(model, config, group, False, None, None, "DataParallel")[1]
-        self.report, undo = RunReport(self.strategy), self.strategy.undo
+        self.report, undo = RunReport(self.strategy, times_steps=True), self.strategy.undo
         self._idle, self._is_asked, self._has_gradients = ExitStack(), False, False
         self._idle.enter_context(self.strategy.no_sync())
         self._unhooked = [parameter.tensor for parameter in self.strategy.parameters]
@@ -89,8 +89,8 @@ class DataParallel(ReducerWrapper):
         *,
         qcomm: ConfigLike = "int8",
     ) -> None:
-        # A Layer takes no attribute before its own start, which calls `init_reducer`.
-        vars(self).update(_qcomm_config=qcomm, _qcomm=None)
+        self._qcomm_config = qcomm
+        self._qcomm: Reducer | None = None
         sizes = comm_buffer_size, last_comm_buffer_size
         with bools_sent_as_int32():
             super().__init__(layers, strategy, *sizes, find_unused_parameters, group)
@@ -98,8 +98,7 @@ class DataParallel(ReducerWrapper):
             to_config(qcomm)
 
     def init_reducer(self) -> None:
-        self._qcomm_config: ConfigLike
-        self._qcomm: Reducer | None = Reducer(self, self._qcomm_config)
+        self._qcomm = Reducer(self, self._qcomm_config)
         self.use_reducer(self._qcomm)
 
     @property

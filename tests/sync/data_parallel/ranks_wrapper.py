@@ -93,10 +93,14 @@ def two_models(wrap, step):
 def fp16_with_a_scaler(wrap, step):
     model = wrap(Net(0, "float16"))
     scaler = paddle.amp.GradScaler(init_loss_scaling=1024, decr_every_n_nan_or_inf=1)
-    optimizer = paddle.optimizer.SGD(0.0, model.layers.parameters())
+    optimizer = paddle.optimizer.SGD(
+        0.0, [one for one in model.parameters() if one.dtype == paddle.float32]
+    )
     for seed in range(4):
         loss = model(batch(seed)).mean() * (math.inf if (seed, RANK) == (1, 1) else 1)
-        scaler.scale(loss).backward()
+        with paddle.amp.auto_cast(dtype="float16"):  # Or the scaler turns itself off.
+            loss = scaler.scale(loss)
+        loss.backward()
         scaler.step(optimizer)
         scaler.update()
         step(model, skips=seed == 1)

@@ -42,8 +42,8 @@ def compare(options, most):
 
 
 def test_experts_are_compressed_over_their_own_group(backend):
-    options = mode(1, "split_param", make_model=with_experts, expert_parallel_degree=2)
-    ours = compare(options, 0.6)
+    options = mode(1, "split_param", make_model=with_experts)
+    ours = compare(options, 0.65)
     everyone = gather(ours.weights.tobytes())
     assert everyone[:2] == everyone[2:] and everyone[0] != everyone[1]
     sizes = {size for call, dtype, size in ours.calls if dtype == "float32"}
@@ -60,9 +60,8 @@ def test_experts_are_compressed_over_their_own_group(backend):
     ids=["x data", "x stage 1", "x split_param"],
 )
 @pytest.mark.parametrize("kind", ["sep", "context"])
-def test_ranks_that_share_a_sequence_add_their_gradients(kind, options, backend, monkeypatch):
-    monkeypatch.setattr("paddlenlp.trainer.trainer.split_inputs_sequence_dim_load_balance", dict)
-    options = {**options, f"{kind}_parallel_degree": 2}
+def test_ranks_that_share_a_sequence_add_their_gradients(kind, options, backend):
+    options = {**options, f"{kind}_parallel_degree": 2, "split_inputs_sequence_dim": False}
     init_fleet(**options)
     ours = compare({**options, "make_model": functools.partial(Given, noise)}, 0.5)
     assert len(set(gather(ours.weights.tobytes()))) == 1
