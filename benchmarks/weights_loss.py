@@ -75,8 +75,10 @@ def main() -> None:
     if options.on_rank:
         return on_rank(options)
     from blas import let_mkl_use_avx2
+    from convergence import TASKS
     from launch import fleetrun
 
+    TASKS[options.task]()  # Downloads what it needs, since the ranks have no network.
     let_mkl_use_avx2()
     with tempfile.TemporaryDirectory() as folder:
         command = [Path(__file__).absolute(), *sys.argv[1:], "--on-rank"]
