@@ -20,7 +20,7 @@ MOSTLY_SYNC = "--layers 2 --width 512 --tokens 64 --per_device_train_batch_size 
 
 
 JOBS = {
-    "sharded": f"{MOSTLY_SYNC} {STOCK_JOB} --learning_rate 1e-5",
+    "sharded": f"{MOSTLY_SYNC} {STOCK_JOB} --learning_rate 1e-5 --tokens 16 --max_grad_norm 0",
     "data-parallel": f"{MOSTLY_SYNC} --learning_rate 1e-4",
 }
 CONFIGS = {
@@ -53,14 +53,18 @@ def main() -> None:
     options = parser.parse_args()
     configs = options.codecs or CONFIGS[options.job]
     runs: dict[str, list[Result]] = {qcomm: [] for qcomm in ["off", *configs]}
+    estimates: dict[str, list[float]] = {qcomm: [] for qcomm in runs}
     link, job = Link(options.rate, options.burst), f"{JOBS[options.job]} {options.trainer_args}"
     for _ in range(options.rounds):
         for qcomm, results in runs.items():
-            results.append(summarize(reported(qcomm, options.steps, options.ranks, link, job)))
+            records = reported(qcomm, options.steps, options.ranks, link, job)
+            results.append(summarize(records))
+            estimates[qcomm].append(records[-1]["estimate_ms"])
     medians = {qcomm: Result(*map(median, zip(*results))) for qcomm, results in runs.items()}
     stock = medians["off"]
     title = f"A {options.job} Trainer step on {options.ranks} ranks at {options.rate}"
-    table = Table("--qcomm", "Median ms", "Speed-up", "Bytes / stock", "Held-out loss", title=title)
+    columns = "--qcomm", "Median ms", "Speed-up", "Bytes / stock", "Held-out loss"
+    table = Table(*columns, "Its estimate of stock's ms", title=title)
     for qcomm, result in medians.items():
         table.add_row(
             qcomm,
@@ -68,6 +72,7 @@ def main() -> None:
             f"{stock.seconds_per_step / result.seconds_per_step:.2f}x",
             f"{result.bytes_per_step / stock.bytes_per_step:.3f}",
             f"{result.loss:.4f}",
+            f"{median(estimates[qcomm]):.0f}" * (qcomm != "off"),
         )
     Console().print(table)
 

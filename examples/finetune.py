@@ -7,6 +7,8 @@ Takes every argument of PaddleNLP's Trainer, on the command line or in a JSON fi
 """
 
 import json
+import logging
+import re
 import sys
 import time
 from dataclasses import dataclass, field
@@ -102,12 +104,19 @@ def split(ids: list[int], tokens: int) -> tuple[Samples, Samples]:
     return Samples(windows[held_out:]), Samples(windows[:held_out])
 
 
-class Report(TrainerCallback):
-    """Records the clock and this machine's network counter, and the logged time in sync."""
+class Report(TrainerCallback, logging.Filter):
+    """Records the clock, this machine's network counter, and what qcomm has logged of its time."""
 
     def __init__(self, path: str) -> None:
         self.path = path
         self.sync_ms: list[float] = []
+        self.estimate_ms = 0.0
+        logging.getLogger("paddle_qcomm").addFilter(self)
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if found := re.search(r"stock's would take about (\d+) ms", record.getMessage()):
+            self.estimate_ms = float(found[1])
+        return True
 
     def write(self, state: Any, **record: float) -> None:
         if state.is_world_process_zero:
@@ -123,7 +132,8 @@ class Report(TrainerCallback):
 
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         sync_ms = sum(self.sync_ms) / max(1, len(self.sync_ms))
-        self.write(state, loss=kwargs["metrics"]["eval_loss"], sync_ms=sync_ms)
+        loss = kwargs["metrics"]["eval_loss"]
+        self.write(state, loss=loss, sync_ms=sync_ms, estimate_ms=self.estimate_ms)
 
 
 def main() -> None:

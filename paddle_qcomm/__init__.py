@@ -38,6 +38,7 @@ def __getattr__(name: str) -> Any:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     if name != "Config":
         require_paddle()
+        import_module("paddle")  # First, since under `qcomm run` that imports our modules.
     return getattr(import_module(".config" if name == "Config" else ".api", __name__), name)
 
 

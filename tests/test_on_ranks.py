@@ -25,7 +25,7 @@ JOBS = [
     (1, f"{EVERYWHERE} trainer_alone", None, f"not ({RARER_CODECS})"),
     (
         2,
-        f"{EVERYWHERE} overlap diloco differing_configs mistakes check_steps wrapper",
+        f"{EVERYWHERE} overlap diloco differing_configs mistakes check_steps wrapper report",
         None,
         f"not ({RARER_CODECS})",
     ),

@@ -32,7 +32,8 @@ class Activation:
     def why_not(self) -> str:
         """Empty if it has compressed, or was told not to by the script's own arguments."""
         is_on = self._injection.has_seen_trainer or (self._loops and self._loops.has_taken_over)
-        if not (is_on or "paddle_qcomm.api" in sys.modules):  # The script may call us by itself.
+        transports = sys.modules.get("paddle_qcomm.collectives.transport")
+        if not (is_on or (transports and transports.has_been_used())):  # By the script's own calls.
             return (
                 "built no Trainer of PaddleNLP or PaddleFormers, and synced no gradients through "
                 "DataParallel, fleet or sharding"

@@ -22,9 +22,11 @@ from .run_command import run_command
 def run(words: Sequence[str], is_command: bool, source: str | None, codec_file: str | None) -> int:
     """`is_command` says that `--` came before the words."""
     first, is_script = words[0], words[0].endswith(".py")
-    if os.path.isfile(first) and (is_script or not is_command):
+    if os.path.isfile(first) and not (is_command or first.endswith(".sh")):
         _replace_process(first, words[1:], source, codec_file)
-    if not shutil.which(first):
+    if os.path.isfile(first) and is_script:
+        words = [sys.executable, "-u", *words]
+    elif not shutil.which(first):
         problem = "is not executable" if os.path.isfile(first) else "no such command"
         raise ValueError(f"{first}: {'no such script' if is_script else problem}")
     if codec_file:

@@ -26,7 +26,8 @@ _SECONDS_BETWEEN_LOOKS, _SECONDS_TO_STOP = 0.5, 10
 def run_command(words: Sequence[str], source: str | None, codec_file: str | None) -> int:
     """Ends as the command does, and says what its processes have noted."""
     with tempfile.TemporaryDirectory(prefix="qcomm-run-") as folder:
-        command = subprocess.Popen(words, env=_environment(source, codec_file, folder))
+        environment = _environment(source, codec_file, folder)
+        command = subprocess.Popen(words, env=environment, close_fds=False)
         for number in _RELAYED:
             signal.signal(number, lambda number, frame: _relay(command, number))
         left = _wait_for(command)

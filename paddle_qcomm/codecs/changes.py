@@ -102,3 +102,21 @@ def decode(weights: Sequence[Tensor], payloads: Sequence[Tensor]) -> None:
 def _task(tensor: Tensor, payload: int = 0, layout: int = 0, copy: int = 0, out: int = 0) -> Task:
     window = tensor.data_ptr(), tensors.ELEMENTS[tensor.dtype], 1, tensor.shape[0], 0, 0
     return Task(*window, payload, layout, copy, out)
+
+
+def try_out(device_of: Tensor) -> None:
+    """Compiles the kernels now, and keeps a fault in a driver or compiler away from the weights."""
+    positions = np.arange(2 * CHANGES_TILE + 5)
+    old = (positions * 7).astype(np.uint16)
+    new = old + ((positions % 11 - 5) ** 3 * (positions % 3 == 0)).astype(np.uint16)
+    owner, receiver, copy = (tensors.to_device(bits, device_of) for bits in (new, old, old))
+    sizes = tensors.to_host(measure([owner], [copy]))
+    payload = tensors.zeros(payload_bytes(sizes), paddle.uint8, owner)
+    encode([owner], [copy], [np.cumsum([0, *sizes], dtype=np.int64)], [payload])
+    decode([receiver], [payload])
+    is_same = len(set(tensors.to_host(checksums([owner, receiver, copy])).tolist())) == 1
+    if not (is_same and np.array_equal(tensors.to_host(receiver).view(np.uint16), new)):
+        raise RuntimeError(
+            "in a trial on this device, lossless weights arrived wrong. Set `weights: none`, and "
+            "please report it."
+        )

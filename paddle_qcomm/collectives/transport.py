@@ -282,6 +282,11 @@ class Transport:
         return tensors.narrow(buffer, rank * size, (rank + 1) * size)
 
 
+def has_been_used() -> bool:
+    """Whether qcomm has worked with any group in this process."""
+    return bool(_AGREED)
+
+
 def ranks_of(group: Any) -> list[int]:
     """The global ranks in a group. None stands for all of them."""
     return list(range(dist.get_world_size()) if group is None else group.ranks)

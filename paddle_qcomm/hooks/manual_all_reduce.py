@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -10,15 +11,20 @@ from paddle import Tensor
 from paddle.distributed.fleet.utils import hybrid_parallel_util
 
 from ..collectives.transport import ranks_of
+from ..paddle_compat.topology import Topology
 from .swap import SharedHook, wrapped
 
 
-def _all_but_ours(stock: Any, parameter_list: Any, group: Any, *args: Any, **kwargs: Any) -> None:
-    left = list(parameter_list)
-    for listener in reversed(MANUAL_ALL_REDUCE.listeners):
+def _all_but_ours(
+    stock: Any, parameter_list: Any, group: Any, bucket_size: int = 1 << 27, scale: Any = None
+) -> None:
+    left, ranks = list(parameter_list), len(ranks_of(group))
+    # Strategies average, and add up only the ranks that share a sequence.
+    usual = scale is None or math.isclose(float(scale) * ranks, Topology.current().sep)
+    for listener in reversed(MANUAL_ALL_REDUCE.listeners * usual):
         left = listener(left, group) if left else left
     if left:  # Paddle 2.6 fails on an empty list.
-        stock(left, group, *args, **kwargs)
+        stock(left, group, bucket_size, scale)
 
 
 MANUAL_ALL_REDUCE = SharedHook(

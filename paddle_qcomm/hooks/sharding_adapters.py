@@ -41,6 +41,8 @@ class Adapter(NamedTuple):
     """For the line at the start."""
     install: Callable[[Sender, Any, Any], None]
     """Takes the sharded model and optimizer, and leaves its hooks in the sender's `undo`."""
+    gathers_layers: bool = False
+    """Whether ranks keep only their own weights, and gather the others for each layer."""
 
 
 def adapter_for(model: nn.Layer, optimizer: Any) -> Adapter:
@@ -162,7 +164,7 @@ def _stage_3(sync: Sender, model: Any, optimizer: Any) -> None:
 
 
 _ADAPTERS = {
-    "GroupShardedStage3": Adapter(Layout.STAGE_3, "sharding stage 3", _stage_3),
+    "GroupShardedStage3": Adapter(Layout.STAGE_3, "sharding stage 3", _stage_3, True),
     "GroupShardedStage2": Adapter(Layout.STAGE_2, "sharding stage 2", _stage_2),
     "DygraphShardingOptimizerV2": Adapter(Layout.SPLIT_PARAM, "split_param", _split_param),
     "DygraphShardingOptimizer": Adapter(Layout.STAGE_1, "sharding stage 1", _stage_1),

@@ -22,7 +22,7 @@ _FLEET = "paddle.distributed.fleet"
 class WrapperListener(Protocol):
     def reducer_for(self, wrapper: Any) -> Any: ...
     def on_hybrid_model(self, model: nn.Layer) -> None: ...
-    def on_hybrid_step(self, optimizer: Any) -> AbstractContextManager[None]: ...
+    def after_hybrid_step(self, optimizer: Any) -> None: ...
     def on_sharded_model(
         self, model: nn.Layer, wrapper: nn.Layer, optimizer: Any, topology: Topology
     ) -> None: ...
@@ -48,8 +48,9 @@ def watch_wrappers(listener: WrapperListener) -> None:
         listener.on_hybrid_model(layers)
 
     def update(stock: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        with listener.on_hybrid_step(optimizer):
-            return stock(optimizer, *args, **kwargs)
+        result = stock(optimizer, *args, **kwargs)
+        listener.after_hybrid_step(optimizer)
+        return result
 
     def init_sharded_model(stock: Any, wrapper: Any, *args: Any, **kwargs: Any) -> None:
         stock(wrapper, *args, **kwargs)

@@ -21,6 +21,14 @@ def nested(optimizer: Any) -> Iterator[Any]:
         optimizer = None if inner is optimizer else inner
 
 
+def unfused_parameters_in(optimizer: Any) -> list[Tensor]:
+    """Stage 1's tensor fusion lists its buffers in their place."""
+    for wrapper in nested(optimizer):
+        if "_origin_parameter_list" in vars(wrapper):
+            return list(wrapper._origin_parameter_list)
+    return list(parameters_in(optimizer))
+
+
 def master_weight(optimizer: Any, parameter: Tensor, create: bool = False) -> Tensor | None:
     if create:
         optimizer._create_master_weight(parameter)

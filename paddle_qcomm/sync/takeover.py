@@ -5,9 +5,10 @@ from __future__ import annotations
 import atexit
 import warnings
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 from paddle import Tensor, nn
 
@@ -15,7 +16,7 @@ from ..collectives.transport import Transport, ranks_of
 from ..config import ConfigLike
 from ..hooks.manual_all_reduce import MANUAL_ALL_REDUCE, redirect_data_all_reduce
 from ..hooks.wrappers import watch_wrappers
-from ..paddle_compat.optimizers import parameters_in
+from ..paddle_compat.optimizers import unfused_parameters_in
 from ..paddle_compat.topology import Topology
 from .agreement import agree_on_setup
 from .data_parallel.wrapper import Reducer
@@ -31,7 +32,7 @@ class Takeover:
         self._source, self._is_on = source, is_on
         self.has_taken_over = False
         self._hybrid_models: list[nn.Layer] = []
-        self._sharded: dict[Any, SelfDrivenSharding] = {}
+        self._sharded: WeakSet[Any] = WeakSet()
         self._hooks = ExitStack()
         self._hooks.enter_context(MANUAL_ALL_REDUCE.listening(self._on_manual_all_reduce))
         watch_wrappers(self)
@@ -51,14 +52,14 @@ class Takeover:
         if self._is_on() and topology.sharding > 1:
             self._shard(model, wrapper, optimizer, topology)
 
-    def on_hybrid_step(self, optimizer: Any) -> AbstractContextManager[None]:
-        """At the first step, as the model may be wrapped before the optimizer, after, or never."""
-        if not self._is_on() or (topology := Topology.current()).sharding == 1:
-            return nullcontext()
-        if optimizer not in self._sharded:
-            model = self._model_of(list(parameters_in(optimizer)))
-            self._shard(model, model, optimizer, topology)
-        return self._sharded[optimizer].updating()
+    def after_hybrid_step(self, optimizer: Any) -> None:
+        """The first step is stock's. Only now is it sure that the model is wrapped, if it ever is,
+        and that no sum of Paddle's own is under way."""
+        if self._is_on() and optimizer not in self._sharded:
+            self._sharded.add(optimizer)
+            if (topology := Topology.current()).sharding > 1:
+                model = self._model_of(unfused_parameters_in(optimizer))
+                self._shard(model, model, optimizer, topology)
 
     def _shard(
         self, model: nn.Layer, wrapper: nn.Layer, optimizer: Any, topology: Topology
@@ -70,8 +71,7 @@ class Takeover:
                 f"{strategy.channel.config.weights}` has rounded. Lossless weights avoid that.",
                 stacklevel=2,
             )
-        self._sharded[optimizer], report = strategy, self._report_on(strategy)
-        strategy.on_step_end = report.end_step
+        strategy.on_step_end = self._report_on(strategy).end_step
 
     def _on_manual_all_reduce(self, weights: Sequence[Tensor], group: Any) -> Sequence[Tensor]:
         """Gets the parameters that no strategy has yet."""
@@ -100,6 +100,12 @@ class Takeover:
         for model in reversed(self._hybrid_models):
             if wanted <= set(map(id, model.parameters())):
                 return model
+        warnings.warn(
+            "qcomm sees this loop's parameters but not its model. So rules know them only by their "
+            "position, and embeddings get no protection for rare tokens. A wrapper such as "
+            "paddle.DataParallel would show the model.",
+            stacklevel=2,
+        )
         return nn.ParameterList(weights)
 
     def _report_on(self, strategy: Any) -> RunReport:

@@ -8,6 +8,8 @@ import warnings
 from contextlib import suppress
 from typing import Any
 
+from paddle import nn
+
 from ..config import ConfigLike
 from ..hooks.distributed import bools_sent_as_int32
 from ..hooks.reducer import reducers_built_on_demand
@@ -75,6 +77,11 @@ class Callback:
         self._close()
         if self not in trainer.callback_handler.callbacks:
             return train(*args, **kwargs)
+        if not isinstance(trainer.model, nn.Layer):
+            raise NotImplementedError(
+                f"qcomm syncs a Trainer's one model, and that of {type(trainer).__name__} is no "
+                "Layer, as in PPO and GRPO. Train without qcomm."
+            )
         # Before DataParallel broadcasts, which would hang on parameters that differ.
         agree_on_job(trainer.model, source, Topology.current())
         # Only a new wrapper broadcasts, and only rank 0 loads a resumed run's weights.

@@ -6,7 +6,10 @@ import paddle.distributed as dist
 import pytest
 from fleets import init_fleet, leave_fleet
 from paddle.distributed import fleet, sharding
-from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
+from paddle.distributed.fleet.utils.hybrid_parallel_util import (
+    fused_allreduce_gradients,
+    fused_allreduce_gradients_with_group,
+)
 from paddle.distributed.fleet.utils.mix_precision_utils import (
     MixPrecisionLayer,
     MixPrecisionOptimizer,
@@ -63,6 +66,13 @@ def test_a_manual_all_reduce(is_wrapped, backend):
     assert check(model, step) < 0.27 * 8
 
 
+def test_a_manual_sum_stays_a_sum(backend):
+    model = Given(lambda call, shape: np.ones(shape, np.float32))
+    model(None, None).backward()
+    fused_allreduce_gradients_with_group(model.parameters(), None, scale=1.0)
+    assert all((weight.grad == WORLD).all() for weight in model.parameters())
+
+
 def test_model_fit(backend):
     model = Given(noise)
     job = paddle.Model(model)
@@ -88,12 +98,12 @@ def test_group_sharded_parallel(level, most, backend):
     assert check(model, stepper(model, optimizer)) < most
 
 
-@pytest.mark.parametrize("option", ["", "split_param"])
+@pytest.mark.parametrize("option", ["", "split_param", "enable_stage1_tensor_fusion"])
 def test_fleets_sharded_optimizer(option, backend):
     masters = {"bf16": True, "fp16_opt_level": "O2", "amp_master_grad": True}
     init_fleet(sharding="stage1", sharding_parallel_config=option, **masters)
     model = Given(noise)
-    if option:  # It needs master gradients.
+    if option == "split_param":  # It needs master gradients.
         model = fleet.distributed_model(MixPrecisionLayer(model, "bfloat16"))
         optimizer = fleet.distributed_optimizer(MixPrecisionOptimizer(sgd(model)))
     else:

@@ -49,7 +49,7 @@ def test_a_python_without_paddle_gets_nothing_of_ours_and_keeps_its_sitecustomiz
 
 
 def test_paddle_that_syncs_nothing_is_named():
-    done = run("--", sys.executable, "-c", "import paddle")
+    done = run("--", sys.executable, "-c", "from paddle_qcomm import GradSync")
     assert done.returncode == 0 and "built no Trainer" in done.stderr
 
 

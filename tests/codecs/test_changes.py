@@ -76,3 +76,10 @@ def test_the_checksum_sees(edit):
     bits = np.random.default_rng(0).integers(0, 1 << 16, 4096)
     pair = [as_weights(one.astype(np.uint16)) for one in (bits, edit(bits))]
     assert len(set(changes.checksums(pair).tolist())) == 2
+
+
+def test_kernels_that_decode_wrongly_fail_their_trial(monkeypatch):
+    changes.try_out(paddle.zeros([1]))
+    monkeypatch.setattr(changes, "decode", lambda weights, payloads: None)
+    with pytest.raises(RuntimeError, match="weights: none"):
+        changes.try_out(paddle.zeros([1]))

@@ -1,7 +1,7 @@
 from pathlib import Path
 
 import pytest
-from training import train, weights
+from training import build, train, weights
 
 
 @pytest.mark.parametrize("door", ["callback", "mixin", "add_callback"])
@@ -20,3 +20,10 @@ def test_one_rank_goes_on_from_a_run_on_two_that_was_cut_short():
     told = " ".join(str(one.message) for one in caught)
     assert "resumes from step 2" in told and "the checkpoint is from 2 ranks" in told
     assert not list(Path("two-then-one/checkpoint-4").glob("qcomm*"))
+
+
+def test_a_trainer_without_one_model_is_refused():
+    trainer = build("callback")
+    trainer.model = object()
+    with pytest.raises(NotImplementedError, match="is no Layer"):
+        trainer.train()

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
 from paddle import nn
 
+from ...collectives.transport import Transport
 from ...config import ConfigLike
 from ...hooks.backward_end import BACKWARD_END
+from ...hooks.swap import swapped
 from ...hooks.wrappers import around_updates
 from ...paddle_compat.topology import Topology
 from ..agreement import agree_on_job
@@ -35,31 +36,25 @@ class SelfDrivenSharding(ShardedStrategy):
         super().__init__(model, sharded, optimizer, agree_on_job(model, source, topology), topology)
         _SYNCED.add(model)
         self.undo.callback(_SYNCED.discard, model)
+        if self.data_transport:  # Sharding groups that meet there must choose the same codec.
+            self.channel.policy.decision_group = Transport.of()
         self.on_step_end: Callable[[], None] = lambda: None
         self._is_updating = False
         self.undo.enter_context(BACKWARD_END.listening(self._on_backward_end))
         self.undo.enter_context(around_updates(optimizer, self._update))
 
-    @contextmanager
-    def updating(self) -> Iterator[None]:
-        """Goes around an optimizer step. One that is nested in another counts once."""
-        if self._is_updating:
-            yield
-            return
-        self._is_updating = True
-        try:
+    def _update(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self._is_updating:  # `minimize` may call `step`.
+            return stock(*args, **kwargs)
+        with swapped(self, "_is_updating", True):
             self.before_update()
-            yield
-        finally:
-            self._is_updating = False
+            result = stock(*args, **kwargs)
         self.after_update()
         self.on_step_end()
-
-    def _update(self, stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        with self.updating():
-            return stock(*args, **kwargs)
+        return result
 
     def _on_backward_end(self) -> None:
         self.wait()
         # Now, since a loss scaler that finds an inf never calls the optimizer.
-        self.settle_feedback()
+        # Not over all ranks, since a pipeline's stages end their passes at different times.
+        self.settle_feedback(self.transport)

@@ -30,7 +30,7 @@ from ...hooks.sharding_adapters import adapter_for
 from ...paddle_compat import tensors
 from ...paddle_compat.sharding_buffers import Gradient
 from ...paddle_compat.topology import Topology
-from ...serialization.schemas import STATE_VERSION, Layout, WeightTrafficState, validated
+from ...serialization.schemas import STATE_VERSION, WeightTrafficState, validated
 from ..strategy import Strategy
 from ..topology import copies_in_other_data_groups
 from .weights import WeightSync
@@ -65,7 +65,7 @@ class ShardedStrategy(Strategy):
         self.channel.open(self.transport, to_owners=True)
         if self.data_transport:
             self.channel.open(self.data_transport)
-        self.weights = WeightSync(self.channel, self._adapter.layout == Layout.STAGE_3)
+        self.weights = WeightSync(self.channel, self._adapter.gathers_layers)
         self.weight_stats = self.weights.stats
         self._held: list[tuple[Gradient, GradientSlice]] = []
         self._held_call: tuple[Any, Any, bool] = None, None, True
@@ -239,16 +239,16 @@ class ShardedStrategy(Strategy):
         self._received = {}
         for maximum in self._policy.maxima.values():
             maximum.value = None
-        self.settle_feedback()
+        self.settle_feedback(self._policy.decision_group)
         self.weights.end_step(self.channel.meter.is_timing)
         self.channel.end_step()
 
-    def settle_feedback(self) -> None:
+    def settle_feedback(self, group: Transport | None) -> None:
         """Only its owner sees a sum that is not finite, and an expert's may be in any group."""
         if self._policy.has_feedback:
             feedback = self.channel.feedback
             mine = paddle.zeros([], "int32") if feedback.unread is None else feedback.unread
-            feedback.settle(any(largest([0], self._policy.decision_group, mine)))
+            feedback.settle(any(largest([0], group, mine)))
 
     @contextmanager
     def _working(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
-from ...codecs import backends
+from ...codecs import backends, changes
 from ...codecs.catalog import get_codec
 from ...collectives.quantized_gather import start_gather
 from ...collectives.tasks import Finished
@@ -52,6 +52,9 @@ class WeightSync:
                     "their changes, which can harm the loss below 8 bits. Use int8.",
                     stacklevel=2,
                 )
+        elif self._way != "none":
+            with tensors.plain_ops():
+                changes.try_out(channel.device_of)
         self._exact = {id(tensor): tensor for tensor in self._policy.exact_weights}
         self._transports = {tuple(channel.transport.group.ranks): channel.transport}
         self._size, self._seconds = channel.transport.size, 0.0
