@@ -44,8 +44,9 @@ def reduce_to_owners(
     """
     codec, rank, ranks, sent = packer.codec, transport.rank, transport.size, 0
     agree_on_kernels(packer.values[0], transport)
-    transport.exchange_method()
-    problem = tuple(matrices), tuple(owners), ranks, in_flight is None
+    # A gather pads each rank's bytes to the most that any sends, which a chain would waste.
+    chains = transport.exchange_method() != "gather" and in_flight is None
+    problem = tuple(matrices), tuple(owners), ranks, chains
     if codec.survey:
         rounds = []
         for shares in plan_shares(*problem, bucket_tiles(bucket_mb)):

@@ -50,7 +50,7 @@ class Small(nn.Layer):
 def job(stage, *options, **changes):
     usual = {"max_steps": STEPS, "gradient_accumulation_steps": 1, "make_model": Small}
     usual.update(
-        CONSTANT, logging_steps=2 if "overlap" in "".join(options) else 1, prediction_loss_only=True
+        CONSTANT, logging_steps=2 if "overlap" in "".join(options) else 1
     )
     return mode(stage, *options, **{**usual, **MASTER_GRADIENTS, **changes})
 
@@ -92,7 +92,8 @@ def train(config, options, resume=None, callbacks=(), door="callback"):
 def bits(trainer):
     """After a forward pass, which finishes an overlapped transfer."""
     if "allgather_overlap" in trainer.args.sharding_parallel_config:
-        trainer.evaluate()
+        ids = paddle.zeros([1, 1], "int64")
+        trainer.model(ids, ids)
     return digest(*trainer.model.parameters())
 
 

@@ -77,9 +77,10 @@ def test_logs_and_messages(capsys):
     assert 0.003 < compressed["qcomm/error"] < 0.008 and compressed["qcomm/sync_ms"] > 0
     lines = [line for line in capsys.readouterr().out.splitlines() if line.startswith("[qcomm]")]
     if RANK == 0:
-        start, end = lines
+        start, end, gain = lines
         assert "codec int8 after 4 exact steps, route all-gather" in start
         assert "gloo with Numba kernels, 2 ranks" in start and "fewer bytes" in end
+        assert "of it in sync" in gain and "stock's would take about" in gain
     else:
         assert not lines
 

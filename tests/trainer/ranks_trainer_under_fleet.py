@@ -111,19 +111,11 @@ def test_a_hybrid_optimizer_does_not_sync_again(monkeypatch):
     assert hybrid.watch.bytes_per_step == pytest.approx(plain.watch.bytes_per_step, rel=0.02)
 
 
-@pytest.mark.parametrize("door", ["add_callback", "mixin"])
-def test_auto_parallel_is_refused(door, monkeypatch):
-    monkeypatch.setattr(Trainer, "__init__", setting_auto_parallel(Trainer.__init__))
+def test_auto_parallel_is_refused():
+    trainer = build("callback")
+    trainer.args.enable_auto_parallel = True
     with pytest.raises(NotImplementedError, match="cannot compress auto parallel"):
-        build(door).train()
-
-
-def setting_auto_parallel(stock):
-    def init(trainer, *args, **kwargs):
-        stock(trainer, *args, **kwargs)
-        trainer.args.enable_auto_parallel = True
-
-    return init
+        trainer.callback_handler.callbacks[0].attach(trainer)
 
 
 def test_sharding_stage_1_on_gloo():

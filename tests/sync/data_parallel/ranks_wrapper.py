@@ -104,7 +104,7 @@ def fp16_with_a_scaler(wrap, step):
         scaler.step(optimizer)
         scaler.update()
         step(model, skips=seed == 1)
-    assert not ON_DEVICE or scaler.state_dict()["scale"] == 512  # On a CPU the scaler is off.
+    assert scaler.state_dict()["scale"] == 512
 
 
 LOOPS = [plain, accumulation, unused_parameters, two_models, fp16_with_a_scaler]
@@ -133,6 +133,8 @@ def ours(codec):
 
 @pytest.mark.parametrize("loop", LOOPS)
 def test_the_same_gradients_as_paddles_wrapper(loop):
+    if loop is fp16_with_a_scaler and not ON_DEVICE:
+        pytest.skip("on a CPU the scaler is off, and Gloo cannot add fp16")
     stock, exact, rounded = (
         gradients_in(loop, wrap) for wrap in (paddle.DataParallel, ours("none"), ours("int8"))
     )
