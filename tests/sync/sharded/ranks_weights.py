@@ -98,7 +98,7 @@ def test_all_bytes_of_the_stock_job_and_their_log(config, rate, most, backend, c
     share = ours.watch.bytes_per_step / stock.watch.bytes_per_step
     assert share <= most
     logged = np.median([log["qcomm/total_ratio"] for log in ours.watch.logs])
-    assert 1 / logged == pytest.approx(share, rel=0.05)
+    assert np.mean(gather(1 / logged)) == pytest.approx(share, rel=0.05)
     assert RANK or "; with the weights, " in capsys.readouterr().out
     print(f"RES {share:.3f} of stock's bytes with {config} at {rate}")
 
