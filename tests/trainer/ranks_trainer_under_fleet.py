@@ -121,6 +121,6 @@ def test_auto_parallel_is_refused():
 def test_sharding_stage_1_on_gloo():
     init_fleet(sharding="stage1")
     stock, ours = (train(door, sharding="stage1") for door in ("stock", "callback"))
-    assert 0.4 < ours.watch.bytes_per_step / stock.watch.bytes_per_step <= 0.7
+    assert 0.3 < ours.watch.bytes_per_step / stock.watch.bytes_per_step <= 0.45
     assert ours.watch.loss == pytest.approx(stock.watch.loss, rel=0.01)
     assert weights(ours) != weights(stock)

@@ -70,6 +70,7 @@ def test_on_gloo(ranks, names, tmp_path):
 
 
 def test_on_the_device(tmp_path):
-    names = "device_itself device_route second_stream diloco device_trainer zeros sharding weights"
+    names = "device_itself device_route second_stream diloco device_trainer zeros sharding"
+    names += " weights::test_fp32_weights"
     selection = without(BEYOND_THE_CPU_BUILD + BEYOND_THE_TEST_DEVICE)
     run_on_ranks(2, names, tmp_path, "bool", selection, **NO_VIEWS)

@@ -51,6 +51,17 @@ def test_lossless_gives_the_bits_of_stocks_transfer_across_every_event(name, bac
     check_lossless(MODES[name])
 
 
+@numba
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_fp32_weights(stage, backend):
+    options = job(stage, **{**FP32, "make_model": of(Small, dtype="float32", odd=())})
+    if stage < 3:
+        check_lossless(options)
+    exact, rounded = (train({"weights": way}, options) for way in ("none", "int8"))
+    assert 0 < relative_error(rounded.weights, exact.weights) < 1e-3
+    assert all_bytes(rounded) < 0.7 * all_bytes(exact)
+
+
 @pytest.mark.parametrize("backend", ["cuda", "portable"], indirect=True)
 def test_lossless_on_each_back_end(backend):
     check_lossless({**STOCK_JOB, "max_steps": 4}, lambda: [])
