@@ -16,6 +16,7 @@ from ..trainer.injection import Injection
 
 VARIABLE = "QCOMM_RUN"
 """JSON with the config, the codec file, and the folder in which each process leaves a note."""
+BOOTSTRAP = str(Path(__file__).with_name("bootstrap"))
 
 
 class Activation:
@@ -55,6 +56,7 @@ def activate_from_environment() -> None:
     settings, process = json.loads(os.environ[VARIABLE]), os.getpid()
     activation = Activation(settings["source"], settings["codec_file"])
     activation.install()
+    after_import("paddleformers.cli.cli", _put_bootstrap_first)
     rank = os.environ.get("PADDLE_TRAINER_ID")
 
     def leave_note(has_exited: bool) -> None:
@@ -68,6 +70,12 @@ def activate_from_environment() -> None:
 
     leave_note(False)
     atexit.register(leave_note, True)
+
+
+def _put_bootstrap_first() -> None:
+    """PaddleFormers' command puts site-packages first, where a sitecustomize would hide ours."""
+    paths = filter(None, [BOOTSTRAP, os.environ.get("PYTHONPATH")])
+    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
 
 
 def _callback_class(package: str) -> type:

@@ -17,7 +17,7 @@ import psutil
 
 from ..config import names_file
 from ..log import say
-from .activation import VARIABLE
+from .activation import BOOTSTRAP, VARIABLE
 
 _RELAYED = signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
 _SECONDS_BETWEEN_LOOKS, _SECONDS_TO_STOP = 0.5, 10
@@ -50,7 +50,7 @@ def _environment(source: str | None, codec_file: str | None, notes: str) -> dict
         os.path.abspath(os.path.expanduser(source)) if source and names_file(source) else source
     )
     settings = {"source": source, "codec_file": codec_file and os.path.abspath(codec_file)}
-    paths = [str(Path(__file__).with_name("bootstrap")), os.environ.get("PYTHONPATH")]
+    paths = [BOOTSTRAP, os.environ.get("PYTHONPATH")]
     return {
         **os.environ,
         VARIABLE: json.dumps({**settings, "notes": notes}),

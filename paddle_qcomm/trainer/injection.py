@@ -26,13 +26,18 @@ class Injection:
 
     def install(self) -> None:
         for package in TESTED:
-            wrappers: dict[tuple[str, str], Wrapper] = {
+            parser: dict[tuple[str, str], Wrapper] = {
                 ("PdArgumentParser", "parse_known_args"): self._parse_known_args,
                 ("PdArgumentParser", "parse_dict"): self._parse_dict,
+            }
+            trainer: dict[tuple[str, str], Wrapper] = {
                 ("Trainer", "__init__"): functools.partial(self._build_trainer, package),
             }
-            module = f"{package}.trainer"
-            after_import(module, functools.partial(wrap_methods, module, wrappers))
+            # Not the package above them: it is lazy, and asking it for a class too early is a
+            # circular import.
+            for name, wrappers in (("argparser", parser), ("trainer", trainer)):
+                module = f"{package}.trainer.{name}"
+                after_import(module, functools.partial(wrap_methods, module, wrappers))
 
     def _parse_known_args(
         self, stock: Any, parser: Any, args: Sequence[str] | None = None, namespace: Any = None

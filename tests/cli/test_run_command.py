@@ -48,6 +48,20 @@ def test_a_python_without_paddle_gets_nothing_of_ours_and_keeps_its_sitecustomiz
     assert run("--", sys.executable, "-c", code, PYTHONPATH=paths).stdout == "5 False\n"
 
 
+def test_a_sitecustomize_beside_paddleformers_does_not_hide_ours(tmp_path):
+    """Its command puts the folder that holds it at the front of its ranks' PYTHONPATH."""
+    (tmp_path / "sitecustomize.py").write_text("MARK = 5")
+    (tmp_path / "paddleformers/cli").mkdir(parents=True)
+    (tmp_path / "paddleformers/cli/cli.py").write_text(
+        "import os; os.environ['PYTHONPATH'] = os.getcwd() + os.pathsep + os.environ['PYTHONPATH']"
+    )
+    rank = "import paddleformers, sys, sitecustomize\n"
+    rank += "print(sitecustomize.MARK, 'paddle_qcomm' in sys.modules)"
+    command = "import paddleformers.cli.cli, subprocess, sys; subprocess.run(sys.argv[1:])"
+    done = run("--", sys.executable, "-c", command, sys.executable, "-c", rank, folder=tmp_path)
+    assert done.stdout == "5 True\n", done.stderr
+
+
 def test_paddle_that_syncs_nothing_is_named():
     done = run("--", sys.executable, "-c", "import paddle")
     assert done.returncode == 0 and "built no Trainer" in done.stderr
