@@ -45,6 +45,13 @@ def fleetrun(ranks, command, folder, timeout=600, device_lacks=None, under=(), *
     launcher = [Path(sys.executable).with_name("fleetrun"), "--nproc_per_node", ranks]
     if device_lacks is not None:
         launcher[1:] = "--devices", ",".join(map(str, range(ranks)))
+    words = [*under, *launcher, "--log_dir", folder / "log", *command]
+    return run_launcher(ranks, words, folder, timeout, device_lacks, **environment)
+
+
+def run_launcher(ranks, words, folder, timeout=600, device_lacks=None, **environment):
+    """As `fleetrun`, for any command that starts ranks whose logs go to `folder / "log"`."""
+    if device_lacks is not None:
         environment.update(
             CUSTOM_DEVICE_ROOT=str(device_folder()),
             # Without an entry from the start, a log line that was once skipped stays off.
@@ -55,14 +62,7 @@ def fleetrun(ranks, command, folder, timeout=600, device_lacks=None, under=(), *
             TESTDEV_LACKS=device_lacks,
             TESTDEV_TRACE=str(folder),
         )
-    words = [
-        *(ISOLATE if can_isolate() else []),
-        *under,
-        *launcher,
-        "--log_dir",
-        folder / "log",
-        *command,
-    ]
+    words = [*(ISOLATE if can_isolate() else []), *words]
     with (folder / "launcher.err").open("w+b") as output:
         job = subprocess.Popen(
             ["timeout", "--kill-after=10", str(timeout), *map(str, words)],
