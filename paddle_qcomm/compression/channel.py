@@ -80,13 +80,17 @@ class Channel:
     ) -> None:
         weight = 1 / transport.size if op == ReduceOp.AVG else 1.0
         parts = [part if part.codec else replace(part, codec=get_codec("none")) for part in parts]
+        # A timed sum ends here. It must still take the route of the others, or its bits could differ.
+        own_tasks = InFlight() if tasks and self.meter.is_timing else None
         for members in _alike(sorted(parts, key=lambda part: part.owner)):
             matrices, owners = zip(*((part.matrix, part.owner) for part in members))
             self.stats.bytes_sent += sum_to_owners(
                 self._packer(members, kept_by=transport.rank),
                 *(matrices, owners, transport, weight, self.config, self.meter.error),
-                in_flight=None if self.meter.is_timing else tasks,
+                in_flight=None if transport.blocks else own_tasks or tasks,
             )
+        if own_tasks:
+            own_tasks.wait()
 
     def end_step(self) -> None:
         policy, seconds = self.policy, self.meter.end_step()

@@ -23,15 +23,12 @@ _WORTHWHILE = 1.02
 
 
 class RunReport:
-    """All ranks make it at the same point, since it times the link.
+    """All ranks make it at the same point, since it times the link."""
 
-    A device's step is timed only on request. `times_steps` is for a loop whose logs ask for none.
-    """
-
-    def __init__(self, strategy: Strategy, times_steps: bool = False) -> None:
-        self._times_steps = times_steps
+    def __init__(self, strategy: Strategy) -> None:
         self._strategy, self._channel = strategy, strategy.channel
         self._seconds_per_byte, self._ticks = 0.0, 0
+        self._is_on_device = not tensors.runs_on_numba(self._channel.device_of)
         if transport := vars(self._channel).get("transport"):
             parameters = self._channel.policy.parameters
             nbytes = 4 * sum(weight.count for weight in parameters if weight.is_trainable)
@@ -51,7 +48,8 @@ class RunReport:
         if gradients.steps == before[0].steps:  # A repeated sync, which had nothing to send.
             return
         self._last, self._ticks = (time.perf_counter(), gradients, weights), self._ticks + 1
-        if self._times_steps and self._ticks % _STEPS_BETWEEN_TIMINGS == _FIRST_STEPS:
+        # A device's step is timed only on request, and a loop's logs may never ask.
+        if self._is_on_device and self._ticks % _STEPS_BETWEEN_TIMINGS == _FIRST_STEPS:
             self._channel.meter.is_requested = True
         if self._ticks > _FIRST_STEPS:
             seconds = self._last[0] - start
@@ -86,7 +84,7 @@ class RunReport:
         verdict = f"so this is {stock / step:.2f}x as fast"
         if stock < _WORTHWHILE * step:
             verdict = "so compression does not pay here"
-        elif not tensors.runs_on_numba(self._channel.device_of):
+        elif self._is_on_device:
             verdict += ", or less if stock hides a part of its sync behind the computation"
         return (
             f"a step takes {step * 1e3:.0f} ms, {in_sync / step:.0%} of it in sync. At the "

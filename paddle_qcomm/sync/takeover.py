@@ -109,7 +109,7 @@ class Takeover:
         return nn.ParameterList(weights)
 
     def _report_on(self, strategy: Any) -> RunReport:
-        self.has_taken_over, report = True, RunReport(strategy, times_steps=True)
+        self.has_taken_over, report = True, RunReport(strategy)
         atexit.register(report.close)
         return report
 

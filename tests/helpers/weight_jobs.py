@@ -49,9 +49,7 @@ class Small(nn.Layer):
 
 def job(stage, *options, **changes):
     usual = {"max_steps": STEPS, "gradient_accumulation_steps": 1, "make_model": Small}
-    usual.update(
-        CONSTANT, logging_steps=2 if "overlap" in "".join(options) else 1
-    )
+    usual.update(CONSTANT, logging_steps=2 if "overlap" in "".join(options) else 1)
     return mode(stage, *options, **{**usual, **MASTER_GRADIENTS, **changes})
 
 

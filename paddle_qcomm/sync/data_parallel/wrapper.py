@@ -26,7 +26,7 @@ class Reducer:
     def __init__(self, wrapper: Any, config: ConfigLike) -> None:
         model, group = inside_wrapper(wrapper), wrapper.group
         self.strategy = replicated(model, config, group, False, None, None, "DataParallel")[1]
-        self.report, undo = RunReport(self.strategy, times_steps=True), self.strategy.undo
+        self.report, undo = RunReport(self.strategy), self.strategy.undo
         self._idle, self._is_asked, self._has_gradients = ExitStack(), False, False
         self._idle.enter_context(self.strategy.no_sync())
         self._unhooked = [parameter.tensor for parameter in self.strategy.parameters]

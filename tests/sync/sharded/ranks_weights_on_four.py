@@ -7,11 +7,13 @@ import pytest
 from cpu_stand_ins import with_bf16_weights
 from fleets import halves, stages
 from paddle import nn
+from paddlenlp.trainer import TrainerCallback
 from sharded_checks import Given, mode, noise, run
 from support import RANK, digest, gather, relative_error
 from weight_jobs import STEPS, check_lossless, job, train
 
 from paddle_qcomm.compression.channel import Channel
+from paddle_qcomm.paddle_compat.frames import calling_trainer
 
 pytestmark = pytest.mark.parametrize("backend", ["numba"], indirect=True)
 TWO = {"sharding_parallel_degree": 2}
@@ -90,3 +92,19 @@ def test_stage_2_keeps_every_link_below_stocks(sizes, bucket_mb, options, backen
         busiest = sum(map(max, zip(*(calls for _, calls in by_rank))))
         print(f"RES the busiest link carries {busiest / (2 * by_rank[0][0]):.3f} of stock's")
         assert 0.3 < busiest / (2 * by_rank[0][0]) <= 0.6
+
+
+class TimeEachStep(TrainerCallback):
+    def on_step_begin(self, args, state, control, **kwargs):
+        session = calling_trainer(self)[0].callback_handler.callbacks[0]._session
+        session._channel.meter.is_requested = True
+
+
+def test_a_timed_step_has_the_bits_of_an_overlapped_one(backend):
+    model = functools.partial(Layers, [70_000, 70_000, 40_000])
+    options = mode(2, "enable_stage2_overlap", make_model=model, max_steps=2)
+    rarely, always = (
+        run("callback", {"bucket_mb": 0.13}, options, sgd=1.0, callbacks=callbacks)
+        for callbacks in ([], [TimeEachStep()])
+    )
+    assert (rarely.weights == always.weights).all()
