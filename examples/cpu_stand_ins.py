@@ -88,7 +88,10 @@ def allow_split_param_on_gloo() -> None:
     """Gloo has no reduce-scatter. This one sends the bytes that NCCL's would."""
 
     def reduce_scatter(shard: Tensor, whole: Tensor, op: Any, group: Any, sync_op: bool) -> Any:
-        shard.copy_(Transport(group).reduce_scatter(whole, op), False)
+        transport = Transport(group)
+        received, _ = transport.all_to_all(whole)
+        for rank in set(range(transport.size)) - {transport.rank}:
+            shard.add_(transport.shard(received, rank))  # Paddle asks for a sum, in place.
         return Finished()
 
     dist.reduce_scatter = reduce_scatter

@@ -56,6 +56,7 @@ class Agreed:
 
 _AGREED: WeakKeyDictionary[Any, Agreed] = WeakKeyDictionary()
 _DIRECT_METHODS = "native", "send and recv"
+_MOST_PADDING = 1.03
 
 FILLER = 4
 """The bytes sent in place of nothing: Gloo counts calls, and Paddle refuses empty slices."""
@@ -255,6 +256,8 @@ class Transport:
     def _swap_in_pairs(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
         process_group, even_size = self.group.process_group, self.size + self.size % 2
         incoming[self.rank].copy_(outgoing[self.rank], self.blocks)
+        if self.blocks and self.size == 2 and self._swap_by_gathering(outgoing, incoming):
+            return
         for turn in range(even_size - 1):
             if (peer := round_robin_peer(self.rank, even_size, turn)) == self.size:
                 continue
@@ -265,6 +268,18 @@ class Transport:
                 else:
                     # On a device, `sync_op` alone does not make the compute stream wait.
                     getattr(process_group, name)(shards[peer], peer, True).wait()
+
+    def _swap_by_gathering(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> bool:
+        """Gloo's send and recv take turns, and its all-gather uses both directions at once."""
+        peer = 1 - self.rank
+        fewest, most = sorted([outgoing[peer].shape[0], incoming[peer].shape[0]])
+        if most > _MOST_PADDING * fewest:
+            return False
+        gathered, task = self.all_gather(tensors.padded(outgoing[peer], most))
+        task.wait()
+        received = tensors.narrow(self.shard(gathered, peer), 0, incoming[peer].shape[0])
+        incoming[peer].copy_(received, True)
+        return True
 
     def _reduce_scatter(self, method: str, outgoing: Tensor, op: Any) -> Tensor:
         if method == "native":

@@ -80,7 +80,7 @@ class Channel:
     ) -> None:
         weight = 1 / transport.size if op == ReduceOp.AVG else 1.0
         parts = [part if part.codec else replace(part, codec=get_codec("none")) for part in parts]
-        # A timed sum ends here. It must still take the route of the others, or its bits could differ.
+        # A timed sum ends here. It must keep the usual route, or its bits could differ.
         own_tasks = InFlight() if tasks and self.meter.is_timing else None
         for members in _alike(sorted(parts, key=lambda part: part.owner)):
             matrices, owners = zip(*((part.matrix, part.owner) for part in members))
