@@ -44,8 +44,8 @@ def reduce_to_owners(
     """
     codec, rank, ranks, sent = packer.codec, transport.rank, transport.size, 0
     agree_on_kernels(packer.values[0], transport)
-    # A gather pads each rank's bytes to the most that any sends, which a chain would waste.
-    chains = transport.exchange_method() != "gather" and in_flight is None
+    # A chain's many small rounds would cost more than they save on Gloo, or padded by a gather.
+    chains = transport.exchange_method() != "gather" and not transport.blocks and in_flight is None
     problem = tuple(matrices), tuple(owners), ranks, chains
     if codec.survey:
         rounds = []

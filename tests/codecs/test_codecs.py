@@ -69,7 +69,9 @@ def test_kernels_and_portable_version_share_a_format(name, count, seed):
     results = [decode(name, one, count, portable) for one in payloads for portable in (False, True)]
     assert distance(results[0], results[1]) < 1e-6 and distance(results[2], results[3]) < 1e-6
     # The encoders may round a value that lies on a boundary to either side.
-    assert distance(results[0], results[2]) <= 0.25 * ERROR_LIMITS[name]
+    # In a short tensor, two of scaled-fp16's largest steps outweigh that codec's share.
+    two_steps = 2 * 2**-9 / count**0.5 if name == "scaled-fp16" and count else 0
+    assert distance(results[0], results[2]) <= max(0.25 * ERROR_LIMITS[name], two_steps)
 
 
 @every_codec
