@@ -46,7 +46,7 @@ class Stats:
         return Stats(**{**differences, "error": self.error})
 
 
-def _now(after_device: bool, own_stream_only: bool = False) -> float:
+def clock(after_device: bool, own_stream_only: bool = False) -> float:
     """With `own_stream_only`, it does not wait for those on a second stream."""
     if after_device:
         (paddle.device.current_stream() if own_stream_only else paddle.device).synchronize()
@@ -63,12 +63,12 @@ class ErrorMeter:
         """What this has added to a device's time. On a CPU it runs beside the wire."""
 
     def __call__(self, packer: Packer, pieces: Sequence[TileRange]) -> None:
-        start = _now(self._on_device)
+        start = clock(self._on_device)
         for piece in pieces:
             values, arrived = packer.round_trip(piece)
             lost = arrived - values
             self._squares += [(lost * lost).sum(), (values * values).sum()]
-        self.seconds += (_now(self._on_device) - start) * self._on_device
+        self.seconds += (clock(self._on_device) - start) * self._on_device
 
     def relative_error(self) -> float:
         if not self._squares:
@@ -99,9 +99,9 @@ class StepMeter:
         self.begin(not transport.blocks)
         waits = (self.error is not None or self._policy.is_tuning) and not transport.blocks
         self.is_timing = waits or transport.blocks
-        start = _now(waits, own_stream_only=transport.is_inline)
+        start = clock(waits, own_stream_only=transport.is_inline)
         yield
-        self._seconds += (_now(waits) - start) * self.is_timing
+        self._seconds += (clock(waits) - start) * self.is_timing
 
     def end_step(self) -> float:
         """Returns the step's seconds in sync."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,7 +16,7 @@ from ...collectives.quantized_gather import start_gather
 from ...collectives.tasks import Finished
 from ...collectives.transport import Transport
 from ...compression.channel import Channel
-from ...compression.meter import Stats
+from ...compression.meter import Stats, clock
 from ...compression.tuner import WeightTuner
 from ...config import Config
 from ...config.names import AUTO, LOSSLESS
@@ -72,8 +71,8 @@ class WeightSync:
             yield
             return
         is_timed = self._meter.is_timing or (self._tuner and self._tuner.is_tuning)
-        waits = is_timed and paddle.get_device() != "cpu"
-        start, self._batch = _now(waits), {}
+        waits = bool(is_timed) and paddle.get_device() != "cpu"
+        start, self._batch = clock(waits), {}
         try:
             yield
             with tensors.plain_ops():
@@ -81,7 +80,7 @@ class WeightSync:
                     self._count(self._transfer.send(slices, transport), 0, transport.size)
         finally:
             self._batch = None
-        self._seconds += _now(waits) - start
+        self._seconds += clock(waits) - start
 
     def broadcast(self, tensor: Tensor, owner: int, group: Any, stock: Stock) -> Any:
         return self._request(
@@ -179,9 +178,3 @@ def _is_plain(tensor: Tensor) -> bool:
     """Whether the kernels can work on its memory."""
     is_dense = tensor.ndim and tensors.count_of(tensor) and tensor.is_contiguous()
     return bool(is_dense) and tensor.dtype in tensors.ELEMENTS
-
-
-def _now(after_device: object) -> float:
-    if after_device:
-        paddle.device.synchronize()
-    return time.perf_counter()
