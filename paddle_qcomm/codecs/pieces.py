@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..kernels.formats import TILE, tiles_for
+from ..kernels.formats import TILE, TILE_BYTES, tiles_for
 from ..kernels.tasks import Call, Task
 from ..paddle_compat import tensors
 from . import backends
+
+_FORMATS = {paddle.float32: "fp32", paddle.float16: "fp16", paddle.bfloat16: "bf16"}
 
 
 @dataclass(frozen=True)
@@ -100,11 +103,7 @@ class TileRange:
             values = tensors.empty(self.tiles * TILE, paddle.float32, tensor)
             kernels(Call("encode", "fp32"), [self.task(tensor, values.data_ptr())])
             return tensors.narrow(values, 0, self.count)
-        values = self._turned(self._as_matrix(tensor)[self._slices()].astype("float32"))
-        if gap := self.count // self.rows - self.width:
-            filler = tensors.zeros(self.rows * gap, paddle.float32, tensor)
-            values = paddle.concat([values, filler.reshape([self.rows, gap])], axis=1)
-        return values.reshape([-1])
+        return tensors.cast(self.taken_from(tensor), paddle.float32)
 
     def write(self, tensor: Tensor, values: Tensor, ceiling: float = 0.0) -> None:
         """The reverse of `read`. `ceiling` is that of a `Call`."""
@@ -112,11 +111,38 @@ class TileRange:
             whole = tensors.dense(tensors.padded(values, self.tiles * TILE))
             kernels(Call("decode", "fp32", ceiling=ceiling), [self.task(tensor, whole.data_ptr())])
         else:
+            self.put_into(tensor, tensors.cast_within(values, tensor.dtype, ceiling))
+
+    def taken_from(self, tensor: Tensor) -> Tensor:
+        """Its `count` values in the tensor's dtype, by Paddle ops. A view where it can be."""
+        if self._is_one_run:
+            return self._run_in(tensor)
+        values = self._turned(self._as_matrix(tensor)[self._slices()])
+        if gap := self.count // self.rows - self.width:
+            filler = tensors.zeros(self.rows * gap, tensor.dtype, tensor)
+            values = paddle.concat([values, filler.reshape([self.rows, gap])], axis=1)
+        return tensors.dense(values).reshape([-1])
+
+    def put_into(self, tensor: Tensor, values: Tensor) -> None:
+        """The reverse of `taken_from`."""
+        if not tensor.shape:  # reshape() copies a 0-d tensor.
+            paddle.assign(values.reshape([]), tensor)
+        elif self._is_one_run:
+            tensors.copy_into(self._run_in(tensor), values)
+        else:
             rows = values.reshape([self.rows, -1])[:, : self.width]
-            matrix = self._as_matrix(tensor)
-            matrix[self._slices()] = tensors.cast_within(self._turned(rows), tensor.dtype, ceiling)
-            if matrix.data_ptr() != tensor.data_ptr():  # reshape() copies a 0-d tensor.
-                paddle.assign(matrix.reshape(tensor.shape), tensor)
+            self._as_matrix(tensor)[self._slices()] = self._turned(rows)
+
+    @property
+    def _is_one_run(self) -> bool:
+        """Whether its `count` values follow each other in the tensor's memory."""
+        is_gapless = self.width == self.matrix.width and not self.padded_row_width
+        return not self.matrix.transposed and (self.rows == 1 or is_gapless)
+
+    def _run_in(self, tensor: Tensor) -> Tensor:
+        start = self.top * self.matrix.width + self.left
+        flat = tensor if tensor.ndim == 1 else tensor.reshape([-1])
+        return tensors.narrow(flat, start, start + self.count)
 
     def _as_matrix(self, tensor: Tensor) -> Tensor:
         return tensor.reshape(
@@ -132,26 +158,81 @@ class TileRange:
         return (columns, rows) if self.matrix.transposed else (rows, columns)
 
 
-def read_pieces(pieces: Sequence[TileRange], values: Sequence[Tensor], count: int) -> Tensor:
-    """One fp32 tensor that holds the pieces, which are laid out in whole tiles."""
-    if kernels := backends.kernels_for(values[0]):
-        flat = tensors.empty(count, paddle.float32, values[0])
-        kernels(Call("encode", "fp32"), _tasks(pieces, values, flat))
-        return flat
-    return paddle.concat(
-        [tensors.padded(piece.read(values[piece.index]), piece.tiles * TILE) for piece in pieces]
-    )
+def read_pieces(
+    pieces: Sequence[TileRange], values: Sequence[Tensor], count: int, dtype: Any = paddle.float32
+) -> Tensor:
+    """`count` values of `dtype` that hold the pieces, in whole tiles, and zeros everywhere else.
+
+    The pieces' offsets rise, and are in bytes. Only a NaN's bits may change if no dtype does.
+    """
+    starts = _starts(pieces, dtype)
+    kernels = backends.kernels_for(values[0])
+    if not kernels:
+        return gather(pieces, starts, values, count, dtype)
+    ends = [start + piece.tiles * TILE for start, piece in zip(starts, pieces)]
+    gaps = [(end, start) for end, start in zip([0, *ends], [*starts, count]) if end < start]
+    if gaps and not values[0].place.is_cpu_place():
+        flat = tensors.zeros(count, dtype, values[0])
+    else:
+        flat = tensors.empty(count, dtype, values[0])
+        for first, stop in gaps:
+            tensors.as_numpy(flat)[first:stop] = 0
+    if pieces:
+        kernels(Call("encode", _FORMATS[dtype]), _tasks(pieces, values, flat))
+    return flat
 
 
 def write_pieces(
     pieces: Sequence[TileRange], values: Sequence[Tensor], flat: Tensor, ceiling: float
 ) -> None:
     """The reverse of `read_pieces`."""
-    if kernels := backends.kernels_for(flat):
-        kernels(Call("decode", "fp32", ceiling=ceiling), _tasks(pieces, values, flat))
+    if not pieces:
         return
-    for piece in pieces:
-        piece.write(values[piece.index], tensors.narrow(flat, *piece.span), ceiling)
+    if kernels := backends.kernels_for(flat):
+        kernels(Call("decode", _FORMATS[flat.dtype], ceiling=ceiling), _tasks(pieces, values, flat))
+    else:
+        scatter(pieces, _starts(pieces, flat.dtype), values, flat, ceiling)
+
+
+def gather(
+    pieces: Sequence[TileRange],
+    starts: Sequence[int],
+    values: Sequence[Tensor],
+    count: int,
+    dtype: Any,
+) -> Tensor:
+    """`read_pieces` by Paddle ops, with each piece's place in values. It shares no memory."""
+    parts = [piece.taken_from(values[piece.index]) for piece in pieces]
+    if len({part.dtype for part in parts}) > 1:
+        parts = [tensors.cast(part, dtype) for part in parts]
+    if not parts:
+        return tensors.zeros(count, dtype, values[0])
+    parts = tensors.with_zeros_between(parts, starts, count)
+    if len(parts) == 1 and parts[0].dtype != dtype:
+        return tensors.cast(parts[0], dtype)
+    return tensors.cast(paddle.concat(parts), dtype)
+
+
+def scatter(
+    pieces: Sequence[TileRange],
+    starts: Sequence[int],
+    values: Sequence[Tensor],
+    flat: Tensor,
+    ceiling: float,
+) -> None:
+    """The reverse of `gather`."""
+    by_dtype = {flat.dtype: flat}
+    for piece, start in zip(pieces, starts):
+        tensor = values[piece.index]
+        if tensor.dtype not in by_dtype:
+            wide = tensors.cast(flat, paddle.float32)
+            by_dtype[tensor.dtype] = tensors.cast_within(wide, tensor.dtype, ceiling)
+        piece.put_into(tensor, tensors.narrow(by_dtype[tensor.dtype], start, start + piece.count))
+
+
+def _starts(pieces: Sequence[TileRange], dtype: Any) -> list[int]:
+    size = TILE_BYTES[_FORMATS[dtype]] // TILE
+    return [piece.offset // size for piece in pieces]
 
 
 def _tasks(pieces: Sequence[TileRange], values: Sequence[Tensor], flat: Tensor) -> list[Task]:

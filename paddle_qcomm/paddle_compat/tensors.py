@@ -138,12 +138,20 @@ def zeros(count: int, dtype: Any, device_of: Tensor) -> Tensor:
     return paddle._C_ops.full([count], 0, dtype, device_of.place)
 
 
+def cast(values: Tensor, dtype: Any) -> Tensor:
+    """Unlike astype(), it copies nothing if the dtype is right. 16 bits go through fp32."""
+    if values.dtype == dtype:
+        return values
+    is_direct = paddle.float32 in (values.dtype, dtype)
+    return (values if is_direct else values.astype("float32")).astype(dtype)
+
+
 def cast_within(values: Tensor, dtype: Any, ceiling: float) -> Tensor:
     """fp32 values as `dtype`. In fp16, magnitudes below `ceiling` stay finite."""
     if dtype == paddle.float16 and ceiling:
         clamped = values.clip(-formats.FP16_LARGEST, formats.FP16_LARGEST)
         values = paddle.where(values.abs() < min(ceiling, formats.BF16_LARGEST), clamped, values)
-    return values.astype(dtype)
+    return cast(values, dtype)
 
 
 def copy_into(target: Tensor, source: Tensor) -> None:
@@ -155,6 +163,19 @@ def padded(values: Tensor, count: int) -> Tensor:
     """A flat tensor, with zeros added to make `count` values."""
     missing = count - values.shape[0]
     return paddle.concat([values, zeros(missing, values.dtype, values)]) if missing else values
+
+
+def with_zeros_between(parts: Sequence[Tensor], starts: Sequence[int], count: int) -> list[Tensor]:
+    """What to concatenate for `count` values, in which each flat part lies at its start."""
+    ends = [start + part.shape[0] for start, part in zip(starts, parts)]
+    gaps = [start - end for end, start in zip([0, *ends], [*starts, count])]
+    if not any(gaps):
+        return list(parts)
+    filler, filled = zeros(max(gaps), parts[0].dtype, parts[0]), []
+    for number, gap in enumerate(gaps):
+        filled += [narrow(filler, 0, gap)] if gap else []
+        filled += parts[number : number + 1]
+    return filled
 
 
 def dense(tensor: Tensor) -> Tensor:
