@@ -104,7 +104,8 @@ def sharded_step(codec: FlatCodec, config: Config, transport: Transport) -> Tria
 
 def _config_for(codec: FlatCodec, config: Config) -> Config:
     """Without the rules, which name another model's parameters, and without a warm-up."""
-    kept = config.model_dump(include={"bucket_mb", "error_feedback", "hierarchy", "overlap"})
+    keys = {"bucket_mb", "error_feedback", "hierarchy", "overlap"}
+    kept = config.model_dump(include=keys, exclude_unset=True)
     return to_config({**kept, **setting_for(codec, config)})
 
 

@@ -5,17 +5,19 @@ The copy has a weight's upper 16 bits. Those of fp32 below them always travel as
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, repeat
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..kernels.formats import CHANGES, CHANGES_TILE
+from ..kernels.formats import CHANGES, CHANGES_TILE, FP16
 from ..kernels.tasks import Call, Task
 from ..paddle_compat import tensors
 from . import backends
 from . import changes_portable as portable
+from .views import first_tensor, views_of
 
 
 def new_copy(weights: Tensor) -> Tensor:
@@ -23,16 +25,14 @@ def new_copy(weights: Tensor) -> Tensor:
     return tensors.zeros(weights.shape[0], paddle.float16, weights)
 
 
-def tiles_in(weights: Tensor) -> int:
-    return -(-weights.shape[0] // CHANGES_TILE)
+def tiles_in(count: int) -> int:
+    return -(-count // CHANGES_TILE)
 
 
-def whole_sizes(weights: Tensor) -> np.ndarray:
+def whole_sizes(count: int, element_size: int) -> np.ndarray:
     """Each tile's bytes if it travels as it is, which needs no copy at the receiver."""
-    counts = np.minimum(
-        weights.shape[0] - CHANGES_TILE * np.arange(tiles_in(weights)), CHANGES_TILE
-    )
-    return (counts + counts % 2) * weights.element_size()
+    counts = np.minimum(count - CHANGES_TILE * np.arange(tiles_in(count)), CHANGES_TILE)
+    return (counts + counts % 2) * element_size
 
 
 def payload_bytes(sizes: np.ndarray) -> int:
@@ -41,29 +41,29 @@ def payload_bytes(sizes: np.ndarray) -> int:
 
 def checksums(values: Sequence[Tensor], all_bits: bool = False) -> Tensor:
     """One int32 for each flat tensor, of its upper 16 bits unless `all_bits`."""
-    if not backends.kernels_for(values[0]):
+    if not backends.kernels_for(device_of := first_tensor(values)):
         return paddle.concat([portable.checksum(tensor, all_bits) for tensor in values])
-    result, tasks = tensors.zeros(len(values), paddle.int32, values[0]), []
-    for number, tensor in enumerate(values):
-        task = _task(tensor, out=result.data_ptr() + 4 * number)
-        halves = tensors.ELEMENTS[paddle.float16], 1, tensors.nbytes_of(tensor) // 2
-        tasks.append(Task(task.address, *halves, *task[4:]) if all_bits else task)
-    backends.run(Call("checksum", CHANGES), tasks, result)
+    result = tensors.zeros(len(values), paddle.int32, device_of)
+    outs = range(result.data_ptr(), result.data_ptr() + 4 * len(values), 4)
+    backends.run(Call("checksum", CHANGES), _tasks(values, outs=outs, as_halves=all_bits), result)
     return result
 
 
 def measure(weights: Sequence[Tensor], copies: Sequence[Tensor]) -> Tensor:
     """Each tile's bytes as int32, through all the tensors."""
-    if not backends.kernels_for(weights[0]):
+    if not backends.kernels_for(device_of := first_tensor(weights)):
         return paddle.concat(list(map(portable.measure, weights, copies)))
-    ends = np.cumsum([0, *map(tiles_in, weights)]).tolist()
-    sizes = tensors.zeros(ends[-1], paddle.int32, weights[0])
-    tasks = [
-        _task(tensor, copy=copy.data_ptr(), out=sizes.data_ptr() + 4 * start)
-        for tensor, copy, start in zip(weights, copies, ends)
-    ]
-    backends.run(Call("measure", CHANGES), tasks, sizes)
+    *starts, end = accumulate((tiles_in(copy.shape[0]) for copy in copies), initial=0)
+    sizes = tensors.zeros(end, paddle.int32, device_of)
+    outs = [sizes.data_ptr() + 4 * start for start in starts]
+    backends.run(Call("measure", CHANGES), _tasks(weights, copies=_at(copies), outs=outs), sizes)
     return sizes
+
+
+def upload(layout: np.ndarray, device_of: Tensor) -> None:
+    """For `encode`. It waits for the device, so do it while nothing is queued."""
+    if backends.kernels_for(device_of):
+        backends.layout_address(layout, device_of)
 
 
 def encode(
@@ -77,31 +77,45 @@ def encode(
     A layout has the start of each tile and the last one's end, by `measure` or `whole_sizes`.
     The layouts are views of one int64 array.
     """
-    rows = list(zip(weights, copies, layouts, payloads))
-    if not backends.kernels_for(weights[0]):
-        for row in rows:
+    if not backends.kernels_for(device_of := first_tensor(weights)):
+        for row in zip(weights, copies, layouts, payloads):
             portable.encode(*row)
         return
-    tasks = [
-        _task(tensor, payload.data_ptr(), backends.layout_address(layout, tensor), copy.data_ptr())
-        for tensor, copy, layout, payload in rows
-    ]
-    backends.run(Call("encode", CHANGES), tasks, weights[0])
+    starts = [backends.layout_address(layout, device_of) for layout in layouts]
+    tasks = _tasks(weights, _at(payloads), starts, _at(copies))
+    backends.run(Call("encode", CHANGES), tasks, device_of)
 
 
 def decode(weights: Sequence[Tensor], payloads: Sequence[Tensor]) -> None:
     """In place."""
-    if not backends.kernels_for(weights[0]):
+    if not backends.kernels_for(device_of := first_tensor(weights)):
         for tensor, payload in zip(weights, payloads):
             portable.decode(tensor, payload)
         return
-    tasks = [_task(tensor, payload.data_ptr()) for tensor, payload in zip(weights, payloads)]
-    backends.run(Call("decode", CHANGES), tasks, weights[0])
+    backends.run(Call("decode", CHANGES), _tasks(weights, _at(payloads)), device_of)
 
 
-def _task(tensor: Tensor, payload: int = 0, layout: int = 0, copy: int = 0, out: int = 0) -> Task:
-    window = tensor.data_ptr(), tensors.ELEMENTS[tensor.dtype], 1, tensor.shape[0], 0, 0
-    return Task(*window, payload, layout, copy, out)
+def _at(values: Sequence[Tensor]) -> list[int]:
+    return [address for address, _, _ in views_of(values).memory]
+
+
+def _tasks(
+    weights: Sequence[Tensor],
+    payloads: Iterable[int] = repeat(0),
+    layouts: Iterable[int] = repeat(0),
+    copies: Iterable[int] = repeat(0),
+    outs: Iterable[int] = repeat(0),
+    as_halves: bool = False,
+) -> list[Task]:
+    """All but the weights are given by their addresses."""
+    views = views_of(weights)
+    rows = zip(views.memory, views.runs, payloads, layouts, copies, outs)
+    return [
+        Task(address, FP16, 1, (stop - start) * size // 2, 0, 0, payload, layout, copy, out)
+        if as_halves
+        else Task(address, element, 1, stop - start, 0, 0, payload, layout, copy, out)
+        for (address, element, size), (_, start, stop), payload, layout, copy, out in rows
+    ]
 
 
 def try_out(device_of: Tensor) -> None:

@@ -60,10 +60,15 @@ def largest(
     """The maximum of each number over the ranks. `last` is one more, from the device."""
     if transport is None:
         return list(numbers)
-    mine = tensors.to_device(np.asarray(numbers, np.int32))
-    mine = mine if last is None else paddle.concat([mine, last.reshape([1])])
+    return largest_of(np.asarray(numbers, np.int32), transport, last).tolist()
+
+
+def largest_of(numbers: np.ndarray, transport: Transport, last: Tensor | None = None) -> np.ndarray:
+    parts = [tensors.to_device(numbers.astype(np.int32))] if len(numbers) else []
+    parts += [] if last is None else [last.reshape([1])]
+    mine = parts[0] if last is None else paddle.concat(parts)
     transport.all_reduce(mine, ReduceOp.MAX)
-    return tensors.to_host(mine).tolist()
+    return tensors.to_host(mine)
 
 
 def largest_bytes(mine: Tensor, transport: Transport) -> np.ndarray:

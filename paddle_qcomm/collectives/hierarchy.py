@@ -10,22 +10,25 @@ from collections.abc import Sequence
 
 import paddle
 from paddle import Tensor
-from paddle.distributed import ReduceOp
 
-from ..codecs.catalog import get_codec
 from ..codecs.packers import Packer, ceiling_for, packer_for
-from ..codecs.pieces import Matrix, TileRange, read_pieces, write_pieces
+from ..codecs.pieces import Matrix, TileRange
+from ..codecs.views import Views, first_tensor
 from ..config import Config
 from ..kernels.formats import TILE
-from ..paddle_compat import tensors
+from .bucket_size import bucket_mb_for, chunk_tiles_for
 from .groups import ranks_by_host, subgroup
-from .owner_plan import runs_by_owner, split
-from .pipeline import InFlight, Job
-from .plan import Tiles, divide_up, lay_out
-from .quantized import Observer, bucket_tiles, observers_for, quantized_sum, ring_bytes
+from .host_plan import HostBucket, OwnedBucket, plan_for_all, plan_for_owners
+from .inside_host import InsideHost
+from .pipeline import InFlight, Job, run_pipelined
+from .quantized import Observer, observers_for, quantized_sum, ring_bytes
 from .same_setup import agree_on_kernels
+from .tasks import Finished
 from .to_owners import reduce_to_owners
 from .transport import Hosts, Transport
+
+_BUCKETS_STARTED_TOGETHER = 2
+"""Paddle ends a buffer only after it is full, so its default one needs two of ours."""
 
 
 def hosts_of(transport: Transport, config: Config) -> Hosts | None:
@@ -37,11 +40,19 @@ def hosts_of(transport: Transport, config: Config) -> Hosts | None:
     return transport.agreed.hosts
 
 
+def shares_of(transport: Transport, config: Config) -> int:
+    """Into how many shares a bucket would be divided. It makes no group."""
+    members = ranks_by_host(transport)
+    return min(map(len, members)) if config.hierarchy and len(members) > 1 else 1
+
+
 def arranged(transport: Transport, members: list[list[int]]) -> Hosts:
     host = next(at for at, ranks in enumerate(members) if transport.rank in ranks)
     local_rank = members[host].index(transport.rank)
     group = [ranks[local_rank] for ranks in members] if local_rank < min(map(len, members)) else []
     inside, between = subgroup(transport, members[host]), subgroup(transport, group)
+    if inside and inside.is_inline:
+        inside.own_stream = paddle.device.Stream()
     return Hosts(members, host, local_rank, inside, between)
 
 
@@ -63,24 +74,28 @@ def sum_to_all(
     weight: float,
     config: Config,
     observer: Observer = None,
+    in_flight: InFlight | None = None,
 ) -> int:
-    """`quantized_sum` by the best route. Returns the bytes that cross this rank's slow link."""
+    """`quantized_sum` by the best route. Returns the bytes that cross this rank's slow link.
+
+    With `in_flight`, the sums may be there only after its `wait()`.
+    """
     if (hosts := hosts_of(transport, config)) is None:
-        return quantized_sum(packer, matrices, transport, weight, config.bucket_mb, observer)
-    agree_on_kernels(packer.values[0], transport)
-    tiles = Tiles(matrices)
-    runs = tiles.runs(bucket_tiles(config.bucket_mb) * hosts.group_count)
-    for run, watching in zip(runs, observers_for(len(runs), observer)):
-        pieces = [list(tiles.pieces(*share)) for share in split(*run, hosts.group_count)]
-        shares = _Shares(packer, pieces, hosts, weight)
-        if hosts.between and shares.own:
-            quantized_sum(
-                shares.packer(), shares.matrices, hosts.between,
-                shares.weight, config.bucket_mb, watching,
-            )  # fmt: skip
-        for group, laid_out in enumerate(shares.pieces):
-            shares.hand_out(group, laid_out, to_others=True)
-    return ring_bytes(_payload_bytes(packer, matrices), len(hosts.members))
+        bucket_mb = bucket_mb_for(config, transport)
+        return quantized_sum(packer, matrices, transport, weight, bucket_mb, observer)
+    route = _Route(packer, transport, hosts, weight, config)
+
+    def job(bucket: HostBucket, watching: Observer) -> Job:
+        total = yield from route.inside.sum(bucket, route.weight_inside)
+        if hosts.between and total is not None and (own := bucket.shares[hosts.local_rank]):
+            share = *route.share(own, total), hosts.between, route.weight_between
+            quantized_sum(*share, route.bucket_mb, watching)
+        yield from route.inside.gather(bucket, total, ceiling_for(weight))
+
+    plan = plan_for_all(tuple(matrices), route.share_tiles, hosts.group_count, route.inside.carrier)
+    _run(list(map(job, plan, observers_for(len(plan), observer))), transport, in_flight, 1)
+    tiles = sum(sum(bucket.counts) for bucket in plan) // TILE
+    return ring_bytes(_payload_bytes(packer, tiles), len(hosts.members))
 
 
 def sum_to_owners(
@@ -94,98 +109,87 @@ def sum_to_owners(
     in_flight: InFlight | None = None,
 ) -> int:
     """`reduce_to_owners` by the best route. Returns the bytes that cross this rank's slow link."""
-    bucket_mb = config.bucket_mb
     if (hosts := hosts_of(transport, config)) is None:
+        bucket_mb = bucket_mb_for(config, transport)
         return reduce_to_owners(
             packer, matrices, owners, transport, weight, bucket_mb, observer, in_flight
         )
-    agree_on_kernels(packer.values[0], transport)
-    tiles, group_count, neighbors = Tiles(matrices), hosts.group_count, hosts.members[hosts.host]
-    runs = runs_by_owner(tiles, owners, transport.size)
-    host_of = {rank: host for host, ranks in enumerate(hosts.members) for rank in ranks}
-    served = [
-        [rank for ranks in hosts.members for rank in ranks[at::group_count]]
-        for at in range(group_count)
-    ]
-    busiest = max(sum(runs[owner][1] - runs[owner][0] for owner in group) for group in served)
-    rounds = divide_up(busiest, bucket_tiles(bucket_mb))
+    route = _Route(packer, transport, hosts, weight, config)
 
-    def job(row: Sequence[tuple[int, int]], watching: Observer) -> Job:
-        assert hosts is not None
-        pieces = [
-            [piece for owner in group for piece in tiles.pieces(*row[owner])] for group in served
-        ]
-        shares, crossing = _Shares(packer, pieces, hosts, weight), in_flight and InFlight()
-        if hosts.between and shares.own:
-            targets = [host_of[owners[piece.index]] for piece in shares.own]
-            reduce_to_owners(
-                shares.packer([target == hosts.host for target in targets]), shares.matrices,
-                targets, hosts.between, shares.weight, bucket_mb, watching, crossing,
-            )  # fmt: skip
-        yield
-        yield crossing
-        for group, laid_out in enumerate(shares.pieces):
-            wanted = [piece for piece in laid_out if owners[piece.index] == transport.rank]
-            to_others = any(owners[piece.index] in neighbors[group_count:] for piece in laid_out)
-            shares.hand_out(group, wanted, to_others)
+    def job(bucket: OwnedBucket, watching: Observer) -> Job:
+        total = yield from route.inside.sum(bucket, route.weight_inside)
+        crossing = in_flight and InFlight()
+        if hosts.between and total is not None and (own := bucket.shares[hosts.local_rank]):
+            stays = [target == hosts.host for target in bucket.targets]
+            share = *route.share(own, total, stays), bucket.targets, hosts.between
+            reduce_to_owners(*share, route.weight_between, route.bucket_mb, watching, crossing)
+        if crossing:
+            yield
+            yield crossing
+        ceiling = ceiling_for(weight)
+        yield from route.inside.hand_out(bucket, total, bucket.wanted, bucket.broadcast, ceiling)
 
-    rows = zip(*(split(*run, rounds) for run in runs))
-    jobs = list(map(job, rows, observers_for(rounds, observer)))
-    if in_flight is None:
-        for started in jobs:
-            list(started)
-    else:
-        in_flight.start(jobs)
-    leaving = [matrix for matrix, owner in zip(matrices, owners) if owner not in neighbors]
-    return _payload_bytes(packer, leaving)
+    members = tuple(map(tuple, hosts.members))
+    problem = tuple(matrices), tuple(owners), members, transport.rank
+    plan = plan_for_owners(*problem, route.share_tiles, route.inside.carrier)
+    jobs = list(map(job, plan, observers_for(len(plan), observer)))
+    _run(jobs, transport, in_flight, _BUCKETS_STARTED_TOGETHER if in_flight else 1)
+    return _payload_bytes(packer, sum(bucket.leaving_tiles for bucket in plan))
 
 
-class _Shares:
-    """Each inter-host group's pieces, as fp32. Making it sums each share on its group's rank."""
+class _Route:
+    """What the buckets of one sum have in common."""
 
     def __init__(
-        self, packer: Packer, pieces: Sequence[list[TileRange]], hosts: Hosts, weight: float
+        self, packer: Packer, transport: Transport, hosts: Hosts, weight: float, config: Config
     ) -> None:
-        self._source, self._hosts = packer, hosts
-        self.pieces = [lay_out(share, get_codec("none"))[0] for share in pieces]
-        self.own = self.pieces[hosts.local_rank] if hosts.between else []
-        self.matrices = [Matrix(1, piece.count) for piece in self.own]
-        self.weight = 1.0 if weight == 1 else 1 / len(hosts.members)
-        for group, share in enumerate(self.pieces):
-            if share:
-                values = read_pieces(share, packer.values, _count_in(share))
-                if hosts.inside:
-                    hosts.inside.reduce(values, group, ReduceOp.SUM)
-                if group == hosts.local_rank:
-                    # An average starts here, since a host's sum could overflow a 16-bit codec.
-                    self._sum = values if weight == 1 else values.scale_(weight / self.weight)
+        agree_on_kernels(first_tensor(packer.values), transport)
+        self._packer, self.inside = packer, InsideHost(packer.values, hosts)
+        self.bucket_mb = bucket_mb_for(config, transport, hosts.group_count)
+        peers = len(hosts.members)
+        self.share_tiles = chunk_tiles_for(packer.codec, transport, self.bucket_mb, peers)
+        # An average starts inside, since a host's sum could overflow a 16-bit codec.
+        self.weight_between = 1.0 if weight == 1 else 1 / peers
+        self.weight_inside = weight / self.weight_between
 
-    def packer(self, stays: Sequence[bool] = ()) -> Packer:
-        """For the host's sum of this rank's share. A piece that stays here has no residual."""
-        values = [tensors.narrow(self._sum, *piece.span) for piece in self.own]
+    def share(
+        self, own: Sequence[TileRange], total: Tensor, stays: Sequence[bool] = ()
+    ) -> tuple[Packer, list[Matrix]]:
+        """The host's sum of this rank's share. A piece that stays here has no residual."""
         residuals = [
-            own if is_kept else self._source.residual_of(piece)
-            for piece, own, is_kept in zip(self.own, values, stays or [False] * len(values))
-            if self._source.residuals
+            total if is_kept else self._packer.residual_of(piece)
+            for piece, is_kept in zip(own, stays or [False] * len(own))
+            if self._packer.residuals
         ]
-        return packer_for(self._source.codec, values, residuals)
-
-    def hand_out(self, group: int, wanted: Sequence[TileRange], to_others: bool) -> None:
-        """Store an inter-host group's result in this rank's tensors."""
-        hosts, share = self._hosts, self.pieces[group]
-        if not share or not (to_others or group == hosts.local_rank):
-            return
-        device_of: Tensor = self._source.values[0]
-        is_own = group == hosts.local_rank
-        values = self._sum if is_own else tensors.empty(_count_in(share), paddle.float32, device_of)
-        if to_others and hosts.inside:
-            hosts.inside.broadcast(values, group)
-        write_pieces(wanted, self._source.values, values, ceiling_for(self.weight))
+        values = Views([total], [(0, *piece.span) for piece in own])
+        matrices = [Matrix(1, piece.count) for piece in own]
+        return packer_for(self._packer.codec, values, residuals), matrices
 
 
-def _count_in(share: Sequence[TileRange]) -> int:
-    return sum(piece.tiles for piece in share) * TILE
+def _run(
+    jobs: Sequence[Job], transport: Transport, in_flight: InFlight | None, together: int
+) -> None:
+    """While one bucket crosses the link, the next is summed and the one before is handed out."""
+    if transport.blocks:
+        run_pipelined(list(map(_with_link_as_wire, jobs)), 3, calls_block=True)
+        return
+    running = in_flight or InFlight()
+    for start in range(0, len(jobs), together):
+        running.start(jobs[start : start + together])
+    if in_flight is None:
+        running.wait()
 
 
-def _payload_bytes(packer: Packer, matrices: Sequence[Matrix]) -> int:
-    return sum(packer.codec.nbytes(matrix.tiles * TILE) for matrix in matrices)
+def _with_link_as_wire(job: Job) -> Job:
+    """Where calls block, those inside the host go with the kernels, on the worker's thread."""
+    next(job)
+    next(job).wait()
+    yield
+    next(job)
+    yield Finished()
+    next(job).wait()
+    next(job, None)
+
+
+def _payload_bytes(packer: Packer, tiles: int) -> int:
+    return packer.codec.nbytes(tiles * TILE)

@@ -29,14 +29,15 @@ def run_pipelined(jobs: Sequence[Job], stages: int, calls_block: bool) -> None:
 class InFlight(Finished):
     """Jobs that stay on the wire while the caller computes. It serves as their task.
 
-    Each `start` moves the earlier jobs on by one collective, which bounds the buffers held.
+    Each `start` moves the earlier jobs on by one collective, which bounds the buffers held. The
+    newest go first, so that their collective is queued before the stream waits for an older one.
     """
 
     def __init__(self) -> None:
         self._waiting: list[tuple[Job, Any]] = []
 
     def start(self, jobs: Sequence[Job]) -> None:
-        self._waiting += [(job, Finished()) for job in jobs]
+        self._waiting[:0] = [(job, Finished()) for job in jobs]
         self._advance()
 
     def wait(self, timeout: object = None) -> bool:

@@ -16,11 +16,11 @@ from ..codecs.pieces import Matrix
 from ..config import ConfigLike
 from ..paddle_compat import tensors
 from . import exact
+from .bucket_size import bucket_mb_for, chunk_tiles_for
 from .calls import Request
 from .hierarchy import hosts_of, sum_to_all, sum_to_owners
 from .pipeline import Job, run_pipelined
 from .plan import Chunk, plan_chunks
-from .quantized import chunk_tiles_for
 from .same_setup import agree_on_kernels
 from .tasks import Finished, task_for
 
@@ -226,7 +226,8 @@ def _send_once(
     codec, transport = request.codec, request.transport
     assert codec is not None and transport is not None
     agree_on_kernels(inputs[0], transport)
-    tiles = max(1, chunk_tiles_for(codec, transport, request.config.bucket_mb) // transport.size)
+    bucket_mb = bucket_mb_for(request.config, transport)
+    tiles = max(1, chunk_tiles_for(codec, transport, bucket_mb, transport.size) // transport.size)
     chunks = plan_chunks((Matrix.flat(inputs[0]),), codec, tiles, 1, 0)
     with ExitStack() as stack:
         senders = [standalone_packer(codec, [tensors.dense(tensor)]) for tensor in inputs]

@@ -7,10 +7,10 @@ from typing import Optional
 
 import numpy as np
 
-from ..codecs.base import FlatCodec
 from ..codecs.packers import Packer, ceiling_for, packer_for
 from ..codecs.pieces import Matrix, TileRange
 from ..kernels.formats import TILE
+from .bucket_size import bucket_tiles, chunk_tiles_for
 from .flags import largest_bytes
 from .pipeline import Job, run_pipelined
 from .plan import Chunk, Tiles, lay_out, plan_chunks, plan_mapped_chunks
@@ -21,9 +21,6 @@ Observer = Optional[Callable[[Packer, Sequence[TileRange]], None]]
 """Sees pieces just before they are encoded."""
 
 _OBSERVED_CHUNKS = 4
-# Gloo's calls block, so only small chunks let kernels and wire overlap. Larger groups make more
-# calls for each chunk, and need larger chunks to pay for them.
-_GLOO_BYTES_PER_RANK = 1 << 19
 
 
 def quantized_sum(
@@ -38,7 +35,7 @@ def quantized_sum(
     codec, ranks = packer.codec, transport.size
     agree_on_kernels(packer.values[0], transport)
     sharding = (1, 0) if ranks == 2 else (ranks, transport.rank)
-    chunk_tiles = chunk_tiles_for(codec, transport, bucket_mb)
+    chunk_tiles = chunk_tiles_for(codec, transport, bucket_mb, ranks)
     if codec.survey is None:
         chunks = plan_chunks(tuple(matrices), codec, chunk_tiles, *sharding)
         return _send(packer, chunks, transport, weight, observer)
@@ -96,15 +93,3 @@ def _send(
 def ring_bytes(nbytes: int, ranks: int) -> int:
     """What one rank sends to all-reduce `nbytes`, on our routes and on a ring alike."""
     return 2 * (ranks - 1) * nbytes // ranks
-
-
-def bucket_tiles(bucket_mb: float) -> int:
-    return max(1, int(bucket_mb * 2**20) // (4 * TILE))
-
-
-def chunk_tiles_for(codec: FlatCodec, transport: Transport, bucket_mb: float) -> int:
-    if not transport.blocks:
-        return bucket_tiles(bucket_mb)
-    nbytes = _GLOO_BYTES_PER_RANK * (2 if transport.shares_cores else 1)
-    per_rank = max(1, int(nbytes * 8 / codec.bits) // TILE)
-    return min(bucket_tiles(bucket_mb), per_rank * transport.size)

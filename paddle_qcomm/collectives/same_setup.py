@@ -15,10 +15,10 @@ from ..codecs import backends
 from ..config import Config
 from ..paddle_compat.process_groups import job_store
 from ..version import __version__
+from .bucket_size import chosen_bucket_mb
 from .flags import by_rank, gather_json, largest
 from .transport import Transport
 
-_ON_THE_WIRE = ("codec", "bits", "bucket_mb", "hierarchy")
 _SECONDS_UNTIL_A_WARNING = 10.0
 _GLOO_SECONDS = 30.0
 
@@ -42,7 +42,7 @@ def compare_if_new(config: Config, transport: Transport) -> None:
     """Before each call whose config matters. A config that the group knows costs no call."""
     agreed = transport.agreed
     agreed.calls += 1
-    if _settings(config) in agreed.configs:
+    if _settings(config, transport) in agreed.configs:
         return
     if agreed.configs and (problem := _await_peers(config, agreed.calls, transport)):
         raise ValueError(problem)
@@ -51,14 +51,14 @@ def compare_if_new(config: Config, transport: Transport) -> None:
 
 def compare(config: Config, transport: Transport) -> None:
     """All ranks of the group must call it. If they differ, all raise."""
-    facts = [f"paddle_qcomm {__version__}", *_facts(config)]
+    facts = [f"paddle_qcomm {__version__}", *_settings(config, transport)]
     digest = zlib.crc32(json.dumps(facts).encode()) >> 1
     most, minus_least = largest([digest, -digest], transport)
     if most != -minus_least:
         rows = [row for row in zip(*gather_json(facts, transport)) if len(set(row)) > 1]
         told = by_rank([", ".join(own) for own in zip(*rows)], transport.group.ranks)
         raise ValueError(f"qcomm needs the same config on all ranks. {told}")
-    transport.agreed.configs.add(_settings(config))
+    transport.agreed.configs.add(_settings(config, transport))
 
 
 def _await_peers(config: Config, call: int, transport: Transport) -> str:
@@ -72,7 +72,8 @@ def _await_peers(config: Config, call: int, transport: Transport) -> str:
     limit, start, has_warned = _seconds_to_wait(transport), time.monotonic(), False
 
     def absence() -> str:
-        new, old = f"a new one ({', '.join(_facts(config))})", "an earlier one, or is late"
+        new = f"a new one ({', '.join(_settings(config, transport))})"
+        old = "an earlier one, or is late"
         told = [new if rank == own else old * (not store.add(f"{key}/{rank}", 0)) for rank in ranks]
         return f"qcomm needs the same config on all ranks. {by_rank(told, ranks)}"
 
@@ -98,9 +99,11 @@ def _seconds_to_wait(transport: Transport) -> float:
     return int(os.environ.get("PADDLE_PG_TIMEOUT", 30 * 60 * 1000)) / 1000
 
 
-def _settings(config: Config) -> tuple[object, ...]:
-    return tuple(getattr(config, key) for key in _ON_THE_WIRE)
-
-
-def _facts(config: Config) -> list[str]:
-    return [f"{key} = {value}" for key, value in zip(_ON_THE_WIRE, _settings(config))]
+def _settings(config: Config, transport: Transport) -> tuple[str, ...]:
+    bucket_mb = chosen_bucket_mb(config, transport) or "not set"
+    return (
+        f"codec = {config.codec}",
+        f"bits = {config.bits}",
+        f"bucket_mb = {bucket_mb}",
+        f"hierarchy = {config.hierarchy}",
+    )

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from typing import Any
+
 import paddle
 from paddle import Tensor
 
@@ -16,6 +19,16 @@ class Finished:
         pass
 
     def is_completed(self) -> bool:
+        return True
+
+
+class AllOf(Finished):
+    def __init__(self, tasks: Iterable[Any]) -> None:
+        self._tasks = list(tasks)
+
+    def wait(self, timeout: object = None) -> bool:
+        for task in self._tasks:
+            task.wait()
         return True
 
 

@@ -11,14 +11,13 @@ import paddle
 from ..codecs.packers import Packer
 from ..codecs.pieces import Matrix, TileRange
 from ..paddle_compat import tensors
+from .bucket_size import bucket_tiles, chunk_tiles_for
 from .owner_plan import Round, Shares, plan_rounds, plan_shares, round_of
 from .pipeline import InFlight, Job, run_pipelined
 from .plan import lay_out
 from .quantized import (
     Observer,
     agree_on_layout,
-    bucket_tiles,
-    chunk_tiles_for,
     observers_for,
     ring_bytes,
 )
@@ -53,7 +52,8 @@ def reduce_to_owners(
             rounds.append(round_of(_with_layouts(shares, packer, owners, transport), codec, rank))
         sent += ring_bytes(sum(matrix.tiles for matrix in matrices), ranks)
     else:
-        rounds = plan_rounds(*problem, chunk_tiles_for(codec, transport, bucket_mb), codec, rank)
+        most = chunk_tiles_for(codec, transport, bucket_mb, ranks)
+        rounds = plan_rounds(*problem, most, codec, rank)
     watched = list(zip(rounds, observers_for(len(rounds), observer)))
     jobs = [_job(plan, packer, transport, weight, watching) for plan, watching in watched]
     if in_flight is not None:

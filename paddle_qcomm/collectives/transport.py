@@ -16,7 +16,7 @@ from paddle.distributed import ReduceOp
 
 from ..paddle_compat import tensors
 from ..paddle_compat.process_groups import global_group
-from .tasks import Finished
+from .tasks import Finished, Queued
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,8 @@ class Transport:
         self.is_inline = self.agreed.is_inline
         """Whether calls go on the current stream. The group's own stream is a blocking one, for
         which every copy to or from the host would wait."""
+        self.own_stream: Any = None
+        """For an inline group: where started calls go, so that they run beside other groups'."""
         self.shares_cores = False
         """Whether the caller computes meanwhile, so that processor time counts before latency."""
 
@@ -108,13 +110,25 @@ class Transport:
     def broadcast(self, tensor: Tensor, root: int = 0) -> None:
         self._call(dist.stream.broadcast, tensor, src=self.group.ranks[root])
 
-    def all_gather(self, part: Tensor) -> tuple[Tensor, Any]:
-        """Start to gather a flat tensor from each rank. Returns the result and its task.
+    def start_sum(self, tensor: Tensor, root: int) -> Any:
+        """In place. For every call that only starts, keep the buffers until its task is done."""
+        return self._start(dist.stream.reduce, tensor, self.group.ranks[root])
 
-        Here and in `all_to_all`, the caller keeps both buffers until it has waited for the task.
-        """
+    def start_broadcast(self, tensor: Tensor, root: int) -> Any:
+        return self._start(dist.stream.broadcast, tensor, self.group.ranks[root])
+
+    def start_scattered_sum(self, outgoing: Tensor) -> tuple[Tensor, Any]:
+        """The CCL's own reduce-scatter. Returns this rank's shard, and a task."""
+        shard = tensors.empty(outgoing.shape[0] // self.size, outgoing.dtype, outgoing)
+        return shard, self._start(dist.stream.reduce_scatter, shard, outgoing)
+
+    def all_gather(self, part: Tensor) -> tuple[Tensor, Any]:
+        """Start to gather a flat tensor from each rank. Returns the result and its task."""
         whole = tensors.empty(part.shape[0] * self.size, part.dtype, part)
-        return whole, self._start(dist.stream.all_gather, whole, part)
+        return whole, self.start_gather(whole, part)
+
+    def start_gather(self, whole: Tensor, part: Tensor) -> Any:
+        return self._start(dist.stream.all_gather, whole, part)
 
     def all_to_all(self, outgoing: Tensor) -> tuple[Tensor, Any]:
         """Start to send the i-th shard to rank i. Returns the shards for this rank, and a task."""
@@ -175,8 +189,13 @@ class Transport:
     def _start(self, collective: Callable[..., Any], *args: Any) -> Any:
         if not self.is_inline:
             return collective(*args, group=self.group, sync_op=False)
-        self._call(collective, *args)
-        return Finished()
+        if self.own_stream is None:
+            self._call(collective, *args)
+            return Finished()
+        self.own_stream.wait_stream(paddle.device.current_stream())
+        with paddle.device.stream_guard(self.own_stream):
+            self._call(collective, *args)
+            return Queued()
 
     def _first_that_works(
         self, name: str, methods: Sequence[str], works: Callable[[str], bool]

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import paddle
 from paddle import Tensor
 
+from ..codecs.views import Run, Views
 from ..paddle_compat import tensors
 from .pipeline import Job, run_pipelined
 from .plan import divide_up
 from .tasks import Finished
 from .transport import Transport
 
-Pass = Callable[[Sequence[int], Sequence[Tensor]], None]
+Pass = Callable[[Sequence[int], Views], None]
 """Takes the numbers of some payloads, and their bytes."""
 
 _PADDING_SHARE = 1 / 32
@@ -44,8 +44,7 @@ def gather_payloads(
         is_cheap = padding <= max(sum(widths) * _PADDING_SHARE, _PADDING_BYTES * ranks**3)
         if is_cheap and total + padding <= limit:
             widths, total = [max(widths)] * ranks, total + padding
-        cut = partial(_cut, sizes)
-        jobs.append(_job(by_owner, widths, cut, encode, decode, transport, device_of))
+        jobs.append(_job(by_owner, widths, sizes, encode, decode, transport, device_of))
     run_pipelined(jobs, 3, transport.blocks)
     return total
 
@@ -68,7 +67,7 @@ def _rounds(
 def _job(
     by_owner: list[list[int]],
     widths: list[int],
-    cut: Callable[[Sequence[int], Tensor], list[Tensor]],
+    sizes: Sequence[int],
     encode: Pass,
     decode: Pass,
     transport: Transport,
@@ -78,7 +77,7 @@ def _job(
     rank, common = transport.rank, min(widths)
     own = tensors.zeros(widths[rank], paddle.uint8, device_of)
     if by_owner[rank]:
-        encode(by_owner[rank], cut(by_owner[rank], own))
+        encode(by_owner[rank], Views([own], _runs(sizes, by_owner[rank], 0, 0)))
     yield
     gathered, task = own, Finished()
     if common:
@@ -89,18 +88,23 @@ def _job(
             longer[owner] = own if owner == rank else tensors.empty(width, paddle.uint8, own)
             transport.broadcast(tensors.narrow(longer[owner], common, width), owner)
     yield task
-    numbers, payloads = [], []
+    sources, numbers, runs = [gathered], [], []
     for owner, theirs in enumerate(by_owner):
-        if owner != rank and theirs:
-            received = longer[owner] if owner in longer else transport.shard(gathered, owner)
-            if common and owner in longer:
-                start = tensors.narrow(received, 0, common)
-                tensors.copy_into(start, transport.shard(gathered, owner))
-            numbers += theirs
-            payloads += cut(theirs, received)
+        if owner == rank or not theirs:
+            continue
+        numbers += theirs
+        if owner not in longer:
+            runs += _runs(sizes, theirs, 0, owner * common)
+            continue
+        if common:
+            start = tensors.narrow(longer[owner], 0, common)
+            tensors.copy_into(start, transport.shard(gathered, owner))
+        runs += _runs(sizes, theirs, len(sources), 0)
+        sources.append(longer[owner])
     if numbers:
-        decode(numbers, payloads)
+        decode(numbers, Views(sources, runs))
 
 
-def _cut(sizes: Sequence[int], numbers: Sequence[int], buffer: Tensor) -> list[Tensor]:
-    return tensors.cut(buffer, [sizes[number] for number in numbers])
+def _runs(sizes: Sequence[int], numbers: Sequence[int], source: int, start: int) -> list[Run]:
+    """Of payloads that follow each other."""
+    return [(source, start, start := start + sizes[number]) for number in numbers]

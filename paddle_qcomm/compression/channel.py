@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 import paddle
 from paddle import Tensor
 from paddle.distributed import ReduceOp
 
-from ..codecs.base import FlatCodec
 from ..codecs.catalog import get_codec
 from ..codecs.packers import Packer, packer_for
+from ..codecs.views import first_tensor
+from ..collectives.bucket_size import bucket_mb_for
 from ..collectives.exact import reduce_in_buckets
 from ..collectives.hierarchy import sum_to_all, sum_to_owners
 from ..collectives.pipeline import InFlight
@@ -25,7 +26,7 @@ from ..serialization.schemas import STATE_VERSION, ChannelState, validated
 from .error_feedback import ErrorFeedback
 from .meter import Stats, StepMeter
 from .policy import Policy
-from .slices import GradientSlice
+from .slices import GradientSlice, SliceGroup, groups_of
 
 
 class Channel:
@@ -50,52 +51,65 @@ class Channel:
 
     def ready_residuals(self, parts: Sequence[GradientSlice]) -> list[Tensor]:
         """Makes or rescales them now, so that a second stream frees no memory of this one."""
-        return [self.feedback.residual(part, self.loss_scale()) for part in parts if part.feedback]
+        scale = self.loss_scale()
+        return [
+            self.feedback.residual(part.key, part.matrix, scale, part.values)
+            for part in parts
+            if part.feedback
+        ]
 
     def all_reduce(
-        self, parts: Sequence[GradientSlice], transport: Transport, op: Any, is_sample: bool = True
+        self,
+        parts: Sequence[GradientSlice],
+        transport: Transport,
+        op: Any,
+        is_sample: bool = True,
+        tasks: InFlight | None = None,
     ) -> None:
-        """Only samples count towards a measured error."""
+        """Only samples count towards a measured error. With `tasks`, wait for those afterwards."""
         nbytes = sum(tensors.nbytes_of(part.values) for part in parts)
         self.stats.stock_bytes += ring_bytes(nbytes, transport.size)
-        self.send(parts, transport, op, self.meter.error if is_sample else None)
+        self.send(parts, transport, op, self.meter.error if is_sample else None, tasks)
 
     def send(
-        self, parts: Sequence[GradientSlice], transport: Transport, op: Any, observer: Observer
+        self,
+        parts: Sequence[GradientSlice],
+        transport: Transport,
+        op: Any,
+        observer: Observer,
+        tasks: InFlight | None = None,
     ) -> None:
         """`all_reduce`, for traffic that stock Paddle would not have."""
         weight = 1 / transport.size if op == ReduceOp.AVG else 1.0
-        for members in _alike(parts):
-            values, matrices = zip(*((part.values, part.matrix) for part in members))
-            if members[0].codec is None:
-                reduce_in_buckets(values, op, transport, self.config.bucket_mb)
-                sent = ring_bytes(sum(map(tensors.nbytes_of, values)), transport.size)
+        for group in groups_of(parts):
+            if group.codec is None:
+                reduce_in_buckets(
+                    group.values, op, transport, bucket_mb_for(self.config, transport)
+                )
+                sent = ring_bytes(sum(map(tensors.nbytes_of, group.values)), transport.size)
             else:
-                packer = self._packer(members)
-                sent = sum_to_all(packer, matrices, transport, weight, self.config, observer)
+                problem = self._packer(group), group.matrices, transport, weight
+                sent = sum_to_all(*problem, self.config, observer, tasks)
             self.stats.bytes_sent += sent
 
     def reduce_to_owners(
-        self, parts: Sequence[GradientSlice], transport: Transport, op: Any, tasks: InFlight | None
+        self, groups: Sequence[SliceGroup], transport: Transport, op: Any, tasks: InFlight | None
     ) -> None:
+        """In each group, the owners are in rising order."""
         weight = 1 / transport.size if op == ReduceOp.AVG else 1.0
-        parts = [part if part.codec else replace(part, codec=get_codec("none")) for part in parts]
-        # A timed sum ends here. It must keep the usual route, or its bits could differ.
-        own_tasks = InFlight() if tasks and self.meter.is_timing else None
-        for members in _alike(sorted(parts, key=lambda part: part.owner)):
-            matrices, owners = zip(*((part.matrix, part.owner) for part in members))
+        for group in groups:
             self.stats.bytes_sent += sum_to_owners(
-                self._packer(members, kept_by=transport.rank),
-                *(matrices, owners, transport, weight, self.config, self.meter.error),
-                in_flight=None if transport.blocks else own_tasks or tasks,
+                self._packer(group, kept_by=transport.rank),
+                *(group.matrices, group.owners, transport, weight, self.config, self.meter.error),
+                in_flight=None if transport.blocks else tasks,
             )
-        if own_tasks:
-            own_tasks.wait()
 
     def end_step(self) -> None:
-        policy, seconds = self.policy, self.meter.end_step()
+        policy, stopwatch = self.policy, self.meter.end_step()
         if policy.tuner and policy.decision_group and policy.is_tuning:
-            reason = policy.tuner.note(seconds, policy.decision_group)
+            reason = policy.tuner.note(
+                stopwatch.seconds() if stopwatch else 0, policy.decision_group
+            )
             if reason and not policy.decision_group.rank:
                 say(reason)
             if reason:  # The other candidates' residuals would never be used again.
@@ -103,6 +117,7 @@ class Channel:
         policy.step += 1
 
     def state_dict(self) -> dict[str, Any]:
+        self.meter.settle()
         return {
             "version": STATE_VERSION,
             "step": self.policy.step,
@@ -113,26 +128,20 @@ class Channel:
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
         saved = validated(ChannelState, state, "GradSync")
+        self.meter.settle()
         self.policy.resume(saved.step, saved.chosen)
         self.feedback.set_state_dict(saved.error_feedback, self.policy.still_fits, self.device_of)
         vars(self.stats).update(asdict(Stats()) | saved.stats)
 
-    def _packer(self, parts: Sequence[GradientSlice], kept_by: int | None = None) -> Packer:
+    def _packer(self, group: SliceGroup, kept_by: int | None = None) -> Packer:
         """Slices of the rank `kept_by` never travel, and so need no residual."""
-        assert parts[0].codec is not None
-        residuals = [
-            part.values
-            if part.owner == kept_by
-            else self.feedback.residual(part, self.loss_scale())
-            for part in parts
-            if part.feedback
-        ]
-        return packer_for(parts[0].codec, [part.values for part in parts], residuals)
-
-
-def _alike(parts: Sequence[GradientSlice]) -> list[list[GradientSlice]]:
-    """The slices that can share a collective."""
-    groups: dict[tuple[FlatCodec | None, bool], list[GradientSlice]] = {}
-    for part in parts:
-        groups.setdefault((part.codec, part.feedback), []).append(part)
-    return list(groups.values())
+        residuals: list[Tensor] = []
+        if group.feedback:
+            device_of, scale = first_tensor(group.values), self.loss_scale()
+            residuals = [
+                device_of
+                if owner == kept_by
+                else self.feedback.residual(key, matrix, scale, device_of)
+                for key, matrix, owner in zip(group.keys, group.matrices, group.owners)
+            ]
+        return packer_for(group.codec or get_codec("none"), group.values, residuals)

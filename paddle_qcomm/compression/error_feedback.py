@@ -15,7 +15,6 @@ from ..codecs.pieces import Matrix
 from ..kernels.formats import TILE
 from ..paddle_compat import tensors
 from ..serialization.schemas import ResidualState
-from .slices import GradientSlice
 
 Fits = Callable[[str, Matrix], bool]
 
@@ -38,16 +37,16 @@ class ErrorFeedback:
     def __bool__(self) -> bool:
         return bool(self._residuals)
 
-    def residual(self, part: GradientSlice, loss_scale: float) -> Tensor:
-        kept, count = self._residuals.get(part.key), part.matrix.tiles * TILE
-        if kept is None or kept.matrix != part.matrix:
-            payload = tensors.zeros(RESIDUAL.nbytes(count), paddle.uint8, part.values)
+    def residual(self, key: str, matrix: Matrix, loss_scale: float, device_of: Tensor) -> Tensor:
+        kept = self._residuals.get(key)
+        if kept is None or kept.matrix != matrix:
+            payload = tensors.zeros(RESIDUAL.nbytes(matrix.tiles * TILE), paddle.uint8, device_of)
         elif kept.loss_scale != loss_scale:
-            lost = RESIDUAL.decode(kept.payload, [count])
+            lost = RESIDUAL.decode(kept.payload, [matrix.tiles * TILE])
             payload = RESIDUAL.encode(lost * (loss_scale / kept.loss_scale))
         else:
             return kept.payload
-        self._residuals[part.key] = Residual(part.matrix, payload, loss_scale)
+        self._residuals[key] = Residual(matrix, payload, loss_scale)
         return payload
 
     def check(self, sums: Sequence[Tensor]) -> None:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
 
 import paddle
 from paddle import Tensor
@@ -14,7 +13,12 @@ from paddle import Tensor
 from ..codecs.packers import Packer
 from ..codecs.pieces import TileRange
 from ..collectives.transport import Transport
+from ..paddle_compat import tensors
+from ..paddle_compat.stopwatch import Stopwatch
 from .policy import Policy
+
+_SAMPLE_TILES, _SAMPLES = 2048, 16
+"""A large model's error is measured on about this many samples in a step, of at most this size."""
 
 
 @dataclass
@@ -46,72 +50,107 @@ class Stats:
         return Stats(**{**differences, "error": self.error})
 
 
-def clock(after_device: bool, own_stream_only: bool = False) -> float:
-    """With `own_stream_only`, it does not wait for those on a second stream."""
-    if after_device:
-        (paddle.device.current_stream() if own_stream_only else paddle.device).synchronize()
-    return time.perf_counter()
-
-
 class ErrorMeter:
-    """Measures what the codec loses on the pieces that it is shown."""
+    """Measures what the codec loses on a sample of the pieces that it is shown."""
 
-    def __init__(self, on_device: bool) -> None:
-        self._on_device = on_device
+    def __init__(self, on_device: bool, every: int = 1) -> None:
+        """It looks at one showing in `every`."""
         self._squares: list[Tensor] = []
-        self.seconds = 0.0
-        """What this has added to a device's time. On a CPU it runs beside the wire."""
+        self._every, self.showings = every, 0
+        self.stopwatch = Stopwatch(on_device=True) if on_device else None
+        """What this adds to a device's time. On a CPU it runs beside the wire."""
 
     def __call__(self, packer: Packer, pieces: Sequence[TileRange]) -> None:
-        start = clock(self._on_device)
-        for piece in pieces:
-            values, arrived = packer.round_trip(piece)
-            lost = arrived - values
-            self._squares += [(lost * lost).sum(), (values * values).sum()]
-        self.seconds += (clock(self._on_device) - start) * self._on_device
+        self.showings += 1
+        if (self.showings - 1) % self._every:
+            return
+        with self.stopwatch.running() if self.stopwatch else nullcontext():
+            for piece in _sample_of(pieces):
+                values, arrived = packer.round_trip(piece)
+                lost = arrived - values
+                self._squares += [(lost * lost).sum(), (values * values).sum()]
 
     def relative_error(self) -> float:
         if not self._squares:
             return 0.0
-        lost, total = paddle.stack(self._squares).numpy().reshape(-1, 2).sum(0, dtype=float)
+        squares = tensors.to_host(paddle.stack(self._squares))
+        lost, total = squares.reshape(-1, 2).sum(0, dtype=float)
         return math.sqrt(lost / total) if total else 0.0
+
+
+def _sample_of(pieces: Sequence[TileRange]) -> Iterator[TileRange]:
+    """All the pieces if they are small together, and else the start of the largest."""
+    if sum(piece.tiles for piece in pieces) <= _SAMPLE_TILES:
+        yield from pieces
+        return
+    piece = max(pieces, key=lambda piece: piece.tiles)
+    stop = piece.first_tile + min(piece.tiles, _SAMPLE_TILES)
+    _, rows, _, width = next(piece.matrix.rectangles(piece.first_tile, stop))
+    sample = replace(piece, rows=rows, width=width)
+    layout = None if piece.layout is None else piece.layout[: sample.tiles + 1]
+    yield replace(sample, layout=layout)
 
 
 class StepMeter:
     """Times each step's sync, and now and then measures its error."""
 
     def __init__(self, stats: Stats, policy: Policy) -> None:
-        self._stats, self._policy, self._seconds = stats, policy, 0.0
+        self._stats, self._policy = stats, policy
         self.error: ErrorMeter | None = None
         """Only in a step that is measured."""
-        self.is_timing = self.is_requested = self._has_measured = False
+        self.is_requested = self._has_measured = False
         """`is_requested` asks for the next step's error, and on a device its time."""
+        self._stopwatch: Stopwatch | None = None
+        self._unread: list[Callable[[], None]] = []
+        self._showings = 0
 
-    def begin(self, may_wait: bool) -> None:
-        """If this step is due. A meter that may wait for the device can leave out its own time."""
+    @property
+    def is_timing(self) -> bool:
+        return self._stopwatch is not None
+
+    def begin(self, times_itself: bool) -> None:
+        """If this step is due. With `times_itself`, the measuring is left out of its time."""
         is_due = self.is_requested or not (self._policy.is_warming_up or self._has_measured)
-        if is_due and not self._policy.is_tuning:
-            self.error = self.error or ErrorMeter(may_wait)
+        if is_due and not self._policy.is_tuning and not self.error:
+            self.error = ErrorMeter(times_itself, every=max(1, self._showings // _SAMPLES))
 
-    @contextmanager
-    def timed(self, transport: Transport) -> Iterator[None]:
-        """Goes around each piece of a step's sync."""
-        self.begin(not transport.blocks)
-        waits = (self.error is not None or self._policy.is_tuning) and not transport.blocks
-        self.is_timing = waits or transport.blocks
-        start = clock(waits, own_stream_only=transport.is_inline)
-        yield
-        self._seconds += (clock(waits) - start) * self.is_timing
+    def timed(self, transport: Transport) -> AbstractContextManager[None]:
+        """Goes around each piece of a step's sync that the loop waits for."""
+        on_device = not transport.blocks
+        self.settle()
+        self.begin(times_itself=on_device)
+        if not self._stopwatch and (self.error or self._policy.is_tuning or not on_device):
+            self._stopwatch = Stopwatch(on_device)
+        return self._stopwatch.running() if self._stopwatch else nullcontext()
 
-    def end_step(self) -> float:
-        """Returns the step's seconds in sync."""
-        stats, seconds = self._stats, self._seconds
+    def end_step(self) -> Stopwatch | None:
+        """Returns what has timed the step."""
+        stats, stopwatch, error = self._stats, self._stopwatch, self.error
         stats.steps += 1
-        stats.timed_steps += self.is_timing
-        stats.seconds += seconds
-        if self.error:
-            stats.seconds -= self.error.seconds
-            stats.error = self.error.relative_error()
+        self.error = self._stopwatch = None
+        if error:
             self.is_requested, self._has_measured = False, not self._policy.is_warming_up
-        self.error, self.is_timing, self._seconds = None, False, 0.0
-        return seconds
+            self._showings = error.showings
+
+        def read() -> None:
+            if error:
+                stats.error = error.relative_error()
+            if stopwatch:
+                own = error.stopwatch.seconds() if error and error.stopwatch else 0.0
+                stats.timed_steps += 1
+                stats.seconds += stopwatch.seconds() - own
+
+        self.once_finished(read, stopwatch)
+        return stopwatch
+
+    def once_finished(self, read: Callable[[], None], stopwatch: Stopwatch | None) -> None:
+        """Events are read by `settle`, since the device is still at work now."""
+        if stopwatch and stopwatch.uses_events:
+            self._unread.append(read)
+        else:
+            read()
+
+    def settle(self) -> None:
+        """Bring the statistics up to date. After a timed step, it may wait for the device."""
+        while self._unread:
+            self._unread.pop(0)()

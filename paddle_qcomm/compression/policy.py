@@ -65,6 +65,13 @@ class Policy:
         return self._tables[self.tuner.codec if self.tuner else self.config.codec]
 
     @property
+    def phase(self) -> str | None:
+        """While it stays the same, so does what `slice_of` chooses."""
+        if self.is_warming_up:
+            return None
+        return self.tuner.codec if self.tuner else self.config.codec
+
+    @property
     def exact_weights(self) -> list[Tensor]:
         """Those that no codec may round: copies of each other, and what a rule keeps exact."""
         return [

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from paddle import Tensor
 
 from ..codecs.base import FlatCodec
 from ..codecs.pieces import Matrix
 from ..kernels.formats import TILE
-from ..paddle_compat import tensors
 
 
 @dataclass(frozen=True)
@@ -25,12 +24,39 @@ class GradientSlice:
     owner: int = 0
     """The rank of the group that needs the sum, if only one does."""
 
-    def cut(self, start: int, stop: int, owner: int) -> Iterator[GradientSlice]:
-        """One owner's run of these flat values."""
-        for first, last, matrix in _runs(self.matrix, start, stop):
-            if first < last:
-                key, values = f"{self.key} {first}", tensors.narrow(self.values, first, last)
-                yield replace(self, key=key, values=values, matrix=matrix, owner=owner)
+
+@dataclass(frozen=True)
+class SliceGroup:
+    """Slices that can share a collective, field by field."""
+
+    codec: FlatCodec | None
+    feedback: bool
+    keys: tuple[str, ...]
+    matrices: tuple[Matrix, ...]
+    owners: tuple[int, ...]
+    values: Sequence[Tensor]
+
+
+def alike(parts: Sequence[GradientSlice]) -> list[list[int]]:
+    """The numbers of the slices that can share a collective."""
+    groups: dict[tuple[FlatCodec | None, bool], list[int]] = {}
+    for number, part in enumerate(parts):
+        groups.setdefault((part.codec, part.feedback), []).append(number)
+    return list(groups.values())
+
+
+def group_of(parts: Sequence[GradientSlice]) -> SliceGroup:
+    fields = zip(*((part.key, part.matrix, part.owner, part.values) for part in parts))
+    return SliceGroup(parts[0].codec, parts[0].feedback, *fields)
+
+
+def groups_of(parts: Sequence[GradientSlice]) -> list[SliceGroup]:
+    return [group_of([parts[number] for number in numbers]) for numbers in alike(parts)]
+
+
+def runs_of(matrix: Matrix, start: int, stop: int) -> Iterator[tuple[int, int, Matrix]]:
+    """The start, stop and matrix of each slice that some flat values of a matrix travel as."""
+    return (run for run in _runs(matrix, start, stop) if run[0] < run[1])
 
 
 def _runs(matrix: Matrix, start: int, stop: int) -> list[tuple[int, int, Matrix]]:

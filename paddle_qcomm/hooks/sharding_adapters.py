@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from itertools import islice
 from typing import Any, NamedTuple
 
+import paddle
 from paddle import Tensor, nn
 
 from ..paddle_compat.layers import gradient_of
@@ -102,7 +103,22 @@ def _split_param(sync: Sender, model: Any, optimizer: Any) -> None:
         if getattr(buffer, "_free_grads_in_comm", False):
             raise NotImplementedError("qcomm cannot be used with `free_grads_in_comm`")
     _fused_buffers(sync, [*sharding._parameter_list, *sharding._slice_params.values()])
+    sync.undo.enter_context(wrapped(sharding, "reduce_gradients", _waiting_only_at_the_end))
     sync.undo.enter_context(buffer_gathers_taken_over(sync.weights, sharding, _buffer_class()))
+
+
+def _waiting_only_at_the_end(reduce_gradients: Any, *args: Any, **kwargs: Any) -> None:
+    """Paddle waits for each buffer before it starts the next, which would leave the link idle."""
+    waits: list[Callable[[], None]] = []
+
+    def scale_grads(stock: Any, buffer: Any) -> None:
+        waits.append(functools.partial(stock, buffer))
+
+    with wrapped(_buffer_class(), "scale_grads", scale_grads):
+        reduce_gradients(*args, **kwargs)
+    with paddle.no_grad():
+        for wait in waits:
+            wait()
 
 
 def _buffer_class() -> type:
@@ -112,7 +128,7 @@ def _buffer_class() -> type:
 def _fused_buffers(sync: Sender, optimized: Sequence[Tensor]) -> None:
     """`split_param` and each overlap option of stage 1 send their gradients in these."""
     kind = _buffer_class()
-    require(kind, "_comm_grads", "_record_addr")
+    require(kind, "_comm_grads", "_record_addr", "scale_grads")
     ours = [*(parameter.tensor for parameter in sync.channel.policy.parameters), *optimized]
     our_ids = set(map(id, ours))
 

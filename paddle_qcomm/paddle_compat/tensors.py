@@ -207,6 +207,11 @@ def reinterpret(tensor: Tensor, dtype: Any) -> Tensor:
     return result.reshape([*tensor.shape[:-1], tensor.shape[-1] // size])
 
 
+def as_bytes(tensor: Tensor) -> Tensor:
+    """A view of a flat tensor that starts its own memory."""
+    return _view(tensor, paddle.uint8)
+
+
 def _view(tensor: Tensor, dtype: Any) -> Tensor:
     with _views(True):
         return tensor.view(dtype)

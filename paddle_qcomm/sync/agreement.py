@@ -10,6 +10,7 @@ from itertools import zip_longest
 
 from paddle import Tensor, nn
 
+from ..collectives.bucket_size import chosen_bucket_mb
 from ..collectives.flags import by_rank, gather_json
 from ..collectives.transport import Transport
 from ..compression.policy import Policy
@@ -40,7 +41,7 @@ def agree_on_setup(
     problem, facts = "", []
     try:
         config = to_config(source)
-        facts = _facts(model, config)
+        facts = _facts(model, config, transport)
     except ValueError as error:
         problem = str(error)
     problems, digests = zip(*gather_json([problem, _digest(facts)], transport))
@@ -94,9 +95,10 @@ def _digest(values: object) -> str:
     return hashlib.sha256(json.dumps(values).encode()).hexdigest()
 
 
-def _facts(model: nn.Layer, config: Config) -> list[str]:
+def _facts(model: nn.Layer, config: Config, transport: Transport) -> list[str]:
     facts = [f"paddle_qcomm {__version__}"]
-    facts += [f"{key} = {value}" for key, value in config.model_dump().items()]
+    settings = config.model_dump() | {"bucket_mb": chosen_bucket_mb(config, transport) or "not set"}
+    facts += [f"{key} = {value}" for key, value in settings.items()]
     for name, tensor in shared_state(model).items():
         dtype = str(tensor.dtype).removeprefix("paddle.")
         frozen = ", frozen" if tensor.stop_gradient else ""

@@ -81,6 +81,7 @@ class GradSync:
     @property
     def stats(self) -> Stats:
         """This rank's bytes, time and error so far."""
+        self._strategy.channel.meter.settle()
         return self._strategy.channel.stats
 
     @contextmanager

@@ -56,6 +56,7 @@ class RunReport:
             self._steps.append((seconds, gradients.since(before[0]), weights.since(before[1])))
 
     def close(self) -> None:
+        self._channel.meter.settle()
         stats = self._channel.stats
         if stats.steps:
             say_once(

@@ -20,7 +20,8 @@ class Strategy(ABC):
     """Holds each hook that the strategy has installed."""
     weight_stats: Stats | None = None
     """The bytes of the weights, where stock Paddle sends those too."""
-    steps_between_measurements = 1
+    makes_many_sums = False
+    """Whether a step's sync comes in many parts, each of which a timed step has to time."""
     skips_steps_alone = False
     """Whether a loss scaler may skip a step on only some of the ranks."""
 

@@ -11,6 +11,7 @@ from ..collectives.transport import Transport
 from ..config import ConfigLike
 from ..hooks.trainer import around_training_step, without_loss_scaler
 from ..paddle_compat.frames import is_running
+from ..paddle_compat.stopwatch import has_timed_events
 from ..sync.report import RunReport, say_once
 from .checkpoints import Checkpoints, on_one_rank
 from .modes import strategy_for
@@ -42,6 +43,9 @@ class Session:
             self._report = RunReport(self._strategy)
             self._undo = undo.pop_all()
         self._stats = self._channel.stats
+        # Without timed events, a measured step waits for the device around each of its sums.
+        is_free = has_timed_events() or not self._strategy.makes_many_sums
+        self._steps_between_measurements = 1 if is_free else 20
         self._logged, self._logged_total = copy.copy(self._stats), self._report.total()
         if changes:
             say_once(f"resumed with another config: {changes}")
@@ -54,7 +58,7 @@ class Session:
         self._begun = step
         strategy = getattr(self._args.logging_strategy, "value", self._args.logging_strategy)
         every = self._args.logging_steps if strategy == "steps" else 100
-        is_due = step >= self._last_measured + self._strategy.steps_between_measurements
+        is_due = step >= self._last_measured + self._steps_between_measurements
         if every > 0 and step % every == 0 and is_due:
             self._channel.meter.is_requested = True
             self._last_measured = step
@@ -85,6 +89,7 @@ class Session:
 
     def logs(self) -> dict[str, float]:
         """The statistics since they were last logged."""
+        self._channel.meter.settle()  # The Trainer has just waited for its loss.
         recent, self._logged = self._stats.since(self._logged), copy.copy(self._stats)
         if not recent.steps:
             return {}

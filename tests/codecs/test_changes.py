@@ -23,7 +23,11 @@ def send(old, new, whole=False):
     owner, receiver = as_weights(new), as_weights(old)
     copy = as_weights((old >> 8 * (old.itemsize - 2)).astype(np.uint16))
     (checksum,) = set(changes.checksums([copy, receiver]).tolist())
-    sizes = changes.whole_sizes(owner) if whole else changes.measure([owner], [copy]).numpy()
+    sizes = (
+        changes.whole_sizes(len(owner), owner.element_size())
+        if whole
+        else changes.measure([owner], [copy]).numpy()
+    )
     payload = tensors.zeros(changes.payload_bytes(sizes), paddle.uint8, owner)
     changes.encode([owner], [copy], [np.cumsum([0, *sizes], dtype=np.int64)], [payload])
     receiver = as_weights(~old) if whole else receiver

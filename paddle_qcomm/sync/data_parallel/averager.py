@@ -11,7 +11,10 @@ from paddle import Tensor
 from paddle.distributed import ReduceOp
 
 from ...collectives.background import Background, why_no_background
+from ...collectives.bucket_size import bucket_mb_for
 from ...collectives.flags import largest, same_on_all_ranks
+from ...collectives.hierarchy import shares_of
+from ...collectives.pipeline import InFlight
 from ...collectives.transport import Transport
 from ...compression.channel import Channel
 from ...compression.parameters import Parameter
@@ -47,6 +50,8 @@ class Averager:
         self._is_in_backward = self._is_syncing = False
         self._overlap: Overlap | None = None
         self._background: Background | None = None
+        self._unfinished = InFlight()
+        """On a device, a bucket's steps inside the host run beside the next bucket's link."""
         self.why_no_overlap = ""
         for maximum in self._maxima.values():
             undo.callback(maximum.register().remove)
@@ -101,8 +106,10 @@ class Averager:
             self._undo.callback(parameter.tensor.register_hook(hook).remove)
 
     def _set_up_overlap(self, early: Sequence[Parameter], transport: Transport) -> None:
-        size = bucket_values(early, self._policy.config)
-        if not (self._policy.config.overlap and size):
+        config = self._policy.config
+        shares = shares_of(transport, config)
+        size = bucket_values(early, shares * bucket_mb_for(config, transport, shares))
+        if not (config.overlap and size):
             return
         if self._topology.pipeline > 1:
             self.why_no_overlap = "a pipeline's schedule may change gradients after their hooks"
@@ -140,13 +147,23 @@ class Averager:
             self._overlap.start_missing_buckets(is_waiting)
 
     def _send(self, number: int, bucket: Sequence[Parameter], gradients: Sequence[Tensor]) -> None:
-        assert self._background is not None
+        assert self._background is not None and self._overlap is not None
         channel, is_sample = self.channel, number % _BUCKETS_PER_SAMPLE == 0
         channel.feedback.settle_alone()
-        channel.meter.begin(may_wait=False)
+        channel.meter.begin(times_itself=False)
         parts = list(map(self._policy.slice_of, bucket, gradients))
-        work = partial(channel.all_reduce, parts, channel.transport, ReduceOp.AVG, is_sample)
+        call = parts, channel.transport, ReduceOp.AVG, is_sample, self._unfinished
+        work = partial(channel.all_reduce, *call)
         self._background.submit(work, channel.ready_residuals(parts))
+        if number == len(self._overlap.buckets) - 1:
+            self._background.submit(self._unfinished.wait)
+
+    def _join(self) -> None:
+        """All ranks call it after the same buckets, so their calls stay in one order."""
+        assert self._background is not None
+        if not self._unfinished.is_completed():
+            self._background.submit(self._unfinished.wait)
+        self._background.join()
 
     def _use_of(self, parameter: Parameter) -> int:
         if self._overlap and self._overlap.is_in_flight(parameter):
@@ -206,7 +223,7 @@ class Averager:
             return used
         try:
             done = self._overlap.catch_up(report)
-            self._background.join()
+            self._join()
             self._overlap.store_copies()
         finally:
             self._background.join()
@@ -219,5 +236,5 @@ class Averager:
             if left := [weight for weight in bucket if weight.name not in done]:
                 self._send(number, left, [weight.dense_gradient() for weight in left])
                 done.update(weight.name for weight in left)
-        self._background.join()
+        self._join()
         return [weight for weight in used if weight.name not in done]

@@ -17,7 +17,6 @@ import paddle
 from paddle import Tensor
 
 from ...compression.parameters import Parameter
-from ...config import Config
 from ...hooks.in_flight_gradients import InFlightGradient, detach_gradient
 from ...paddle_compat import tensors
 from .call_order import CallOrder
@@ -45,10 +44,10 @@ class _Seen(NamedTuple):
     was_changed_in_flight: int
 
 
-def bucket_values(parameters: Sequence[Parameter], config: Config) -> int:
+def bucket_values(parameters: Sequence[Parameter], bucket_mb: float) -> int:
     """0 if one bucket would hold them all."""
     total = sum(weight.count for weight in parameters)
-    size = min(int(config.bucket_mb * 2**18), max(_FEWEST_VALUES, total // _BUCKETS))
+    size = min(int(bucket_mb * 2**18), max(_FEWEST_VALUES, total // _BUCKETS))
     return size if total > size else 0
 
 

@@ -8,6 +8,8 @@ codec loses is a part of the next step's difference.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -18,11 +20,12 @@ from ...codecs import changes
 from ...codecs.base import FlatCodec
 from ...codecs.packers import standalone_packer
 from ...codecs.pieces import TileRange
+from ...codecs.views import Views
 from ...collectives.plan import ALIGNMENT, round_up
 from ...collectives.transport import Transport
 from ...compression.policy import Policy
 from ...paddle_compat import tensors
-from .weight_slices import WeightSlice
+from .weight_slices import WeightSlice, WeightSlices
 from .weight_transfer import Payloads, WeightTransfer, agree_on_checksums
 
 
@@ -32,7 +35,7 @@ class QuantizedTransfer(WeightTransfer):
         self._codec, self._policy = codec, policy
         self._updates = 0
         """Since the start or a checkpoint. The first is sent whole, as a resumed run must."""
-        self._known: dict[Transport, dict[tuple[int, int, int], WeightSlice]] = {}
+        self._known: dict[Transport, dict[int, WeightSlices]] = {}
         self._shared: list[tuple[list[WeightSlice], Tensor]] = []
         """This rank's slices that now hold the shared weights, and their checksums."""
 
@@ -43,34 +46,44 @@ class QuantizedTransfer(WeightTransfer):
     def make_exact(self) -> int:
         self._take_exact_weights()
         self._updates, known = 0, self._known
-        sent = sum(self.send(list(known[transport].values()), transport) for transport in known)
+        sent = 0
+        for transport, batches in known.items():
+            slices = {part.key: part for batch in batches.values() for part in batch}
+            sent += self.send(WeightSlices(slices.values(), transport.rank), transport)
         self._known, self._shared, self.copies = {}, [], {}
         return sent
 
-    def send(self, slices: Sequence[WeightSlice], transport: Transport) -> int:
-        keys = {part.key for part in slices}
+    def send(self, slices: WeightSlices, transport: Transport) -> int:
+        own = [slices[number] for number in slices.own]
+        keys = {part.key for part in own}
         if any(part.key in keys for parts, _ in self._shared for part in parts):
             self._take_exact_weights()  # Paddle sends them again, with no update between.
         sent = super().send(slices, transport)
-        if own := [part for part in slices if part.owner == transport.rank]:
-            self._shared.append((own, _checksums([part.values for part in own])))
-        self._known.setdefault(transport, {}).update((part.key, part) for part in slices)
+        if own:
+            self._shared.append((own, _checksums(slices.values().only(slices.own))))
+        self._known.setdefault(transport, {})[id(slices)] = slices
         return sent
 
-    def payloads(self, slices: Sequence[WeightSlice], transport: Transport) -> Payloads:
-        values, copies = [part.values for part in slices], {}
-        for number, part in enumerate(slices):
-            if part.owner == transport.rank:
-                if part.key not in self.copies:
-                    self.copies[part.key] = tensors.copy_of(values[number])
-                copies[number] = self.copies[part.key]
-        is_quantized = self._agree_on_quantizing(slices, values, copies, transport)
+    def payloads(self, slices: WeightSlices, transport: Transport) -> Payloads:
+        values, copies = slices.values(), {}
+        for number in slices.own:
+            if (key := slices[number].key) not in self.copies:
+                self.copies[key] = tensors.copy_of(values[number])
+            copies[number] = self.copies[key]
+        counts = [stop - start for _, start, stop in values.runs]
+        coded = {count: self._codec.nbytes(count) for count in set(counts)}
+        is_quantized = [
+            may_be and coded[count] < nbytes
+            for may_be, count, nbytes in zip(
+                self._agree_on_quantizing(slices, values, copies, transport), counts, slices.sizes
+            )
+        ]
         sizes = [
-            round_up(self._codec.nbytes(len(flat)) if is_so else part.nbytes, ALIGNMENT)
-            for part, flat, is_so in zip(slices, values, is_quantized)
+            round_up(coded[count] if is_so else nbytes, ALIGNMENT)
+            for count, nbytes, is_so in zip(counts, slices.sizes, is_quantized)
         ]
 
-        def encode(numbers: Sequence[int], payloads: Sequence[Tensor]) -> None:
+        def encode(numbers: Sequence[int], payloads: Views) -> None:
             for number, payload in zip(numbers, payloads):
                 exact, shared = values[number], copies[number]
                 if is_quantized[number]:
@@ -81,43 +94,51 @@ class QuantizedTransfer(WeightTransfer):
                     octets = tensors.reinterpret(exact, paddle.uint8)
                     tensors.copy_into(shared, exact)
                 tensors.copy_into(tensors.narrow(payload, 0, len(octets)), octets)
-                if is_quantized[number]:  # The owner decodes too, so that all have the same bits.
-                    decode([number], [payload])
+            # The owner decodes too, so that all have the same bits.
+            add_differences(numbers, payloads)
 
-        def decode(numbers: Sequence[int], payloads: Sequence[Tensor]) -> None:
-            for number, payload in zip(numbers, payloads):
-                shared = values[number]
+        def add_differences(numbers: Sequence[int], payloads: Views) -> None:
+            by_source: dict[int, list[TileRange]] = {}
+            for number, (source, offset, _) in zip(numbers, payloads.runs):
                 if is_quantized[number]:
-                    packer = standalone_packer(self._codec, [shared])
-                    packer.collect([TileRange.whole(len(shared))], payload, 1, 1.0)
-                else:
-                    octets = tensors.narrow(payload, 0, slices[number].nbytes)
+                    piece = _whole(number, counts[number], offset)
+                    by_source.setdefault(source, []).append(piece)
+            packer = standalone_packer(self._codec, values)
+            for source, pieces in by_source.items():
+                packer.collect(pieces, payloads.sources[source], 1, 1.0)
+
+        def decode(numbers: Sequence[int], payloads: Views) -> None:
+            add_differences(numbers, payloads)
+            for at, number in enumerate(numbers):
+                if not is_quantized[number]:
+                    shared = values[number]
+                    octets = tensors.narrow(payloads[at], 0, slices.sizes[number])
                     tensors.copy_into(shared, tensors.reinterpret(octets, shared.dtype))
 
         return Payloads(sizes, encode, decode)
 
     def _agree_on_quantizing(
-        self,
-        slices: Sequence[WeightSlice],
-        values: Sequence[Tensor],
-        copies: dict[int, Tensor],
-        transport: Transport,
+        self, slices: WeightSlices, values: Views, copies: dict[int, Tensor], transport: Transport
     ) -> list[bool]:
         """A slice travels whole if ranks hold different weights, or one that is not finite."""
         if self._updates < 2 or self._policy.is_warming_up:
             return [False] * len(slices)
-        checksums = _checksums([copies.get(*pair) for pair in enumerate(values)])
+        held = filter(len, [values.only(slices.others), list(copies.values())])
+        found = list(map(_checksums, held))
         flags: list[Any] = [
             tensors.all_finite(flat) for at in copies for flat in (values[at], copies[at])
         ]
-        if flags and isinstance(flags[0], Tensor):
-            flags = list(tensors.to_host(paddle.stack([flag.astype("float32") for flag in flags])))
-        is_bad = np.zeros(len(slices), int)
-        is_bad[list(copies)] = 1 - np.reshape(flags, (-1, 2)).all(axis=1)
-        is_same, bad = agree_on_checksums(tensors.to_host(checksums), is_bad.tolist(), transport)
+        if flags and isinstance(flags[0], Tensor):  # One copy to the host serves both.
+            found.append(paddle.stack([flag.astype("float32") for flag in flags]).astype("int32"))
+            flags = []
+        in_turn, on_device = np.split(tensors.to_host(paddle.concat(found)), [len(slices)])
+        checksums, is_bad = np.zeros((2, len(slices)), np.int32)
+        checksums[slices.others + slices.own] = in_turn
+        is_bad[slices.own] = 1 - np.reshape(flags or on_device, (-1, 2)).all(axis=1)
+        is_same, bad = agree_on_checksums(checksums, is_bad, transport)
         return [
-            same and not (spoiled or part.is_exact) and self._codec.nbytes(len(flat)) < part.nbytes
-            for part, flat, same, spoiled in zip(slices, values, is_same, bad)
+            same and not (spoiled or part.is_exact)
+            for part, same, spoiled in zip(slices, is_same.tolist(), bad)
         ]
 
     def _take_exact_weights(self) -> None:
@@ -136,6 +157,11 @@ class QuantizedTransfer(WeightTransfer):
                 _swap(part.values, self.copies[part.key])
             else:
                 tensors.copy_into(self.copies[part.key], part.values)
+
+
+@lru_cache(maxsize=1 << 15)
+def _whole(index: int, count: int, offset: int) -> TileRange:
+    return replace(TileRange.whole(count), index=index, offset=offset)
 
 
 def _checksums(values: Sequence[Tensor]) -> Tensor:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -21,7 +21,7 @@ from ...collectives.transport import Transport
 from ...compression.channel import Channel
 from ...compression.parameters import Parameter, parameters_of
 from ...compression.policy import Policy
-from ...compression.slices import GradientSlice
+from ...compression.slices import GradientSlice, SliceGroup, groups_of
 from ...compression.summary import describe
 from ...config import Config
 from ...hooks.manual_all_reduce import redirect_data_all_reduce
@@ -33,6 +33,7 @@ from ...paddle_compat.topology import Topology
 from ...serialization.schemas import STATE_VERSION, WeightTrafficState, validated
 from ..strategy import Strategy
 from ..topology import copies_in_other_data_groups
+from .shards import Shards
 from .weights import WeightSync
 
 _HELD_BUCKETS = 4
@@ -41,8 +42,7 @@ _HELD_BUCKETS = 4
 class ShardedStrategy(Strategy):
     """Paddle still decides when to sum, over which group, and who owns the result."""
 
-    # A measured step waits for the device around each of its many sums, and overlaps none.
-    steps_between_measurements = 20
+    makes_many_sums = True
 
     def __init__(
         self, model: nn.Layer, sharded: nn.Layer, optimizer: Any, config: Config, topology: Topology
@@ -71,6 +71,8 @@ class ShardedStrategy(Strategy):
         self._held_call: tuple[Any, Any, bool] = None, None, True
         self._by_id = {id(parameter.tensor): parameter for parameter in parameters}
         self._in_flight = InFlight()
+        self._transports = {self.transport.group: self.transport}
+        self._cut_buffers: dict[Hashable, Shards] = {}
         self._unchecked: list[Tensor] = []
         self._received: dict[str, GradientSlice] = {}
         self._remembers_received = False
@@ -130,7 +132,7 @@ class ShardedStrategy(Strategy):
                 (gradient, replace(self._part(gradient), owner=owner))
                 for gradient, owner in gradients
             ]
-            return self._reduce_to_owners(owned, Transport(group), op, sync_op)
+            return self._reduce_to_owners(owned, group, op, sync_op)
 
     def reduce_soon(
         self, gradients: Sequence[tuple[Gradient, int]], group: Any, op: Any, sync_op: bool
@@ -154,17 +156,20 @@ class ShardedStrategy(Strategy):
         (group, op, sync_op), held, self._held = self._held_call, self._held, []
         if held:
             with self._working():
-                self._reduce_to_owners(held, Transport(group), op, sync_op or now)
+                self._reduce_to_owners(held, group, op, sync_op or now)
 
     def reduce_scatter(
         self, gradients: Sequence[Gradient], group: Any, op: Any, sync_op: bool, copies: int = 1
     ) -> Any:
         """Rank i owns the i-th shard of the buffer. Stock would send `copies` times as much."""
         with self._working():
-            shards = [
-                (gradient, part) for gradient in gradients for part in self._shards(gradient, group)
-            ]
-            return self._reduce_to_owners(shards, Transport(group), op, sync_op, copies)
+            transport = self._transport_for(group)
+            shards, buffer = self._shards(gradients, transport)
+            self.channel.stats.stock_bytes += (
+                copies * shards.values_of_others * buffer.element_size()
+            )
+            own = [(gradients[number], part) for number, part in shards.own(buffer)]
+            return self._send(shards.groups(buffer), own, transport, op, sync_op)
 
     def all_reduce(
         self, gradients: Sequence[Gradient], group: Any, op: Any, own_shard_only: bool = False
@@ -174,20 +179,16 @@ class ShardedStrategy(Strategy):
             self.wait()
             if not own_shard_only:
                 parts = [self._part(gradient) for gradient in gradients]
-                self._all_reduce(parts, Transport(group), op)
+                self._all_reduce(parts, self._transport_for(group), op)
                 for gradient, part in zip(gradients, parts):
                     self._remember(gradient, part)
                 return
-            parts = [
-                part
-                for gradient in gradients
-                for part in self._shards(gradient, self.transport.group)
-            ]
-            own = [part for part in parts if part.owner == self.transport.rank]
-            self._all_reduce(own, Transport(group), op)
-            others = [part.values for part in parts if part.owner != self.transport.rank]
-            unsent = ring_bytes(sum(map(tensors.nbytes_of, others)), group.nranks)
-            self.channel.stats.stock_bytes += unsent
+            shards, buffer = self._shards(gradients, self.transport)
+            self._all_reduce(
+                [part for _, part in shards.own(buffer)], self._transport_for(group), op
+            )
+            unsent = shards.values_of_others * buffer.element_size()
+            self.channel.stats.stock_bytes += ring_bytes(unsent, group.nranks)
 
     def _average_received(self) -> None:
         """Average over the data group what this rank owns: its optimizer reads no more."""
@@ -202,8 +203,10 @@ class ShardedStrategy(Strategy):
     def wait(self, timeout: object = None) -> bool:
         """Finish the sums that were started with `sync_op=False`."""
         self._send_held(now=True)
-        self._in_flight.wait()
-        if self._policy.has_feedback:
+        if not self._in_flight.is_completed():
+            with self.channel.meter.timed(self.transport):
+                self._in_flight.wait()
+        if self._policy.has_feedback and self._unchecked:
             with tensors.plain_ops():
                 self.channel.feedback.check(self._unchecked)
         self._unchecked = []
@@ -248,7 +251,7 @@ class ShardedStrategy(Strategy):
         if self._policy.has_feedback:
             feedback = self.channel.feedback
             mine = paddle.zeros([], "int32") if feedback.unread is None else feedback.unread
-            feedback.settle(any(largest([0], group, mine)))
+            feedback.settle(any(largest([], group, mine)))
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -263,27 +266,42 @@ class ShardedStrategy(Strategy):
             buffer = tensors.narrow(buffer.reshape([-1]), offset, offset + tensors.count_of(tensor))
         return self._policy.slice_of(parameter, buffer)
 
-    def _shards(self, gradient: Gradient, group: Any) -> Iterator[GradientSlice]:
-        size, whole = gradient.buffer.shape[0] // group.nranks, self._part(gradient)
-        start, count = gradient.offset, tensors.count_of(gradient.parameter)
-        for owner in range(start // size, -(-(start + count) // size)):
-            first, stop = owner * size - start, (owner + 1) * size - start
-            yield from whole.cut(max(first, 0), min(stop, count), owner)
+    def _shards(self, gradients: Sequence[Gradient], transport: Transport) -> tuple[Shards, Tensor]:
+        """For gradients in one buffer. Returns also a view of our own, as `_part` takes."""
+        flat = gradients[0].buffer.reshape([-1])
+        buffer = tensors.narrow(flat, 0, flat.shape[0])
+        places = tuple((id(gradient.parameter), gradient.offset) for gradient in gradients)
+        key = places, buffer.shape[0], buffer.dtype, transport, self._policy.phase
+        if key not in self._cut_buffers:
+            whole = list(map(self._part, gradients))
+            self._cut_buffers[key] = Shards(gradients, whole, transport.size, transport.rank)
+        return self._cut_buffers[key], buffer
+
+    def _transport_for(self, group: Any) -> Transport:
+        if group not in self._transports:
+            self._transports[group] = Transport(group)
+        return self._transports[group]
 
     def _reduce_to_owners(
+        self, pairs: Sequence[tuple[Gradient, GradientSlice]], group: Any, op: Any, sync_op: bool
+    ) -> Any:
+        transport = self._transport_for(group)
+        parts = sorted((part for _, part in pairs), key=lambda part: part.owner)
+        leaving = [part.values for part in parts if part.owner != transport.rank]
+        self.channel.stats.stock_bytes += sum(map(tensors.nbytes_of, leaving))
+        own = [pair for pair in pairs if pair[1].owner == transport.rank]
+        return self._send(groups_of(parts), own, transport, op, sync_op)
+
+    def _send(
         self,
-        pairs: Sequence[tuple[Gradient, GradientSlice]],
+        groups: Sequence[SliceGroup],
+        own: Sequence[tuple[Gradient, GradientSlice]],
         transport: Transport,
         op: Any,
         sync_op: bool,
-        copies: int = 1,
     ) -> Any:
-        parts = [part for _, part in pairs]
-        self.channel.reduce_to_owners(parts, transport, op, None if sync_op else self._in_flight)
-        for gradient, part in pairs:
-            if part.owner != transport.rank:
-                self.channel.stats.stock_bytes += copies * tensors.nbytes_of(part.values)
-                continue
+        self.channel.reduce_to_owners(groups, transport, op, None if sync_op else self._in_flight)
+        for gradient, part in own:
             self._unchecked.append(part.values)
             self._remember(gradient, part)
         if sync_op:

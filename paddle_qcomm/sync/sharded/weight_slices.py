@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from paddle import Tensor
 
+from ...codecs.views import Views
+from ...collectives.bucket_size import bucket_mb_for
 from ...collectives.transport import Transport
 from ...config import Config
 from ...kernels.formats import CHANGES_TILE
@@ -50,9 +53,38 @@ class WeightSlice:
                 yield WeightSlice(self.tensor, start, min(start + most, last), self.owner, is_exact)
 
 
+class WeightSlices(Sequence[WeightSlice]):
+    """Those that travel together, with all that stays the same from step to step."""
+
+    def __init__(self, slices: Iterable[WeightSlice], rank: int) -> None:
+        self._slices = slices = list(slices)
+        sources = {id(part.tensor): part.tensor for part in slices}
+        numbers = {key: number for number, key in enumerate(sources)}
+        self._sources = list(sources.values())
+        self._runs = [(numbers[id(part.tensor)], part.start, part.stop) for part in slices]
+        self.owners = [part.owner for part in slices]
+        self.own = [number for number, owner in enumerate(self.owners) if owner == rank]
+        self.others = [number for number, owner in enumerate(self.owners) if owner != rank]
+        self.sizes = [part.nbytes for part in slices]
+        """In bytes."""
+
+    def __len__(self) -> int:
+        return len(self._slices)
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._slices[index]
+
+    def __iter__(self) -> Iterator[WeightSlice]:
+        return iter(self._slices)
+
+    def values(self) -> Views:
+        """Anew in each step, since Paddle may give a tensor other memory."""
+        return Views(self._sources, self._runs)
+
+
 def values_per_slice(config: Config, transport: Transport) -> int:
     """So that one slice from each owner fills a few buckets."""
-    bucket = int(config.bucket_mb * 2**18)
+    bucket = int(bucket_mb_for(config, transport) * 2**18)
     most = min(
         bucket // 2, 4 * bucket // transport.size, _GLOO_VALUES if transport.blocks else bucket
     )

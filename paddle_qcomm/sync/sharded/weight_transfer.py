@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from paddle import Tensor
 
-from ...collectives.flags import largest
+from ...collectives.flags import largest_of
 from ...collectives.transport import Transport
 from ...collectives.uneven_gather import Pass, gather_payloads
 from ...config import Config
-from .weight_slices import WeightSlice, values_per_slice
+from .weight_slices import WeightSlices, values_per_slice
 
 
 class Payloads(NamedTuple):
@@ -31,12 +30,12 @@ class WeightTransfer(ABC):
         """One for each slice that this rank owns."""
 
     @abstractmethod
-    def payloads(self, slices: Sequence[WeightSlice], transport: Transport) -> Payloads:
+    def payloads(self, slices: WeightSlices, transport: Transport) -> Payloads:
         """All ranks of the group call it."""
 
-    def send(self, slices: Sequence[WeightSlice], transport: Transport) -> int:
+    def send(self, slices: WeightSlices, transport: Transport) -> int:
         """Returns the bytes of all owners."""
-        owners, stock = [part.owner for part in slices], sum(part.nbytes for part in slices)
+        owners, stock = slices.owners, sum(slices.sizes)
         round_bytes = values_per_slice(self._config, transport)
         payloads = self.payloads(slices, transport)
         return gather_payloads(owners, *payloads, transport, slices[0].tensor, round_bytes, stock)
@@ -50,9 +49,9 @@ class WeightTransfer(ABC):
 
 
 def agree_on_checksums(
-    checksums: np.ndarray, numbers: Sequence[int], transport: Transport
+    checksums: np.ndarray, numbers: np.ndarray, transport: Transport
 ) -> tuple[np.ndarray, list[int]]:
     """Whether all ranks have each checksum, and the largest of each number."""
-    found = largest([*checksums.tolist(), *(~checksums).tolist(), *numbers], transport)
-    most, inverse = np.reshape(found[: 2 * len(checksums)], (2, -1))
-    return most == ~inverse, found[2 * len(checksums) :]
+    found = largest_of(np.concatenate([checksums, ~checksums, numbers]), transport)
+    most, inverse = found[: 2 * len(checksums)].reshape(2, -1)
+    return most == ~inverse, found[2 * len(checksums) :].tolist()

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
@@ -16,20 +16,34 @@ from ...collectives.quantized_gather import start_gather
 from ...collectives.tasks import Finished
 from ...collectives.transport import Transport
 from ...compression.channel import Channel
-from ...compression.meter import Stats, clock
+from ...compression.meter import Stats
 from ...compression.tuner import WeightTuner
 from ...config import Config
 from ...config.names import AUTO, LOSSLESS
 from ...log import say
 from ...paddle_compat import tensors
 from ...paddle_compat.sharding_buffers import spans_in
+from ...paddle_compat.stopwatch import Stopwatch
 from .lossless import LosslessTransfer
 from .quantized import QuantizedTransfer
-from .weight_slices import WeightSlice, values_per_slice
+from .weight_slices import WeightSlice, WeightSlices, values_per_slice
 from .weight_transfer import WeightTransfer
 
 Stock = Callable[[], Any]
 """Makes Paddle's own call, and returns its task."""
+
+
+class _Request(NamedTuple):
+    tensor: Tensor
+    size: int
+    owner: int | None
+    """None if rank i owns the i-th shard."""
+
+    def shards(self, ranks: int) -> list[WeightSlice]:
+        if self.owner is not None:
+            return [WeightSlice(self.tensor, 0, self.size, self.owner)]
+        size = self.size // ranks
+        return [WeightSlice(self.tensor, at * size, (at + 1) * size, at) for at in range(ranks)]
 
 
 class WeightSync:
@@ -56,9 +70,10 @@ class WeightSync:
                 changes.try_out(channel.device_of)
         self._exact = {id(tensor): tensor for tensor in self._policy.exact_weights}
         self._transports = {tuple(channel.transport.group.ranks): channel.transport}
-        self._size, self._seconds = channel.transport.size, 0.0
-        self._slices: dict[tuple[int, int, int], list[WeightSlice]] = {}
-        self._batch: dict[Transport, list[WeightSlice]] | None = None
+        self._size = channel.transport.size
+        self._stopwatch: Stopwatch | None = None
+        self._slices: dict[Hashable, WeightSlices] = {}
+        self._batch: dict[Transport, list[_Request]] | None = None
 
     def describe(self) -> str:
         way = "as in stock" if self._way == "none" else self._way
@@ -71,27 +86,26 @@ class WeightSync:
             yield
             return
         is_timed = self._meter.is_timing or (self._tuner and self._tuner.is_tuning)
-        waits = bool(is_timed) and paddle.get_device() != "cpu"
-        start, self._batch = clock(waits), {}
+        if is_timed and not self._stopwatch:
+            self._stopwatch = Stopwatch(on_device=paddle.get_device() != "cpu")
+        self._batch = {}
         try:
-            yield
-            with tensors.plain_ops():
-                for transport, slices in self._batch.items():
-                    self._count(self._transfer.send(slices, transport), 0, transport.size)
+            with self._stopwatch.running() if self._stopwatch else nullcontext():
+                yield
+                with tensors.plain_ops():
+                    for transport, requests in self._batch.items():
+                        sent = self._transfer.send(self._cut(requests, transport), transport)
+                        self._count(sent, 0, transport.size)
         finally:
             self._batch = None
-        self._seconds += clock(waits) - start
 
     def broadcast(self, tensor: Tensor, owner: int, group: Any, stock: Stock) -> Any:
-        return self._request(
-            [WeightSlice(tensor, 0, tensors.count_of(tensor), owner)], group, stock
-        )
+        return self._request(_Request(tensor, tensors.count_of(tensor), owner), group, stock)
 
     def all_gather(self, buffer: Tensor, group: Any, stock: Stock) -> Any:
         """In place. Rank i owns the i-th shard."""
-        size, owners = buffer.shape[0] // group.nranks, range(group.nranks)
-        shards = [WeightSlice(buffer, owner * size, (owner + 1) * size, owner) for owner in owners]
-        return self._request(shards, group, stock)
+        count = buffer.shape[0] // group.nranks * group.nranks
+        return self._request(_Request(buffer, count, None), group, stock)
 
     def gather_layer(self, weight: Tensor, own: Tensor, group: Any, stock: Stock) -> Any:
         """Stage 3's gather of one weight. Returns the whole, and a task."""
@@ -118,38 +132,46 @@ class WeightSync:
         return self._codec is not None and not self._gathers_layers
 
     def end_step(self, was_timed: bool) -> None:
-        seconds, self._seconds, group = self._seconds, 0.0, self._policy.decision_group
+        stopwatch, self._stopwatch, group = self._stopwatch, None, self._policy.decision_group
         self.stats.steps += 1
-        if was_timed and not self._gathers_layers:
+
+        def read() -> None:
             self.stats.timed_steps += 1
-            self.stats.seconds += seconds
+            self.stats.seconds += stopwatch.seconds() if stopwatch else 0.0
+
+        if was_timed and not self._gathers_layers:
+            self._meter.once_finished(read, stopwatch)
         if self._tuner and self._tuner.is_tuning and group:
-            reason = self._tuner.note(seconds, group)
+            reason = self._tuner.note(stopwatch.seconds() if stopwatch else 0.0, group)
             if reason and not group.rank:
                 say(reason)
             if self._tuner.way == "none":
                 self._transfer.copies.clear()
 
-    def _request(self, shards: Sequence[WeightSlice], group: Any, stock: Stock) -> Any:
-        nbytes, way = sum(shard.nbytes for shard in shards), self._way
-        way = self._tuner.way if self._tuner else way
-        is_ours = way != "none" and group.nranks > 1 and _is_plain(shards[0].tensor)
+    def _request(self, request: _Request, group: Any, stock: Stock) -> Any:
+        nbytes = request.size * request.tensor.element_size()
+        way = self._tuner.way if self._tuner else self._way
+        is_ours = way != "none" and group.nranks > 1 and _is_plain(request.tensor)
         self._count(0 if is_ours else nbytes, nbytes, group.nranks)
         with self.batch():
             if not is_ours:
                 return stock()
             assert self._batch is not None
-            transport = self._transport_for(group)
-            slices = self._batch.setdefault(transport, [])
-            slices += [part for shard in shards for part in self._cut(shard, transport)]
+            self._batch.setdefault(self._transport_for(group), []).append(request)
         return Finished()
 
-    def _cut(self, shard: WeightSlice, transport: Transport) -> list[WeightSlice]:
-        if shard.key not in self._slices:
-            exact = spans_in(shard.tensor, self._exact.values()) if self._codec else []
+    def _cut(self, requests: Sequence[_Request], transport: Transport) -> WeightSlices:
+        # The slices hold their tensors, so no other tensor can get one of these ids.
+        key = transport, *((id(tensor), size, owner) for tensor, size, owner in requests)
+        if key not in self._slices:
             most = values_per_slice(self._config, transport)
-            self._slices[shard.key] = list(shard.cut(most, exact))
-        return self._slices[shard.key]
+            slices: list[WeightSlice] = []
+            for request in requests:
+                exact = spans_in(request.tensor, self._exact.values()) if self._codec else []
+                for shard in request.shards(transport.size):
+                    slices += shard.cut(most, exact)
+            self._slices[key] = WeightSlices(slices, transport.rank)
+        return self._slices[key]
 
     def _transport_for(self, group: Any) -> Transport:
         """One for the same ranks, although stage 2 may spread its broadcasts over many groups."""
