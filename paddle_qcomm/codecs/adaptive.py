@@ -14,12 +14,14 @@ from ..paddle_compat import tensors
 from ..paddle_compat.tensors import reinterpret
 from .base import FlatCodec, FusedCodec, TileCodec
 from .bit_map import MOST_BITS, bit_map, budget_for, layout_of
-from .blocks import as_blocks, as_bytes, is_zero, peak_of
-from .marks import needs_mark, with_mark, zeros_in
+from .blocks import Padding, as_blocks, as_bytes, is_zero, padding_of, peak_of
+from .marks import needs_mark, with_mark
 from .pieces import TileRange
 from .rotated import in_steps, restore, rotate, zero_if_smallest
 
 _FULL_TILE = 2 + MOST_BITS * PLANE_BYTES
+_CODE_SHIFT = 16
+"""A step is the upper half of an fp32."""
 
 
 class Adaptive(FlatCodec):
@@ -95,14 +97,16 @@ class Mapped(FusedCodec):
     def encode_portable(self, values: Tensor) -> Tensor:
         if not self.nbytes(0):
             return tensors.empty(0, paddle.uint8, values)
-        rotated, poison = rotate(as_blocks(values))
+        padding = padding_of(values.shape[0], self.row_width)
+        rotated, poison, zeros = rotate(as_blocks(values), padding)
         top = self._column(lambda bits: (2.0**bits - 1) / 2, values)
-        zeros, step = zeros_in(values, self.row_width), self._step(rotated, top)
-        needed = needs_mark(zeros, zero_if_smallest(step))
-        step = _rounded_up_to_bf16(step, unit=needed * 15 + 1)
+        step = self._step(rotated, top)
+        needed = needs_mark(zeros, step)
+        step = _rounded_up_to_bf16(step, unit=needed.astype("float32") * 15 + 1)
         codes = paddle.minimum(paddle.round(rotated / step + top).clip(min=0), top * 2)
-        upper_half = as_bytes(zero_if_smallest(step) + poison)[:, 2:].astype("float32")
-        upper_half = with_mark(upper_half, needed, in_steps(codes - top) * zeros)
+        errors = in_steps(codes - top).multiply_(zeros)
+        header = with_mark(zero_if_smallest(step) + poison, needed, errors, _CODE_SHIFT)
+        upper_half = as_bytes(header)[:, 2:].astype("float32")
         planes, weights = [], _bit_weights(values)
         for _ in range(MOST_BITS):
             rest = paddle.floor(codes * 0.5)
@@ -126,7 +130,9 @@ class Mapped(FusedCodec):
             shifted = paddle.floor(full[:, start : start + PLANE_BYTES].unsqueeze(2) / weights)
             codes += (shifted - paddle.floor(shifted * 0.5) * 2).reshape([-1, TILE]) * 2.0**plane
         top = self._column(lambda bits: (2.0**bits - 1) / 2, payload)
-        return restore(codes - top, full[:, :2]).reshape([-1])[:count]
+        octets = paddle.concat([paddle.zeros_like(full[:, :2]), full[:, :2]], axis=1)
+        header = reinterpret(octets.astype("uint8"), paddle.float32)
+        return restore(in_steps(codes - top), header, _CODE_SHIFT).reshape([-1])[:count]
 
     def _step(self, rotated: Tensor, top: Tensor) -> Tensor:
         factors = np.array([formats.COARSE_STEPS.get(bits, 0) for bits in range(MOST_BITS + 1)])
@@ -150,8 +156,8 @@ class Mapped(FusedCodec):
 class _Levels(TileCodec):
     """One byte for each tile, which says how large it is. It cannot be decoded."""
 
-    def pack_tiles(self, tiles: Tensor) -> Tensor:
-        rotated, poison = rotate(tiles)
+    def pack_tiles(self, tiles: Tensor, padding: Padding = ()) -> Tensor:
+        rotated, poison, _ = rotate(tiles)
         peak = rotated.abs().max(axis=1, keepdim=True) + poison
         octets = as_bytes(peak).astype("float32")
         upper_bits = octets[:, 3:] * 4 + paddle.floor(octets[:, 2:3] * (1 / 64))

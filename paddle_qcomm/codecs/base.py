@@ -15,7 +15,7 @@ from ..kernels.formats import FP16_LARGEST, TILE, TILE_BYTES, tiles_for
 from ..kernels.tasks import Call
 from ..paddle_compat import tensors
 from . import backends
-from .blocks import as_blocks
+from .blocks import Padding, as_blocks, padding_of
 from .pieces import Matrix, TileRange
 
 
@@ -204,21 +204,23 @@ class TileCodec(FusedCodec):
         self.tile_bytes = TILE_BYTES[self.tile_format]
 
     @abstractmethod
-    def pack_tiles(self, tiles: Tensor) -> Tensor:
-        """From fp32 [n, 128] to uint8 [n, tile_bytes]."""
+    def pack_tiles(self, tiles: Tensor, padding: Padding = ()) -> Tensor:
+        """From fp32 [n, 128] to uint8 [n, tile_bytes]. Leaves `tiles` as they are."""
 
     @abstractmethod
     def unpack_tiles(self, packed: Tensor) -> Tensor:
-        """From uint8 [n, tile_bytes] to fp32 [n, 128]."""
+        """From uint8 [n, tile_bytes] to fp32 [n, 128], in new memory."""
 
     def nbytes(self, count: int) -> int:
         return tiles_for(count) * self.tile_bytes
 
     def encode_portable(self, values: Tensor) -> Tensor:
-        return self.pack_tiles(as_blocks(values)).reshape([-1])
+        padding = padding_of(values.shape[0], self.row_width)
+        return self.pack_tiles(as_blocks(values), padding).reshape([-1])
 
     def decode_portable(self, payload: Tensor, count: int) -> Tensor:
-        return self.unpack_tiles(payload.reshape([-1, self.tile_bytes])).reshape([-1])[:count]
+        tiles = self.unpack_tiles(payload.reshape([-1, self.tile_bytes]))
+        return tensors.narrow(tiles.reshape([-1]), 0, count)
 
 
 def _float_dtype(dtype: Any) -> Any:

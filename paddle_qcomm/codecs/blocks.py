@@ -5,18 +5,44 @@ XPU has no kernel to divide by a Python number, so the codecs multiply by its in
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..kernels.formats import SMALLEST_STEP, TILE, borders_of
+from ..kernels.formats import SMALLEST_STEP, TILE, borders_of, tiles_for
 from ..paddle_compat import tensors
 
 Levels = tuple[float, ...]
+Padding = Sequence[tuple[int, int, int]]
+"""(first tile, rows, width) of each run of rows that end in a tile which they do not fill."""
 
 
 def as_blocks(values: Tensor, size: int = TILE) -> Tensor:
     """Flat values as rows of `size`, the last one padded with zeros."""
     return tensors.padded(values, -(-values.shape[0] // size) * size).reshape([-1, size])
+
+
+def padding_of(count: int, row_width: int = 0) -> Padding:
+    """Of flat values, which may be rows of `row_width` that are already padded."""
+    width = row_width or count
+    return [(0, tiles_for(count) // tiles_for(width), width)] if width % TILE else []
+
+
+def clear_padding(tiles: Tensor, padding: Padding) -> Tensor:
+    """Multiplies the padding by zero, in place."""
+    for first, rows, width in padding:
+        if rows == 1:  # Its last tile will do, so that long rows need no long constants.
+            first, width = first + width // TILE, width % TILE
+        part = tensors.narrow(tiles, first, first + rows * tiles_for(width))
+        part.reshape([rows, -1]).multiply_(_is_value(width, tiles))
+    return tiles
+
+
+def _is_value(width: int, device_of: Tensor) -> Tensor:
+    padded = tiles_for(width) * TILE
+    return tensors.constant(("row", width), lambda: np.arange(padded) < width, device_of)
 
 
 def split_off_poison(blocks: Tensor) -> tuple[Tensor, Tensor]:
@@ -40,13 +66,13 @@ def as_bytes(*columns: Tensor) -> Tensor:
 
 
 def pack_nibbles(codes: Tensor) -> Tensor:
-    return (codes[:, : TILE // 2] + codes[:, TILE // 2 :] * 16).astype("uint8")
+    return (codes[:, TILE // 2 :] * 16).add_(tensors.dense(codes[:, : TILE // 2])).astype("uint8")
 
 
 def unpack_nibbles(pairs: Tensor) -> Tensor:
     pairs = pairs.astype("float32")
-    high = paddle.floor(pairs * (1 / 16))
-    return paddle.concat([pairs - high * 16, high], axis=1)
+    high = (pairs * (1 / 16)).floor_()
+    return paddle.concat([pairs.subtract_(high * 16), high], axis=1)
 
 
 def look_up(table: Tensor, codes: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from paddle import Tensor
 from ..kernels.formats import FP8_LARGEST, SMALLEST_STEP
 from ..paddle_compat.tensors import reinterpret
 from .base import TileCodec
-from .blocks import as_bytes, nearest_level, peak_of, split_off_poison, value_of
+from .blocks import Padding, as_bytes, nearest_level, peak_of, split_off_poison, value_of
 
 _DTYPES = {"fp32": paddle.float32, "fp16": paddle.float16, "bf16": paddle.bfloat16}
 _E4M3 = tuple(np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(float))
@@ -19,7 +19,7 @@ _E4M3 = tuple(np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astyp
 class Cast(TileCodec):
     """Rounds to nearest. An overflow becomes inf, so that a loss scaler sees it."""
 
-    def pack_tiles(self, tiles: Tensor) -> Tensor:
+    def pack_tiles(self, tiles: Tensor, padding: Padding = ()) -> Tensor:
         return reinterpret(tiles.astype(_DTYPES[self.tile_format]), paddle.uint8)
 
     def unpack_tiles(self, packed: Tensor) -> Tensor:
@@ -29,7 +29,7 @@ class Cast(TileCodec):
 class ScaledFp16(TileCodec):
     aligns_rows = True
 
-    def pack_tiles(self, tiles: Tensor) -> Tensor:
+    def pack_tiles(self, tiles: Tensor, padding: Padding = ()) -> Tensor:
         tiles, poison = split_off_poison(tiles)
         size = peak_of(tiles)
         mean = (tiles / size).mean(axis=1, keepdim=True)
@@ -50,7 +50,7 @@ class Fp8(TileCodec):
 
     aligns_rows = True
 
-    def pack_tiles(self, tiles: Tensor) -> Tensor:
+    def pack_tiles(self, tiles: Tensor, padding: Padding = ()) -> Tensor:
         tiles, poison = split_off_poison(tiles)
         step = (peak_of(tiles) * (1 / FP8_LARGEST)).clip(min=SMALLEST_STEP)
         codes = nearest_level(tiles.abs() / step, _E4M3[:127]) + (tiles < 0).astype("float32") * 128

@@ -23,7 +23,7 @@ _ONE = np.ones(1, np.float32)
 class FourBitCodebook(TileCodec):
     aligns_rows = True
 
-    def pack_tiles(self, tiles: Tensor) -> Tensor:
+    def pack_tiles(self, tiles: Tensor, padding: blocks.Padding = ()) -> Tensor:
         halves, poison = blocks.split_off_poison(tiles.reshape([-1, TILE // 2]))
         scale = blocks.peak_of(halves)
         codes = blocks.nearest_level(halves / scale, FOUR_BIT_LEVELS[self.name])

@@ -15,7 +15,7 @@ from paddle import Tensor
 
 from ..kernels import arrays, formats
 from .recycling import recycled_bytes
-from .versions import can_compute_on_views
+from .versions import can_compute_on_views, can_widen_views
 
 ELEMENTS = {
     paddle.float32: formats.FP32,
@@ -119,6 +119,20 @@ def constant(key: Hashable, make: Callable[[], Any], device_of: Tensor) -> Tenso
     return _CONSTANTS[slot]
 
 
+def scalar(value: float, device_of: Tensor) -> Tensor:
+    """An int as int32, or a float as fp32. Most ops would fill a new tensor with a plain number."""
+    slot = type(value).__name__, value, str(device_of.place)
+    if slot not in _CONSTANTS:
+        dtype = np.int32 if isinstance(value, int) else np.float32
+        _CONSTANTS[slot] = to_device(np.array([value], dtype), device_of)
+    return _CONSTANTS[slot]
+
+
+def largest_magnitudes(rows: Tensor) -> Tensor:
+    """Of each row, as a column. Paddle's public norm takes two ops and a large temporary."""
+    return paddle._C_ops.p_norm(rows, math.inf, 1, 0.0, True, False)
+
+
 def all_finite(tensor: Tensor) -> bool | Tensor:
     """A bool on the CPU, and a tensor on a device, which would have to be waited for."""
     if not runs_on_numba(tensor) or tensor.dtype not in ELEMENTS:
@@ -205,6 +219,14 @@ def reinterpret(tensor: Tensor, dtype: Any) -> Tensor:
     result = empty(count_of(tensor) // size, dtype, tensor)
     copy_into(_view(result, paddle.uint8), dense(tensor).reshape([-1]))
     return result.reshape([*tensor.shape[:-1], tensor.shape[-1] // size])
+
+
+def viewed_as(tensor: Tensor, dtype: Any) -> Tensor:
+    """`reinterpret` for a contiguous tensor, without the copy where Paddle allows it."""
+    widens = tensor.dtype == paddle.uint8 and dtype != paddle.int8
+    if tensor._offset() or (widens and not can_widen_views()):
+        return reinterpret(tensor, dtype)
+    return _view(tensor, dtype)
 
 
 def _view(tensor: Tensor, dtype: Any) -> Tensor:

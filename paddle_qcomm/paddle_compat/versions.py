@@ -63,6 +63,12 @@ def can_compute_on_views() -> bool:
     return not (_installed("paddle").startswith("2.") and custom_devices)
 
 
+@functools.cache
+def can_widen_views() -> bool:
+    """Paddle 2.6 crashes on a view as a dtype with more bytes."""
+    return not _installed("paddle").startswith("2.")
+
+
 def paddle_module(name: str) -> Any:
     try:
         return importlib.import_module(name)
