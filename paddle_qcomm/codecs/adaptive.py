@@ -15,9 +15,10 @@ from ..paddle_compat.tensors import reinterpret
 from .base import FlatCodec, FusedCodec, TileCodec
 from .bit_map import MOST_BITS, bit_map, budget_for, layout_of
 from .blocks import Padding, as_blocks, as_bytes, is_zero, padding_of, peak_of
-from .marks import needs_mark, with_mark
+from .marks import needs_mark, with_mark, zeros_in
 from .pieces import TileRange
-from .rotated import in_steps, restore, rotate, zero_if_smallest
+from .rotated import restore, zero_if_smallest
+from .rotation import in_steps, rotate
 
 _FULL_TILE = 2 + MOST_BITS * PLANE_BYTES
 _CODE_SHIFT = 16
@@ -97,8 +98,10 @@ class Mapped(FusedCodec):
     def encode_portable(self, values: Tensor) -> Tensor:
         if not self.nbytes(0):
             return tensors.empty(0, paddle.uint8, values)
-        padding = padding_of(values.shape[0], self.row_width)
-        rotated, poison, zeros = rotate(as_blocks(values), padding)
+        tiles = as_blocks(values)
+        zeros = zeros_in(tiles, padding_of(values.shape[0], self.row_width))
+        rotated, poison = rotate(tiles)
+        rotated = paddle.where(poison == 0, rotated, paddle.zeros_like(rotated))
         top = self._column(lambda bits: (2.0**bits - 1) / 2, values)
         step = self._step(rotated, top)
         needed = needs_mark(zeros, step)
@@ -157,8 +160,9 @@ class _Levels(TileCodec):
     """One byte for each tile, which says how large it is. It cannot be decoded."""
 
     def pack_tiles(self, tiles: Tensor, padding: Padding = ()) -> Tensor:
-        rotated, poison, _ = rotate(tiles)
-        peak = rotated.abs().max(axis=1, keepdim=True) + poison
+        rotated, poison = rotate(tiles)
+        peak = rotated.abs().max(axis=1, keepdim=True)
+        peak = paddle.where(poison == 0, peak, poison)
         octets = as_bytes(peak).astype("float32")
         upper_bits = octets[:, 3:] * 4 + paddle.floor(octets[:, 2:3] * (1 / 64))
         level = (upper_bits - formats.LEVEL_OFFSET).clip(1, formats.TOP_LEVEL)

@@ -11,9 +11,16 @@ from paddle import Tensor
 
 from ..kernels.formats import SMALLEST_STEP, ZERO_THRESHOLDS
 from ..paddle_compat.tensors import constant, largest_magnitudes, scalar, viewed_as
+from .blocks import Padding, clear_padding
 
 # Halfway between whole numbers, since some devices multiply matrices with less precision.
 _BORDERS = np.array(ZERO_THRESHOLDS) + 0.5
+
+
+def zeros_in(tiles: Tensor, padding: Padding) -> Tensor:
+    """1 at each exact zero, and else 0. Padding does not count."""
+    # Paddle's == takes floats within 1e-15 as equal.
+    return clear_padding(tiles.astype("bool").logical_not().astype("float32"), padding)
 
 
 def needs_mark(zeros: Tensor, step: Tensor) -> Tensor:
