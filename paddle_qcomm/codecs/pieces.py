@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,7 @@ from ..kernels.formats import TILE, TILE_BYTES, tiles_for
 from ..kernels.tasks import Call, Task
 from ..paddle_compat import tensors
 from . import backends
+from .views import first_tensor, memory_of
 
 _FORMATS = {paddle.float32: "fp32", paddle.float16: "fp16", paddle.bfloat16: "bf16"}
 
@@ -64,15 +67,15 @@ class TileRange:
     def whole(cls, count: int, layout: np.ndarray | None = None) -> TileRange:
         return cls(0, Matrix(1, count), 0, 1, 0, count, 0, layout)
 
-    @property
+    @cached_property
     def first_tile(self) -> int:
         return self.top * tiles_for(self.matrix.width) + self.left // TILE
 
-    @property
+    @cached_property
     def tiles(self) -> int:
         return self.rows * tiles_for(self.width)
 
-    @property
+    @cached_property
     def count(self) -> int:
         """The values that a codec sees, with the zeros that keep rows apart."""
         return self.width if self.rows == 1 else self.tiles * TILE
@@ -87,15 +90,16 @@ class TileRange:
         """Where its values start and stop, if its payload is fp32."""
         return self.offset // 4, self.offset // 4 + self.count
 
-    def task(self, tensor: Tensor, payload: int, residual: int = 0, out: int = 0) -> Task:
-        size = tensor.element_size()
-        row_step, column_step = self.matrix.width * size, size
-        if self.matrix.transposed:
-            row_step, column_step = size, self.matrix.rows * size
-        address = tensor.data_ptr() + self.top * row_step + self.left * column_step
-        element = tensors.ELEMENTS[tensor.dtype]
-        window = address, element, self.rows, self.width, row_step, column_step
-        return Task(*window, payload, backends.layout_address(self.layout, tensor), residual, out)
+    @cached_property
+    def window(self) -> tuple[int, int, int]:
+        """Where it starts in its tensor, and the steps to the next row and column, in values."""
+        steps = (1, self.matrix.rows) if self.matrix.transposed else (self.matrix.width, 1)
+        return self.top * steps[0] + self.left * steps[1], *steps
+
+    def task(self, tensor: Tensor, payload: int, residual: int = 0) -> Task:
+        """For this piece alone, whatever its `index` and `offset`."""
+        (task,) = tasks_for([replace(self, index=0, offset=0)], [tensor], payload, [residual])
+        return task
 
     def read(self, tensor: Tensor) -> Tensor:
         """The piece as `count` fp32 values. May share the tensor's memory."""
@@ -165,20 +169,20 @@ def read_pieces(
 
     The pieces' offsets rise, and are in bytes. Only a NaN's bits may change if no dtype does.
     """
-    starts = _starts(pieces, dtype)
-    kernels = backends.kernels_for(values[0])
+    starts, device_of = _starts(pieces, dtype), first_tensor(values)
+    kernels = backends.kernels_for(device_of)
     if not kernels:
         return gather(pieces, starts, values, count, dtype)
     ends = [start + piece.tiles * TILE for start, piece in zip(starts, pieces)]
     gaps = [(end, start) for end, start in zip([0, *ends], [*starts, count]) if end < start]
-    if gaps and not values[0].place.is_cpu_place():
-        flat = tensors.zeros(count, dtype, values[0])
+    if gaps and not device_of.place.is_cpu_place():
+        flat = tensors.zeros(count, dtype, device_of)
     else:
-        flat = tensors.empty(count, dtype, values[0])
+        flat = tensors.empty(count, dtype, device_of)
         for first, stop in gaps:
             tensors.as_numpy(flat)[first:stop] = 0
     if pieces:
-        kernels(Call("encode", _FORMATS[dtype]), _tasks(pieces, values, flat))
+        kernels(Call("encode", _FORMATS[dtype]), tasks_for(pieces, values, flat.data_ptr()))
     return flat
 
 
@@ -189,7 +193,10 @@ def write_pieces(
     if not pieces:
         return
     if kernels := backends.kernels_for(flat):
-        kernels(Call("decode", _FORMATS[flat.dtype], ceiling=ceiling), _tasks(pieces, values, flat))
+        kernels(
+            Call("decode", _FORMATS[flat.dtype], ceiling=ceiling),
+            tasks_for(pieces, values, flat.data_ptr()),
+        )
     else:
         scatter(pieces, _starts(pieces, flat.dtype), values, flat, ceiling)
 
@@ -235,5 +242,23 @@ def _starts(pieces: Sequence[TileRange], dtype: Any) -> list[int]:
     return [piece.offset // size for piece in pieces]
 
 
-def _tasks(pieces: Sequence[TileRange], values: Sequence[Tensor], flat: Tensor) -> list[Task]:
-    return [piece.task(values[piece.index], flat.data_ptr() + piece.offset) for piece in pieces]
+def tasks_for(
+    pieces: Sequence[TileRange],
+    values: Sequence[Tensor],
+    payload: int,
+    residuals: Sequence[int] = (),
+    out: int = 0,
+) -> list[Task]:
+    """`payload` and `out` are the addresses that offsets count from. Each piece has a residual."""
+    memory, tasks = memory_of(values, {piece.index for piece in pieces}), []
+    for piece, residual in zip(pieces, residuals or repeat(0)):
+        (address, element, size), (start, row_step, column_step) = memory[piece.index], piece.window
+        layout = 0
+        if piece.layout is not None:
+            layout = backends.layout_address(piece.layout, first_tensor(values))
+        task = Task(
+            address + start * size, element, piece.rows, piece.width, row_step * size,
+            column_step * size, payload + piece.offset, layout, residual, out + piece.offset,
+        )  # fmt: skip
+        tasks.append(task)
+    return tasks

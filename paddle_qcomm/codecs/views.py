@@ -3,7 +3,7 @@ several microseconds to make, of which a sharded step would need thousands."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, overload
 
@@ -54,8 +54,11 @@ def views_of(values: Sequence[Tensor]) -> Views:
     return Views(values, [(at, 0, tensors.count_of(tensor)) for at, tensor in enumerate(values)])
 
 
-def memory_at(values: Sequence[Tensor], index: int) -> Memory:
-    return values.memory[index] if type(values) is Views else _memory_of(values[index])
+def memory_of(values: Sequence[Tensor], wanted: Iterable[int]) -> list[Memory] | dict[int, Memory]:
+    """By index, for at least those that are wanted."""
+    if isinstance(values, Views):
+        return values.memory
+    return {index: _memory_of(values[index]) for index in wanted}
 
 
 def first_tensor(values: Sequence[Tensor]) -> Tensor:

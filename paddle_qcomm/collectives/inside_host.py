@@ -63,7 +63,7 @@ class InsideHost:
             total, task = inside.start_scattered_sum(outgoing)
             yield task
             return _scaled(total, weight)
-        incoming, task = inside.all_to_all(tensors.as_bytes(outgoing))
+        incoming, task = inside.all_to_all(_as_bytes(outgoing))
         yield task
         total = tensors.empty(count, paddle.float32, incoming)
         packer = packer_for(self.carrier, [total])
@@ -84,7 +84,7 @@ class InsideHost:
             write_pieces([TileRange.whole(count)], [part], total, ceiling)
         yield
         is_short = self._dtype != paddle.float32  # Some CCLs have no bf16.
-        buffers = list(map(tensors.as_bytes, (whole, part))) if is_short else [whole, part]
+        buffers = list(map(_as_bytes, (whole, part))) if is_short else [whole, part]
         yield self._inside.start_gather(*buffers)
         write_pieces(bucket.side_by_side, self._values, whole, ceiling)
 
@@ -111,6 +111,10 @@ class InsideHost:
         for group, result in results.items():
             if wanted.get(group):
                 write_pieces(wanted[group], self._values, result, ceiling)
+
+
+def _as_bytes(buffer: Tensor) -> Tensor:
+    return tensors.viewed_as(buffer, paddle.uint8)
 
 
 def _scaled(total: Tensor | None, weight: float) -> Tensor | None:

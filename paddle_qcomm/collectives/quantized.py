@@ -9,6 +9,7 @@ import numpy as np
 
 from ..codecs.packers import Packer, ceiling_for, packer_for
 from ..codecs.pieces import Matrix, TileRange
+from ..codecs.views import first_tensor
 from ..kernels.formats import TILE
 from .bucket_size import bucket_tiles, chunk_tiles_for
 from .flags import largest_bytes
@@ -33,7 +34,7 @@ def quantized_sum(
 ) -> int:
     """Replace the packer's tensors with `weight` times their sum. Returns the bytes sent."""
     codec, ranks = packer.codec, transport.size
-    agree_on_kernels(packer.values[0], transport)
+    agree_on_kernels(first_tensor(packer.values), transport)
     sharding = (1, 0) if ranks == 2 else (ranks, transport.rank)
     chunk_tiles = chunk_tiles_for(codec, transport, bucket_mb, ranks)
     if codec.survey is None:

@@ -10,6 +10,7 @@ import paddle
 
 from ..codecs.packers import Packer
 from ..codecs.pieces import Matrix, TileRange
+from ..codecs.views import first_tensor
 from ..paddle_compat import tensors
 from .bucket_size import bucket_tiles, chunk_tiles_for
 from .owner_plan import Round, Shares, plan_rounds, plan_shares, round_of
@@ -42,7 +43,7 @@ def reduce_to_owners(
     after its `wait()`. Returns the bytes sent.
     """
     codec, rank, ranks, sent = packer.codec, transport.rank, transport.size, 0
-    agree_on_kernels(packer.values[0], transport)
+    agree_on_kernels(first_tensor(packer.values), transport)
     # A chain's many small rounds would cost more than they save on Gloo, or padded by a gather.
     chains = transport.exchange_method() != "gather" and not transport.blocks and in_flight is None
     problem = tuple(matrices), tuple(owners), ranks, chains

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 
@@ -65,8 +65,7 @@ class ErrorMeter:
         if (self.showings - 1) % self._every:
             return
         with self.stopwatch.running() if self.stopwatch else nullcontext():
-            for piece in _sample_of(pieces):
-                values, arrived = packer.round_trip(piece)
+            for values, arrived in packer.round_trips(_sample_of(pieces)):
                 lost = arrived - values
                 self._squares += [(lost * lost).sum(), (values * values).sum()]
 
@@ -78,17 +77,16 @@ class ErrorMeter:
         return math.sqrt(lost / total) if total else 0.0
 
 
-def _sample_of(pieces: Sequence[TileRange]) -> Iterator[TileRange]:
+def _sample_of(pieces: Sequence[TileRange]) -> Sequence[TileRange]:
     """All the pieces if they are small together, and else the start of the largest."""
     if sum(piece.tiles for piece in pieces) <= _SAMPLE_TILES:
-        yield from pieces
-        return
+        return pieces
     piece = max(pieces, key=lambda piece: piece.tiles)
     stop = piece.first_tile + min(piece.tiles, _SAMPLE_TILES)
     _, rows, _, width = next(piece.matrix.rectangles(piece.first_tile, stop))
     sample = replace(piece, rows=rows, width=width)
     layout = None if piece.layout is None else piece.layout[: sample.tiles + 1]
-    yield replace(sample, layout=layout)
+    return [replace(sample, layout=layout)]
 
 
 class StepMeter:
