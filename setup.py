@@ -29,8 +29,8 @@ setup(
     extras_require={
         "cpu": ["paddlepaddle"],
         "gpu": ["paddlepaddle-gpu"],
-        # CUDA 13 has dropped sm_70.
-        "cuda": ["cuda-bindings>=12.8,<13", "nvidia-cuda-nvrtc-cu12"],
+        # No version, since Paddle's and PyTorch's wheels each pin an exact one.
+        "cuda": ["nvidia-cuda-nvrtc-cu12"],
         "plot": ["matplotlib"],
         # PaddleNLP does not import without the pins that follow it.
         "paddlenlp": [

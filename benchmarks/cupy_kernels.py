@@ -36,24 +36,26 @@ class GpuBuffer:
         return self.array.get()
 
 
-def run_with_cupy(call: Call, tasks: Sequence[Task]) -> None:
-    kernel = _kernel(call.format, source.entry_point(call))
+def run_with_cupy(call: Call, tasks: Sequence[Task], variant: str = source.DEFAULT_VARIANT) -> None:
+    kernel = _kernel(
+        source.source_of(call.format, variant=variant), source.entry_point(call, variant)
+    )
     for blocks, launch in source.launches(call, tasks):
         # CuPy passes a NumPy array of one item by value.
         kernel((blocks,), (source.THREADS,), (np.frombuffer(launch, _LAUNCH).copy(),))
 
 
 @cache
-def _kernel(name: str, entry_point: str) -> Any:
-    return _module(name).get_function(entry_point)
+def _kernel(code: str, entry_point: str) -> Any:
+    return _module(code).get_function(entry_point)
 
 
 @cache
-def _module(name: str) -> Any:
+def _module(code: str) -> Any:
     import cupy
 
     # Not RawModule, which adds -ftz=true: that flushes tiny values to zero, and changes the bits.
-    image = cupy.cuda.compiler.compile_using_nvrtc(source.source_of(name), source.OPTIONS)
+    image = cupy.cuda.compiler.compile_using_nvrtc(code, source.OPTIONS)
     module = cupy.cuda.function.Module()
     module.load(image[0] if isinstance(image, tuple) else image)
     return module

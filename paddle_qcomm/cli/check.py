@@ -33,7 +33,7 @@ from .trials import Trial, round_trip_trial, setting_for, trials_on_ranks
 from .weight_updates import WeightUpdates, weights_trial
 
 _CCL_FOR_DEVICE = {"cpu": "gloo", "gpu": "nccl", "xpu": "bkcl"}
-_PACKAGES = ("numba", "cuda-bindings", "paddlenlp", "paddleformers")
+_PACKAGES = ("numba", "nvidia-cuda-nvrtc-cu12", "nvidia-cuda-nvrtc", "paddlenlp", "paddleformers")
 _SETTINGS = (
     "QCOMM_CUDA_KERNELS",
     "QCOMM_HOST_ID",

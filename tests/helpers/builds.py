@@ -2,12 +2,20 @@
 
 import hashlib
 import os
+import re
 import subprocess
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
-from paddle_qcomm.kernels.cuda.source import FORMATS, source_of
+from paddle_qcomm.kernels.cuda.source import (
+    FAST_FORMATS,
+    FORMATS,
+    VARIANTS,
+    calls_of,
+    definition_of,
+    source_of,
+)
 from paddle_qcomm.kernels.formats import CHANGES
 
 TESTS = Path(__file__).parents[1]
@@ -50,7 +58,17 @@ def cuda_driver_folder():
     host, driver = (
         TESTS.joinpath("kernels/cuda", name).read_text() for name in ("host.h", "driver.cc")
     )
-    source = "\n".join([host, source_of(*FORMATS, CHANGES), driver])
+    # The variants share their code, so the others add only their entry points.
+    kernels = [source_of(*FORMATS, CHANGES, variant="fast")]
+    kernels += [
+        definition_of(call, variant)
+        for variant in VARIANTS
+        for name in FAST_FORMATS
+        for call in calls_of(name)
+        if variant != "fast"
+    ]
+    counting = re.sub(r"if \(!(fast::.*?\(launch\))", r"if (!counted(\1)", "\n".join(kernels))
+    source = "\n".join([host, counting, driver])
     # A GPU faults on a misaligned access. A fortified longjmp refuses to change stacks.
     options = ["-ffp-contract=off", "-fno-strict-aliasing", "-U_FORTIFY_SOURCE"]
     options += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]

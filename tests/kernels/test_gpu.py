@@ -2,7 +2,7 @@
 
 import sys
 import unittest
-from importlib.util import find_spec
+from functools import partial
 from pathlib import Path
 
 sys.path += [
@@ -11,9 +11,10 @@ sys.path += [
 import changes_checks
 import numpy as np
 from cupy_kernels import GpuBuffer, run_with_cupy, why_no_gpu
-from kernel_checks import FORMATS, cases, expected, noise, non_finite_survives, results_of
+from kernel_checks import FORMATS, differences, noise
 
 from paddle_qcomm.kernels.cuda.driver import CudaKernels
+from paddle_qcomm.kernels.cuda.source import DEFAULT_VARIANT, variants_of
 from paddle_qcomm.kernels.formats import FP16, TILE, TILE_BYTES
 from paddle_qcomm.kernels.tasks import Call, Task
 
@@ -22,22 +23,21 @@ class ThroughCuPy(unittest.TestCase):
     def setUp(self):
         if reason := why_no_gpu():
             self.skipTest(reason)
-        self.kernels = run_with_cupy
+        self.kernels = self.kernels_of(DEFAULT_VARIANT)
+
+    def kernels_of(self, variant):
+        return partial(run_with_cupy, variant=variant)
 
     def test_the_same_bits_as_the_cpu_kernels(self):
-        for case, arguments in cases().items():
-            with self.subTest(case):
-                self.assertEqual(results_of(self.kernels, *arguments, GpuBuffer), expected(case))
+        for name in FORMATS:
+            for variant in variants_of(name):
+                with self.subTest(name, variant=variant):
+                    self.assertEqual(differences(self.kernels_of(variant), name, GpuBuffer), [])
 
     def test_the_changes_of_weights(self):
         for name, element in changes_checks.ELEMENTS.items():
             found = changes_checks.results_of(self.kernels, element, GpuBuffer)
             self.assertEqual(found, changes_checks.expected(name))
-
-    def test_non_finite_values(self):
-        for name in set(FORMATS) - {"level"}:
-            with self.subTest(name):
-                self.assertTrue(non_finite_survives(self.kernels, name, GpuBuffer))
 
     def test_more_values_than_an_int32_counts(self):
         import cupy
@@ -57,17 +57,14 @@ class ThroughCuPy(unittest.TestCase):
         self.assertFalse(tensor[: 2**20].any())
 
 
-class ThroughNvidiasBindings(ThroughCuPy):
-    """The launch code that training uses."""
+class ThroughTheDriver(ThroughCuPy):
+    """The compile and launch code that training uses."""
 
-    def setUp(self):
-        super().setUp()
-        if not (find_spec("cuda") and find_spec("cuda.bindings")):
-            self.skipTest("the extra `cuda` is not installed")
+    def kernels_of(self, variant):
         import cupy
 
-        self.kernels = CudaKernels(
-            cupy.cuda.Device().id, lambda: cupy.cuda.get_current_stream().ptr
+        return CudaKernels(
+            cupy.cuda.Device().id, lambda: cupy.cuda.get_current_stream().ptr, variant
         )
 
 

@@ -1,64 +1,74 @@
-"""Launches the kernels through NVIDIA's driver bindings."""
+"""Launches the kernels through the CUDA driver.
+
+It uses ctypes, since NVIDIA's bindings have one version for each major version of CUDA, and
+Paddle's and PyTorch's wheels pin different ones.
+"""
 
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any
+from collections.abc import Callable, Sequence
+from ctypes import byref, c_char_p, c_int, c_void_p
 
 from ..tasks import Call, Task
-from .nvrtc import checked, cubin_for
-from .source import THREADS, entry_point, launches, source_of
+from .nvrtc import cubin_for, nvrtc_for
+from .source import DEFAULT_VARIANT, THREADS, entry_point, launches, source_of
+
+_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76
 
 
 class CudaKernels:
     """Queues kernels on the stream that `current_stream` names, and never waits for them."""
 
-    def __init__(self, device: int, current_stream: Callable[[], int]) -> None:
-        from cuda.bindings import driver
-
-        self._driver, self._current_stream = driver, current_stream
-        checked(driver.cuInit(0))
-        handle = checked(driver.cuDeviceGet(device))
-        major, minor = (
-            checked(driver.cuDeviceGetAttribute(attribute, handle))
-            for attribute in (
-                driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-                driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-            )
-        )
-        self.architecture = 10 * major + minor
+    def __init__(
+        self, device: int, current_stream: Callable[[], int], variant: str = DEFAULT_VARIANT
+    ) -> None:
+        self._current_stream, self._variant = current_stream, variant
+        # No function has argtypes, which would slow each call. So every handle must be a c_void_p.
+        self._driver = driver = ctypes.CDLL("libcuda.so.1")
+        version, handle, major, minor = (c_int() for _ in range(4))
+        self._check(driver.cuInit(0))
+        self._check(driver.cuDriverGetVersion(byref(version)))
+        self._check(driver.cuDeviceGet(byref(handle), device))
+        self._check(driver.cuDeviceGetAttribute(byref(major), _CAPABILITY_MAJOR, handle))
+        self._check(driver.cuDeviceGetAttribute(byref(minor), _CAPABILITY_MINOR, handle))
+        self.architecture = 10 * major.value + minor.value
+        self._nvrtc = nvrtc_for(self.architecture, version.value // 1000)
         # Paddle uses CUDA's runtime, whose memory and streams belong to the primary context.
-        self._context = checked(driver.cuDevicePrimaryCtxRetain(handle))
-        self._modules: dict[str, Any] = {}
-        self._functions: dict[str, Any] = {}
+        self._context = c_void_p()
+        self._check(driver.cuDevicePrimaryCtxRetain(byref(self._context), handle))
+        self._modules: dict[str, c_void_p] = {}
+        self._functions: dict[tuple[str, str, bool], c_void_p] = {}
 
     def __call__(self, call: Call, tasks: Sequence[Task]) -> None:
-        with self._in_context():
-            function, stream = self._function(call), self._current_stream()
+        driver = self._driver
+        # This thread may have no current context, or that of another device.
+        self._check(driver.cuCtxPushCurrent_v2(self._context))
+        try:
+            function = self._functions.get(call[:3]) or self._load(call)
+            stream = c_void_p(self._current_stream())
             for blocks, launch in launches(call, tasks):
                 # The driver copies the argument before it returns.
-                arguments = (ctypes.c_char_p * 1)(launch)
+                arguments = byref(c_char_p(launch))
                 shape = blocks, 1, 1, THREADS, 1, 1
-                address = ctypes.addressof(arguments)
-                checked(self._driver.cuLaunchKernel(function, *shape, 0, stream, address, 0))
-
-    def _function(self, call: Call) -> Any:
-        name = entry_point(call)
-        if call.format not in self._modules:
-            cubin = cubin_for(source_of(call.format), self.architecture)
-            self._modules[call.format] = checked(self._driver.cuModuleLoadData(cubin))
-        if name not in self._functions:
-            module = self._modules[call.format]
-            self._functions[name] = checked(self._driver.cuModuleGetFunction(module, name.encode()))
-        return self._functions[name]
-
-    @contextmanager
-    def _in_context(self) -> Iterator[None]:
-        """This thread may have no current context, or that of another device."""
-        checked(self._driver.cuCtxPushCurrent(self._context))
-        try:
-            yield
+                self._check(driver.cuLaunchKernel(function, *shape, 0, stream, arguments, None))
         finally:
-            self._driver.cuCtxPopCurrent()
+            driver.cuCtxPopCurrent_v2(byref(c_void_p()))
+
+    def _load(self, call: Call) -> c_void_p:
+        if call.format not in self._modules:
+            module, source = c_void_p(), source_of(call.format, variant=self._variant)
+            cubin = cubin_for(source, self.architecture, self._nvrtc)
+            self._check(self._driver.cuModuleLoadData(byref(module), cubin))
+            self._modules[call.format] = module
+        function, name = c_void_p(), entry_point(call, self._variant).encode()
+        module = self._modules[call.format]
+        self._check(self._driver.cuModuleGetFunction(byref(function), module, name))
+        self._functions[call[:3]] = function
+        return function
+
+    def _check(self, status: int) -> None:
+        if status:
+            name = c_char_p()
+            self._driver.cuGetErrorName(status, byref(name))
+            raise RuntimeError(f"CUDA reported {name.value.decode() if name.value else status}")

@@ -16,6 +16,17 @@ OPTIONS = ("--std=c++17", "--fmad=false")
 """A fused multiply-add would round differently from the CPU kernels."""
 
 FORMATS = (*formats.TILE_BYTES, "adaptive")
+VARIANTS: dict[str, dict[str, int]] = {
+    "general": {},
+    "fast": {},
+    "fast6": {"encode": 6, "decode": 6},
+}
+"""All but `general` try fast_paths.cuh first. Each lists the kernels that differ from
+`_BLOCKS_PER_SM`. Six blocks keep more loads in flight, but leave too few registers for a sum."""
+DEFAULT_VARIANT = "general"
+"""What training runs. Change it only for a variant that has passed on a GPU: see devices.md."""
+FAST_FORMATS = ("int8", "int4")
+
 _TILES_PER_BLOCK = THREADS // 8
 _BLOCKS_PER_SM = 4
 """Caps a thread at 64 registers, or the rare path for zeros would halve every tile's occupancy."""
@@ -23,8 +34,13 @@ _HEAD, _TASK = struct.Struct("<3q2d"), struct.Struct(f"<{len(Task.__annotations_
 LAUNCH_BYTES = _HEAD.size + TASKS_PER_LAUNCH * _TASK.size
 
 
-def entry_point(call: Call) -> str:
-    return f"{call.format}_{call.kernel}{'_feedback' * call.feedback}".replace("-", "_")
+def variants_of(name: str) -> list[str]:
+    return list(VARIANTS) if name in FAST_FORMATS else ["general"]
+
+
+def entry_point(call: Call, variant: str = DEFAULT_VARIANT) -> str:
+    name = f"{call.format}_{call.kernel}{'_feedback' * call.feedback}".replace("-", "_")
+    return f"{name}_{variant}" if _is_fast(call.format, variant) else name
 
 
 def calls_of(name: str) -> list[Call]:
@@ -41,20 +57,27 @@ def calls_of(name: str) -> list[Call]:
 
 
 @cache
-def source_of(*names: str) -> str:
-    order = "tile.cuh", "formats.cuh", "zeros.cuh", "kernels.cu", "changes.cuh"
+def source_of(*names: str, variant: str = DEFAULT_VARIANT) -> str:
+    order = ["tile.cuh", "formats.cuh", "zeros.cuh", "kernels.cu", "changes.cuh"]
+    order += ["fast_paths.cuh"] * any(_is_fast(name, variant) for name in names)
     files = [Path(__file__).with_name(name) for name in order]
     parts = [*_constants(), *(file.read_text(encoding="utf-8") for file in files)]
     parts += [_levels(name) for name in names if name in formats.FOUR_BIT_LEVELS]
-    for call in (call for name in names for call in calls_of(name)):
-        struct_name = call.format.title().replace("-", "")
-        body = f"{call.kernel}<{struct_name}, {call.feedback:d}>"
-        body = f"changes::{call.kernel}" if call.format == formats.CHANGES else body
-        parts.append(
-            f'extern "C" __global__ void __launch_bounds__(THREADS, {_BLOCKS_PER_SM}) '
-            f"{entry_point(call)}(const Launch launch) {{ {body}(launch); }}"
-        )
+    parts += [definition_of(call, variant) for name in names for call in calls_of(name)]
     return "\n".join(parts)
+
+
+def definition_of(call: Call, variant: str) -> str:
+    struct_name = call.format.title().replace("-", "")
+    body, blocks = f"{call.kernel}<{struct_name}, {call.feedback:d}>(launch)", _BLOCKS_PER_SM
+    if call.format == formats.CHANGES:
+        body = f"changes::{call.kernel}(launch)"
+    elif _is_fast(call.format, variant):
+        body, blocks = f"if (!fast::{body}) {body}", VARIANTS[variant].get(call.kernel, blocks)
+    return (
+        f'extern "C" __global__ void __launch_bounds__(THREADS, {blocks}) '
+        f"{entry_point(call, variant)}(const Launch launch) {{ {body}; }}"
+    )
 
 
 def launches(call: Call, tasks: Sequence[Task]) -> Iterator[tuple[int, bytes]]:
@@ -62,13 +85,21 @@ def launches(call: Call, tasks: Sequence[Task]) -> Iterator[tuple[int, bytes]]:
     # For the changes of weights, each warp takes one of their larger tiles.
     of_changes = THREADS // 32 * formats.CHANGES_TILE // formats.TILE
     tiles_per_block = of_changes if call.format == formats.CHANGES else _TILES_PER_BLOCK
+    pack, tile = _TASK.pack, formats.TILE
     for start in range(0, len(tasks), TASKS_PER_LAUNCH):
         batch, blocks = tasks[start : start + TASKS_PER_LAUNCH], 0
         parts = [_HEAD.pack(len(batch), call.sources, call.stride, call.weight, call.ceiling)]
         for task in batch:
-            parts.append(_TASK.pack(*task, blocks))
-            blocks += -(-task.tiles // tiles_per_block)
+            parts.append(pack(*task, blocks))
+            # Not `task.tiles`, whose two calls would take as long as the rest of this loop.
+            blocks -= task.rows * (-task.width // tile) // tiles_per_block
         yield blocks, b"".join(parts).ljust(LAUNCH_BYTES, b"\0")
+
+
+def _is_fast(name: str, variant: str) -> bool:
+    if variant not in VARIANTS:
+        raise ValueError(f"the CUDA kernels' variants are {', '.join(VARIANTS)}, not {variant!r}")
+    return variant != "general" and name in FAST_FORMATS
 
 
 def _constants() -> Iterator[str]:

@@ -1,12 +1,10 @@
-// A stand-in for NVIDIA's libcuda.so.1, which runs the host build of our kernels. NVIDIA's real
-// Python bindings load it, so our compile and launch code runs as it does on a GPU.
+// A stand-in for NVIDIA's libcuda.so.1, which runs the host build of our kernels. Our compile
+// and launch code runs on it as it does on a GPU. The names and signatures are those of cuda.h.
 // The build puts host.h and the CUDA source before this file.
 
 #include <dlfcn.h>
 
-#include <map>
 #include <memory>
-#include <string>
 
 namespace {
 
@@ -25,80 +23,71 @@ struct Grid {
   Launch argument;
 };
 
-void Run(void* queued) {
+void RunGrid(void* queued) {
   std::unique_ptr<Grid> grid(static_cast<Grid*>(queued));
   launched = grid->function;
   warp::kernel = [](const void* launch) { launched(*static_cast<const Launch*>(launch)); };
   warp::argument = &grid->argument;
-  for (blockIdx.x = 0; blockIdx.x < grid->blocks; blockIdx.x++) {
-    for (unsigned first = 0; first < THREADS; first += warp::SIZE) warp::run(first);
-  }
+  static_assert(THREADS == warp::BLOCK);
+  for (blockIdx.x = 0; blockIdx.x < grid->blocks; blockIdx.x++) warp::run_block();
 }
 
-Result Init(unsigned) { return SUCCESS; }
-Result DriverGetVersion(int* version) { return *version = 12090, SUCCESS; }
-Result DeviceGet(int* device, int ordinal) { return *device = ordinal, SUCCESS; }
-Result PrimaryContextRetain(void** context, int) { return *context = &primary_context, SUCCESS; }
+}  // namespace
 
-Result DeviceGetAttribute(int* value, int attribute, int) {
+extern "C" {
+
+Result cuGetErrorName(int error, const char** name) {
+  return *name = error == NOT_FOUND ? "CUDA_ERROR_NOT_FOUND" : "CUDA_ERROR_UNKNOWN", SUCCESS;
+}
+
+// NVRTC asks any driver that it finds for this, to use its cache.
+Result cuGetExportTable(const void**, const void*) { return NOT_FOUND; }
+Result cuInit(unsigned) { return SUCCESS; }
+Result cuDriverGetVersion(int* version) { return *version = 12090, SUCCESS; }
+Result cuDeviceGet(int* device, int ordinal) { return *device = ordinal, SUCCESS; }
+Result cuDevicePrimaryCtxRetain(void** context, int) { return *context = &primary_context, SUCCESS; }
+
+Result cuDeviceGetAttribute(int* value, int attribute, int) {
   *value = attribute == CAPABILITY_MAJOR ? 8 : 0;
   return attribute == CAPABILITY_MAJOR || attribute == CAPABILITY_MINOR ? SUCCESS : INVALID_VALUE;
 }
 
-Result ContextPush(void* context) {
+Result cuCtxPushCurrent_v2(void* context) {
   return context == &primary_context ? (pushed_contexts++, SUCCESS) : INVALID_CONTEXT;
 }
 
-Result ContextPop(void** context) {
+Result cuCtxPopCurrent_v2(void** context) {
   *context = &primary_context;
   return pushed_contexts ? (pushed_contexts--, SUCCESS) : INVALID_CONTEXT;
 }
 
-Result ModuleLoadData(void** module, const char* image) {
+Result cuModuleLoadData(void** module, const char* image) {
   if (!pushed_contexts) return INVALID_CONTEXT;
   Dl_info self;
-  dladdr((void*)&Init, &self);
+  dladdr((void*)&RunGrid, &self);
   *module = dlopen(self.dli_fname, RTLD_NOW);
   return memcmp(image, "\177ELF", 4) ? INVALID_IMAGE : SUCCESS;
 }
 
-Result ModuleGetFunction(void** function, void* module, const char* name) {
+Result cuModuleGetFunction(void** function, void* module, const char* name) {
   return (*function = dlsym(module, name)) ? SUCCESS : NOT_FOUND;
 }
 
-Result LaunchKernel(void* function, unsigned blocks, unsigned grid_y, unsigned grid_z,
-                    unsigned threads, unsigned block_y, unsigned block_z, unsigned shared_bytes,
-                    void* stream, void** arguments, void** extra) {
+Result cuLaunchKernel(void* function, unsigned blocks, unsigned grid_y, unsigned grid_z,
+                      unsigned threads, unsigned block_y, unsigned block_z, unsigned shared_bytes,
+                      void* stream, void** arguments, void** extra) {
   if (!pushed_contexts) return INVALID_CONTEXT;
   bool is_flat = grid_y == 1 && grid_z == 1 && block_y == 1 && block_z == 1;
   if (!is_flat || !blocks || threads != THREADS || shared_bytes || extra) return INVALID_VALUE;
   last_stream = (long long)stream;
   auto grid = new Grid{reinterpret_cast<void (*)(Launch)>(function), blocks};
   memcpy(&grid->argument, arguments[0], sizeof(Launch));
-  enqueue(stream, Run, grid);
+  enqueue(stream, RunGrid, grid);
   return SUCCESS;
 }
 
-}  // namespace
+void use_streams(decltype(enqueue) function) { enqueue = function; }
 
-extern "C" void use_streams(decltype(enqueue) function) { enqueue = function; }
+long long stream_of_last_launch() { return last_stream; }
 
-extern "C" long long stream_of_last_launch() { return last_stream; }
-
-extern "C" int cuGetProcAddress_v2(const char* name, void** function, int, unsigned long long, int*) {
-  static const std::map<std::string, void*> functions = {
-      {"cuInit", (void*)Init},
-      {"cuDriverGetVersion", (void*)DriverGetVersion},
-      {"cuDeviceGet", (void*)DeviceGet},
-      {"cuDeviceGetAttribute", (void*)DeviceGetAttribute},
-      {"cuDevicePrimaryCtxRetain", (void*)PrimaryContextRetain},
-      {"cuCtxPushCurrent", (void*)ContextPush},
-      {"cuCtxPopCurrent", (void*)ContextPop},
-      {"cuModuleLoadData", (void*)ModuleLoadData},
-      {"cuModuleGetFunction", (void*)ModuleGetFunction},
-      {"cuLaunchKernel", (void*)LaunchKernel},
-  };
-  auto found = functions.find(name);
-  *function = found == functions.end() ? nullptr : found->second;
-  return SUCCESS;
-}
+}  // extern "C"

@@ -1,5 +1,6 @@
 // Lets a host compiler build our CUDA source. The threads of a warp run as fibers, which take
-// turns at each shuffle. A warp whose threads reach different numbers of shuffles aborts.
+// turns at each shuffle. A warp runs alone until it ends or reaches the block's barrier. If threads
+// reach different numbers of shuffles or barriers, the process aborts.
 
 #include <setjmp.h>
 #include <ucontext.h>
@@ -12,6 +13,7 @@
 
 #define __device__
 #define __global__
+#define __shared__ static
 #define __forceinline__ inline
 #define __launch_bounds__(threads, blocks)
 using std::max;
@@ -29,16 +31,24 @@ To bit_cast(From value) {
 inline unsigned __float_as_uint(float value) { return bit_cast<unsigned>(value); }
 inline float __uint_as_float(unsigned bits) { return bit_cast<float>(bits); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned choices) {
+  unsigned long long bytes = (unsigned long long)high << 32 | low;
+  unsigned word = 0;
+  for (int i = 0; i < 4; i++) word |= (bytes >> 8 * (choices >> 4 * i & 7) & 0xff) << 8 * i;
+  return word;
+}
 inline unsigned short to_fp16(float value) { return bit_cast<unsigned short>(_Float16(value)); }
 inline float from_fp16(unsigned short half) { return bit_cast<_Float16>(half); }
 
 namespace warp {
 
-constexpr int SIZE = 32;
-static jmp_buf scheduler, fibers[SIZE];
-static char stacks[SIZE][1 << 16];
+constexpr int SIZE = 32, BLOCK = 256;
+enum State { RUNNING, AT_BARRIER, FINISHED };
+static jmp_buf scheduler, fibers[BLOCK];
+static char stacks[BLOCK][1 << 16];
 static unsigned offered[2][SIZE], shuffles[SIZE];
-static bool finished[SIZE];
+static State states[BLOCK];
+static bool barrier_votes, barrier_result;
 static void (*kernel)(const void*);
 static const void* argument;
 
@@ -47,18 +57,18 @@ inline void switch_to(jmp_buf from, jmp_buf to) {
   if (!_setjmp(from)) _longjmp(to, 1);
 }
 
-inline void yield() { switch_to(fibers[threadIdx.x % SIZE], scheduler); }
+inline void yield() { switch_to(fibers[threadIdx.x], scheduler); }
 
 inline void fiber() {
   while (true) {
     yield();
     kernel(argument);
-    finished[threadIdx.x % SIZE] = true;
+    states[threadIdx.x] = FINISHED;
   }
 }
 
 inline bool start_fibers() {
-  for (threadIdx.x = 0; threadIdx.x < SIZE; threadIdx.x++) {
+  for (threadIdx.x = 0; threadIdx.x < BLOCK; threadIdx.x++) {
     ucontext_t context;
     getcontext(&context);
     context.uc_stack = {stacks[threadIdx.x], 0, sizeof stacks[0]};
@@ -68,18 +78,27 @@ inline bool start_fibers() {
   return true;
 }
 
-inline void run(unsigned first_thread) {
+inline void expect_one_state(unsigned first, unsigned count, const char* problem) {
+  if (std::count(states + first, states + first + count, states[first]) == count) return;
+  fprintf(stderr, "some threads of a %s\n", problem);
+  abort();
+}
+
+inline void run_block() {
   static bool started = start_fibers();
-  std::fill(finished, finished + SIZE, false);
-  while (!finished[0]) {
-    for (threadIdx.x = first_thread; threadIdx.x < first_thread + SIZE; threadIdx.x++) {
-      switch_to(scheduler, fibers[threadIdx.x % SIZE]);
+  do {
+    std::fill(states, states + BLOCK, RUNNING);
+    for (unsigned first = 0; first < BLOCK; first += SIZE) {
+      while (states[first] == RUNNING) {
+        for (threadIdx.x = first; threadIdx.x < first + SIZE; threadIdx.x++) {
+          switch_to(scheduler, fibers[threadIdx.x]);
+        }
+        expect_one_state(first, SIZE, "warp missed a shuffle");
+      }
     }
-    if (std::count(finished, finished + SIZE, true) % SIZE) {
-      fputs("some threads of a warp missed a shuffle\n", stderr);
-      abort();
-    }
-  }
+    expect_one_state(0, BLOCK, "block missed a barrier");
+    barrier_result = barrier_votes, barrier_votes = false;
+  } while (states[0] == AT_BARRIER);
 }
 
 }  // namespace warp
@@ -103,6 +122,18 @@ inline unsigned __ballot_sync(unsigned, bool flag) {
   return votes;
 }
 
+inline int __syncthreads_or(bool flag) {
+  warp::barrier_votes |= flag;
+  warp::states[threadIdx.x] = warp::AT_BARRIER;
+  warp::yield();
+  return warp::barrier_result;
+}
+
+inline void __syncthreads() { __syncthreads_or(false); }
 inline void __syncwarp() { warp::yield(); }
 inline void atomicAdd(unsigned* target, unsigned value) { *target += value; }
 inline void atomicOr(unsigned* target, unsigned bits) { *target |= bits; }
+
+// Counts the threads that a fast path left to the general kernel. builds.py puts in the call.
+extern "C" { long long threads_past_fast_paths; }
+inline bool counted(bool is_done) { return threads_past_fast_paths += !is_done, is_done; }

@@ -2,6 +2,7 @@
 
 `golden/kernel_digests_v2.json` holds the results of the CPU kernels. `kernel_digests.json` has
 those of version 1, which had no marks, and still holds for the formats that have none.
+`kernel_digests_whole_tiles.json` has tiles without marks, which the fast paths take.
 """
 
 import hashlib
@@ -10,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+from paddle_qcomm.kernels.cuda.source import FAST_FORMATS, TASKS_PER_LAUNCH
 from paddle_qcomm.kernels.cuda.source import FORMATS as ALL_FORMATS
-from paddle_qcomm.kernels.cuda.source import TASKS_PER_LAUNCH
 from paddle_qcomm.kernels.formats import BF16, FP16, FP32, MARKING_FORMATS, TILE_BYTES, tiles_for
 from paddle_qcomm.kernels.tasks import Call, Task
 
@@ -21,6 +22,9 @@ GUARD = 256
 # Rows, width, whether transposed, and the values before the first, which misalign it.
 WINDOWS = [(1, 4500, False, 0), (1, 300, False, 1), (5, 200, False, 0), (37, 130, True, 0)]
 WINDOWS += [(1, 1 + 9 * number, False, 0) for number in range(TASKS_PER_LAUNCH)]
+# A block of 32 tiles in the first head spans two columns of tiles. The last head ends in a part.
+WHOLE_WINDOWS = [(1, 128 * 45, False, 0), (3, 128 * 5, False, 0), (1, 128 * 4, False, 2)]
+WHOLE_WINDOWS += [(48, 256, True, 1), (34, 129, True, 0)]
 
 
 class HostBuffer:
@@ -51,12 +55,12 @@ def noise(count, seed, element=FP32, has_zeros=False, huge=1):
 
 
 class Job:
-    """Three ranks' tensors, and the buffers of a sum, with guard bytes after each."""
+    """The ranks' tensors, and the buffers of a sum, with guard bytes after each."""
 
-    def __init__(self, name, element, put, has_zeros):
-        self.put, self.element, self.has_zeros = put, element, has_zeros
+    def __init__(self, name, element, put, has_zeros, windows, ranks):
+        self.put, self.element, self.has_zeros, self.windows = put, element, has_zeros, windows
         self.huge = 3e38 if name in MARKING_FORMATS else 1
-        self.tiles = [rows * tiles_for(width) for rows, width, *_ in WINDOWS]
+        self.tiles = [rows * tiles_for(width) for rows, width, *_ in windows]
         bits = np.arange(sum(self.tiles)) % 9
         sizes = (
             np.full(len(bits), TILE_BYTES[name])
@@ -66,22 +70,31 @@ class Job:
         self.starts = np.concatenate([[0], np.cumsum(sizes)]).astype(np.int64)
         self.stride = -(-int(self.starts[-1]) // 4) * 4 + GUARD
         self.layout = put(self.starts)
-        self.payloads, self.merged = self.bytes(3 * self.stride), self.bytes(self.stride)
+        self.payloads, self.merged = self.bytes(ranks * self.stride), self.bytes(self.stride)
         self.residual = self.bytes(sum(self.tiles) * TILE_BYTES["int8"] + GUARD)
 
     def bytes(self, count):
         return self.put(np.zeros(count, np.uint8))
 
     def tensors(self, seed):
-        counts = [skipped + rows * width + GUARD for rows, width, _, skipped in WINDOWS]
-        return [
-            self.put(noise(count, 99 * seed + at, self.element, self.has_zeros, self.huge))
+        counts = [skipped + rows * width + GUARD for rows, width, _, skipped in self.windows]
+        arrays = [
+            noise(count, 99 * seed + at, self.element, self.has_zeros, self.huge)
             for at, count in enumerate(counts)
         ]
+        if self.windows is WHOLE_WINDOWS:
+            # The noise's tiles of zeros must be the window's tiles, or they would mark those.
+            for array, (rows, width, transposed, skipped) in zip(arrays, self.windows):
+                values = noise(rows * tiles_for(width) * 128, seed, self.element)
+                values = values.reshape(rows, -1)[:, :width]
+                array[skipped:-GUARD] = (values.T if transposed else values).ravel()
+        return [self.put(array) for array in arrays]
 
     def tasks(self, tensors, payload):
         size, tile, tasks = 4 if self.element == FP32 else 2, 0, []
-        for (rows, width, transposed, skipped), tensor, tiles in zip(WINDOWS, tensors, self.tiles):
+        for (rows, width, transposed, skipped), tensor, tiles in zip(
+            self.windows, tensors, self.tiles
+        ):
             steps = (size, rows * size) if transposed else (width * size, size)
             window = tensor.address + skipped * size, self.element, rows, width, *steps
             start, residual = (
@@ -99,20 +112,30 @@ class Job:
         return tasks
 
 
-def results_of(kernels, name, element, feedback, put=HostBuffer, decoder=None, has_zeros=True):
+def results_of(
+    kernels,
+    name,
+    element,
+    feedback,
+    put=HostBuffer,
+    decoder=None,
+    has_zeros=True,
+    windows=WINDOWS,
+    sources=3,
+):
     """A digest of each stage of a sum. `decoder` may be other kernels, for the last stage."""
-    job = Job(name, element, put, has_zeros)
+    job = Job(name, element, put, has_zeros, windows, sources)
     if feedback:
-        earlier = Job("int8", element, put, False)
+        earlier = Job("int8", element, put, False, windows, 1)
         earlier_tensors = earlier.tensors(7)
         kernels(Call("encode", "residual"), earlier.tasks(earlier_tensors, job.residual.address))
-    ranks = [job.tensors(rank) for rank in range(3)]
+    ranks = [job.tensors(rank) for rank in range(sources)]
     for rank, tensors in enumerate(ranks):
         payload = job.payloads.address + rank * job.stride
         kernels(Call("encode", name, feedback), job.tasks(tensors, payload))
     stages = {"encode": _digest(job.payloads, job.residual)}
     if name != "level":
-        total = 3, job.stride, 1 / 3, np.inf if has_zeros else 0
+        total = sources, job.stride, 1 / sources, np.inf if has_zeros else 0
         kernels(Call("merge", name, feedback, *total), job.tasks(ranks[0], job.payloads.address))
         stages["merge"] = _digest(job.merged, job.residual)
         decoder = decoder or kernels
@@ -140,6 +163,48 @@ def cases():
 
 def expected(case):
     return json.loads(GOLDEN.read_text())[case]
+
+
+def whole_tile_cases():
+    """By name: (format, element, feedback, sources). The fast paths add sources in fours."""
+    return {
+        f"{name} of {sources} in {label}{' with feedback' * feedback}": (
+            name,
+            element,
+            feedback,
+            sources,
+        )
+        for name in FAST_FORMATS
+        for label, element, feedback, sources in [
+            ("fp32", FP32, False, 6),
+            ("fp32", FP32, True, 3),
+            ("bf16", BF16, False, 4),
+            ("bf16", BF16, True, 9),
+        ]
+    }
+
+
+def results_of_whole_tiles(kernels, name, element, feedback, sources, put=HostBuffer):
+    return results_of(kernels, name, element, feedback, put, None, False, WHOLE_WINDOWS, sources)
+
+
+def differences(kernels, name, put=HostBuffer):
+    """The cases of a format in which these kernels do not give the CPU's bits."""
+    whole_tiles = json.loads(GOLDEN.with_name("kernel_digests_whole_tiles.json").read_text())
+    found = [
+        case
+        for case, arguments in cases().items()
+        if arguments[0] == name and results_of(kernels, *arguments, put) != expected(case)
+    ]
+    found += [
+        case
+        for case, arguments in whole_tile_cases().items()
+        if arguments[0] == name
+        and results_of_whole_tiles(kernels, *arguments, put) != whole_tiles[case]
+    ]
+    if name != "level" and not non_finite_survives(kernels, name, put):
+        found.append(f"{name} of inf and NaN")
+    return found
 
 
 def non_finite_survives(kernels, name, put=HostBuffer):
