@@ -39,7 +39,7 @@ class Embedding(nn.Layer):
 def step_of(mode: str, device: CountingDevice, settings: dict[str, Any], shrink: int) -> Step:
     config = to_config({**settings, "overlap": False} if mode.endswith("no overlap") else settings)
     if shrink > 1:
-        config = config.model_copy(update={"bucket_mb": _bucket_mb(config, device) / shrink})
+        config = config.model_copy(update={"bucket_mb": _bucket_mb(config, device, mode) / shrink})
     model = _llama(device, shrink)
     if mode.startswith("data parallel"):
         return _data_parallel(model, config, device)
@@ -66,10 +66,10 @@ def step_of(mode: str, device: CountingDevice, settings: dict[str, Any], shrink:
     return step
 
 
-def _bucket_mb(config: Config, device: CountingDevice) -> float:
+def _bucket_mb(config: Config, device: CountingDevice, mode: str) -> float:
     """As in the full-sized job. Earlier commits have one size for all."""
     choose = getattr(hierarchy, "bucket_mb_for", lambda *_: config.bucket_mb)
-    return choose(config, Transport(device.world), 8 if config.hierarchy else 1)
+    return choose(config, Transport(device.world), 8 if config.hierarchy else 1, "data" not in mode)
 
 
 def _llama(device: CountingDevice, shrink: int) -> nn.Layer:

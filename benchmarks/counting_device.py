@@ -37,6 +37,7 @@ _COLLECTIVES = (
 )
 _ARENA_BYTES, _REAL_BYTES = 4 << 30, 1 << 18
 _NUMPY = {paddle.uint8: "u1", paddle.float32: "f4", paddle.float16: "f2", paddle.bfloat16: "u2"}
+_as_numpy = tensors.as_numpy
 _TILE_BYTES = 284
 """Of 2,048 lossless weights at a learning rate of 1e-5."""
 
@@ -61,6 +62,7 @@ class CountingDevice:
         self._members, self.world = ranks.tolist(), Group(ranks.ravel().tolist())
         self._settle(self.world)
         arena = mmap.mmap(-1, _ARENA_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self._buffers: dict[tuple[int, Any], Tensor] = {}
         self._arenas = {
             dtype: tensors.from_numpy(np.frombuffer(arena, name)) for dtype, name in _NUMPY.items()
         }
@@ -101,7 +103,7 @@ class CountingDevice:
                 ),
                 (backends, {"layout_address": self._layout_address()}),
                 (tensors, {"empty": self._empty, "zeros": self._zeros, "copy_into": self._op}),
-                (tensors, {"all_finite": self._all_finite}),
+                (tensors, {"all_finite": self._all_finite, "as_numpy": self._to_be_zeroed}),
                 (Tensor, {"scale_": lambda tensor, _: self._op(tensor)}),
             ]
         with ExitStack() as stack:
@@ -131,7 +133,7 @@ class CountingDevice:
         self.note_work()
         if self._has_measured and "op" in kwargs:
             # The last third of these numbers are the sizes of the owners' weight payloads.
-            self._has_measured, sizes = False, tensors.as_numpy(tensor).reshape(3, -1)[2]
+            self._has_measured, sizes = False, _as_numpy(tensor).reshape(3, -1)[2]
             others = (
                 np.random.default_rng(0).uniform(0.8, 1.2, len(sizes)) * sizes[sizes > 0].mean()
             )
@@ -173,12 +175,20 @@ class CountingDevice:
         return target
 
     def _empty(self, count: int, dtype: Any, device_of: Tensor) -> Tensor:
-        if dtype in self._arenas:
-            return tensors.narrow(self._arenas[dtype], 0, count)
-        return self.tensor(count, dtype)
+        paddle._C_ops.empty([1], dtype, device_of.place)  # For what a call to it costs.
+        if dtype not in self._arenas:
+            return self.tensor(count, dtype)
+        if (key := (count, dtype)) not in self._buffers:
+            self._buffers[key] = tensors.narrow(self._arenas[dtype], 0, count)
+        return self._buffers[key]
 
     def _zeros(self, count: int, dtype: Any, device_of: Tensor) -> Tensor:
         return self._op(self._empty(count, dtype, device_of))
+
+    def _to_be_zeroed(self, tensor: Tensor) -> np.ndarray:
+        """The package zeroes a CPU tensor through NumPy, where it would launch a kernel."""
+        self._op(tensor)
+        return np.empty(0)
 
     def _all_finite(self, tensor: Tensor) -> Tensor:
         self.counts["launches"] += 3

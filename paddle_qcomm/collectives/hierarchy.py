@@ -28,7 +28,7 @@ from .to_owners import reduce_to_owners
 from .transport import Hosts, Transport
 
 _BUCKETS_STARTED_TOGETHER = 2
-"""Paddle ends a buffer only after it is full, so its default one needs two of ours."""
+"""A further one makes the compute stream wait for the first, which bounds the memory held."""
 
 
 def hosts_of(transport: Transport, config: Config) -> Hosts | None:
@@ -83,13 +83,14 @@ def sum_to_all(
     if (hosts := hosts_of(transport, config)) is None:
         bucket_mb = bucket_mb_for(config, transport)
         return quantized_sum(packer, matrices, transport, weight, bucket_mb, observer)
-    route = _Route(packer, transport, hosts, weight, config)
+    bucket_mb = bucket_mb_for(config, transport, hosts.group_count)
+    route = _Route(packer, transport, hosts, weight, bucket_mb)
 
     def job(bucket: HostBucket, watching: Observer) -> Job:
         total = yield from route.inside.sum(bucket, route.weight_inside)
         if hosts.between and total is not None and (own := bucket.shares[hosts.local_rank]):
             share = *route.share(own, total), hosts.between, route.weight_between
-            quantized_sum(*share, route.bucket_mb, watching)
+            quantized_sum(*share, bucket_mb, watching)
         yield from route.inside.gather(bucket, total, ceiling_for(weight))
 
     plan = plan_for_all(tuple(matrices), route.share_tiles, hosts.group_count, route.inside.carrier)
@@ -114,7 +115,8 @@ def sum_to_owners(
         return reduce_to_owners(
             packer, matrices, owners, transport, weight, bucket_mb, observer, in_flight
         )
-    route = _Route(packer, transport, hosts, weight, config)
+    bucket_mb = bucket_mb_for(config, transport, hosts.group_count, to_owners=True)
+    route = _Route(packer, transport, hosts, weight, bucket_mb)
 
     def job(bucket: OwnedBucket, watching: Observer) -> Job:
         total = yield from route.inside.sum(bucket, route.weight_inside)
@@ -122,7 +124,7 @@ def sum_to_owners(
         if hosts.between and total is not None and (own := bucket.shares[hosts.local_rank]):
             stays = [target == hosts.host for target in bucket.targets]
             share = *route.share(own, total, stays), bucket.targets, hosts.between
-            reduce_to_owners(*share, route.weight_between, route.bucket_mb, watching, crossing)
+            reduce_to_owners(*share, route.weight_between, bucket_mb, watching, crossing)
         if crossing:
             yield
             yield crossing
@@ -141,13 +143,12 @@ class _Route:
     """What the buckets of one sum have in common."""
 
     def __init__(
-        self, packer: Packer, transport: Transport, hosts: Hosts, weight: float, config: Config
+        self, packer: Packer, transport: Transport, hosts: Hosts, weight: float, bucket_mb: float
     ) -> None:
         agree_on_kernels(first_tensor(packer.values), transport)
         self._packer, self.inside = packer, InsideHost(packer.values, hosts)
-        self.bucket_mb = bucket_mb_for(config, transport, hosts.group_count)
         peers = len(hosts.members)
-        self.share_tiles = chunk_tiles_for(packer.codec, transport, self.bucket_mb, peers)
+        self.share_tiles = chunk_tiles_for(packer.codec, transport, bucket_mb, peers)
         # An average starts inside, since a host's sum could overflow a 16-bit codec.
         self.weight_between = 1.0 if weight == 1 else 1 / peers
         self.weight_inside = weight / self.weight_between

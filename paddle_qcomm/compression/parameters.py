@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import paddle
 from paddle import Tensor, nn
@@ -32,7 +33,7 @@ class Parameter:
     def is_trainable(self) -> bool:
         return not self.tensor.stop_gradient
 
-    @property
+    @cached_property
     def count(self) -> int:
         return tensors.count_of(self.tensor)
 

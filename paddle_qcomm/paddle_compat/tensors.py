@@ -242,7 +242,7 @@ def copy_of(tensor: Tensor) -> Tensor:
 
 
 def has_views() -> bool:
-    return bool(paddle.get_flags(_VIEWS)[_VIEWS])
+    return bool(paddle.base.core.globals()[_VIEWS])  # get_flags takes ten times as long.
 
 
 @contextmanager

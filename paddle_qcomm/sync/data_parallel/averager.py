@@ -11,7 +11,7 @@ from paddle import Tensor
 from paddle.distributed import ReduceOp
 
 from ...collectives.background import Background, why_no_background
-from ...collectives.bucket_size import bucket_mb_for
+from ...collectives.bucket_size import bucket_mb_for, bucket_tiles
 from ...collectives.flags import largest, same_on_all_ranks
 from ...collectives.hierarchy import shares_of
 from ...collectives.pipeline import InFlight
@@ -20,6 +20,7 @@ from ...compression.channel import Channel
 from ...compression.parameters import Parameter
 from ...hooks.backward_end import BACKWARD_END
 from ...hooks.swap import swapped
+from ...kernels.formats import TILE
 from ...paddle_compat import tensors
 from ...paddle_compat.topology import Topology
 from .call_order import CallOrder
@@ -108,8 +109,8 @@ class Averager:
     def _set_up_overlap(self, early: Sequence[Parameter], transport: Transport) -> None:
         config = self._policy.config
         shares = shares_of(transport, config)
-        size = bucket_values(early, shares * bucket_mb_for(config, transport, shares))
-        if not (config.overlap and size):
+        most = shares * bucket_tiles(bucket_mb_for(config, transport, shares)) * TILE
+        if not (config.overlap and bucket_values(early, most)):
             return
         if self._topology.pipeline > 1:
             self.why_no_overlap = "a pipeline's schedule may change gradients after their hooks"
@@ -120,7 +121,7 @@ class Averager:
         self._background = Background(transport)
         # Gloo's two groups run on two threads, so their calls may come in any order.
         order = None if transport.blocks else CallOrder(self._background)
-        self._overlap = Overlap(early, size, self._send, order)
+        self._overlap = Overlap(early, most, self._send, order)
         self._undo.callback(self._overlap.reattach_gradients)
         self._undo.callback(self._background.close)
         if order:

@@ -44,26 +44,26 @@ class _Seen(NamedTuple):
     was_changed_in_flight: int
 
 
-def bucket_values(parameters: Sequence[Parameter], bucket_mb: float) -> int:
+def bucket_values(parameters: Sequence[Parameter], most: int) -> int:
     """0 if one bucket would hold them all."""
     total = sum(weight.count for weight in parameters)
-    size = min(int(bucket_mb * 2**18), max(_FEWEST_VALUES, total // _BUCKETS))
+    size = min(most, max(_FEWEST_VALUES, total // _BUCKETS))
     return size if total > size else 0
 
 
-def _tapered(parameters: Sequence[Parameter], size: int) -> list[list[Parameter]]:
+def _tapered(parameters: Sequence[Parameter], size: int, most: int) -> list[list[Parameter]]:
     """Buckets that halve towards the end, since the last one cannot be hidden."""
     left = sum(weight.count for weight in parameters)
     fewest = max(_FEWEST_VALUES, size // _TAPER)
     buckets: list[list[Parameter]] = []
-    room = 0
+    room = filled = 0
     for parameter in parameters:
-        if room <= 0:
-            buckets.append([])
-            room = min(size, max(fewest, left // 2))
-        buckets[-1].append(parameter)
         count = parameter.count
-        room, left = room - count, left - count
+        if room <= 0 or filled + count > most:  # Beyond `most`, the calls would double.
+            buckets.append([])
+            room, filled = min(size, max(fewest, left // 2)), 0
+        buckets[-1].append(parameter)
+        room, filled, left = room - count, filled + count, left - count
     return buckets
 
 
@@ -71,9 +71,10 @@ class Overlap:
     """With `order`, ranks tell each other of each bucket that they start by themselves."""
 
     def __init__(
-        self, parameters: Sequence[Parameter], bucket_size: int, send: Send, order: CallOrder | None
+        self, parameters: Sequence[Parameter], most: int, send: Send, order: CallOrder | None
     ) -> None:
-        self._parameters, self._bucket_size, self._send = parameters, bucket_size, send
+        self._parameters, self._most, self._send = parameters, most, send
+        self._bucket_size = bucket_values(parameters, most)
         self._order = order
         self.buckets: list[list[Parameter]] = []
         self._expected: dict[str, int] = {}
@@ -181,7 +182,10 @@ class Overlap:
         if expected != self._expected:
             members = [weight for weight in self._parameters if weight.name in expected]
             members.sort(key=lambda one: self._agreed[one.name].turn or math.inf)
-            self._expected, self.buckets = expected, _tapered(members, self._bucket_size)
+            self._expected, self.buckets = (
+                expected,
+                _tapered(members, self._bucket_size, self._most),
+            )
 
     def reattach_gradients(self) -> None:
         in_flight, self._in_flight = self._in_flight, {}
