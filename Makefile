@@ -58,6 +58,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/trainer_step.py --job sharded
 	$(BIN)/python benchmarks/trainer_step.py --job data-parallel
 	$(BIN)/python benchmarks/kernels.py
+	$(BIN)/python benchmarks/paddle_ops.py
 	$(BIN)/python benchmarks/weight_kernels.py
 	$(BIN)/python benchmarks/all_reduce.py
 	$(BIN)/python benchmarks/overlap.py

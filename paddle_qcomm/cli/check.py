@@ -17,15 +17,20 @@ from ..codecs import backends
 from ..codecs.base import FlatCodec
 from ..codecs.catalog import get_codec
 from ..collectives.flags import by_rank, gather_json, largest
+from ..collectives.hierarchy import hosts_of
 from ..collectives.public import all_reduce
+from ..collectives.quantized import bucket_tiles
 from ..collectives.same_setup import agree_on_kernels
 from ..collectives.transport import Transport
+from ..compression.policy import takes_feedback
 from ..config import Config
 from ..config.names import AUTO, AUTO_CANDIDATES, LOSSLESS, MAX_GRAD, WITH_A_BUDGET
+from ..kernels.formats import TILE
 from ..paddle_compat.topology import Topology
 from ..sync.agreement import agree_on_setup
 from ..sync.sharded.weights import way_for
 from ..version import __version__
+from .break_even import break_even
 from .check_report import CheckReport
 from .steps import DataParallelSteps, sharded_step
 from .timing import seconds_for
@@ -33,6 +38,7 @@ from .trials import Trial, round_trip_trial, setting_for, trials_on_ranks
 from .weight_updates import WeightUpdates, weights_trial
 
 _CCL_FOR_DEVICE = {"cpu": "gloo", "gpu": "nccl", "xpu": "bkcl"}
+_RANKS_IF_ALONE = 8
 _PACKAGES = ("numba", "cuda-bindings", "paddlenlp", "paddleformers")
 _SETTINGS = (
     "QCOMM_CUDA_KERNELS",
@@ -180,27 +186,40 @@ def _report_speed(
     dtype: str,
     transport: Transport | None,
 ) -> None:
-    noise = np.random.default_rng(0).standard_normal(mib << 18, np.float32)
-    values = paddle.to_tensor(noise).astype(dtype)
-    saved_bits = len(noise) * (8 * values.element_size() - codec.bits)
-    if saved_bits <= 0:
+    values = _noise(mib << 18, dtype)
+    if codec.bits >= 8 * values.element_size():
         report.result("speed", f"{dtype}: {codec.name} saves nothing")
         return
-    coding = seconds_for(lambda: codec.decode(codec.encode(values), values.shape, dtype), transport)
-    report.result(
-        "speed",
-        f"{dtype}: {len(noise):,} values encode and decode in {coding * 1e3:.3g} ms, so "
-        f"{codec.name} can pay on links below about {saved_bits / coding / 1e9:.3g} Gbit/s",
-    )
+    report.result("speed", f"{dtype}: {_describe_break_even(codec, config, dtype, transport)}")
     if transport is None:
         return
     setting = {**setting_for(codec, config), "bucket_mb": config.bucket_mb}
     stock = seconds_for(lambda: transport.all_reduce(values.clone(), ReduceOp.SUM), transport)
     ours = seconds_for(lambda: all_reduce(values.clone(), codec=setting), transport)
-    report.result(
-        "speed", f"{dtype}: their all-reduce takes {ours * 1e3:.1f} ms, Paddle's {stock * 1e3:.1f}"
-    )
+    times = f"{ours * 1e3:.1f} ms, Paddle's {stock * 1e3:.1f}"
+    report.result("speed", f"{dtype}: an all-reduce of {len(values):,} values takes {times}")
     if ours >= stock:
         report.result(
-            "warning", f"{dtype}: {codec.name} on this device is too slow to pay on this link"
+            "warning",
+            f"{dtype}: {codec.name} on this device is too slow to pay on this link. "
+            "Train without it.",
         )
+
+
+def _describe_break_even(
+    codec: FlatCodec, config: Config, dtype: str, transport: Transport | None
+) -> str:
+    hosts = transport and hosts_of(transport, config)
+    ranks = len(hosts.members) if hosts else transport.size if transport else _RANKS_IF_ALONE
+    bucket = _noise(bucket_tiles(config.bucket_mb) * TILE, dtype)
+    seconds, speed = break_even(codec, bucket, ranks, takes_feedback(config, codec), transport)
+    return (
+        f"{codec.name} stops paying at about {speed / 1e9:.3g} Gbit/s for each rank: its "
+        f"{codec.backend_for(bucket)} take {seconds * 1e3:.1f} ms for a bucket of "
+        f"{len(bucket):,} values between {ranks} {'hosts' if hosts else 'ranks'}"
+    )
+
+
+def _noise(count: int, dtype: str) -> paddle.Tensor:
+    noise = np.random.default_rng(0).standard_normal(count, np.float32)
+    return paddle.to_tensor(noise).astype(dtype)

@@ -8,7 +8,7 @@ import paddle
 from paddle import Tensor
 
 from ..kernels.formats import FP8_LARGEST, SMALLEST_STEP
-from ..paddle_compat.tensors import reinterpret
+from ..paddle_compat.tensors import reinterpret, viewed_as
 from .base import TileCodec
 from .blocks import Padding, as_bytes, nearest_level, peak_of, split_off_poison, value_of
 
@@ -20,10 +20,14 @@ class Cast(TileCodec):
     """Rounds to nearest. An overflow becomes inf, so that a loss scaler sees it."""
 
     def pack_tiles(self, tiles: Tensor, padding: Padding = ()) -> Tensor:
-        return reinterpret(tiles.astype(_DTYPES[self.tile_format]), paddle.uint8)
+        if self.tile_format == "fp32":
+            return reinterpret(tiles, paddle.uint8)
+        return viewed_as(tiles.astype(_DTYPES[self.tile_format]), paddle.uint8)
 
     def unpack_tiles(self, packed: Tensor) -> Tensor:
-        return reinterpret(packed, _DTYPES[self.tile_format]).astype("float32")
+        if self.tile_format == "fp32":
+            return reinterpret(packed, paddle.float32)
+        return viewed_as(packed, _DTYPES[self.tile_format]).astype("float32")
 
 
 class ScaledFp16(TileCodec):

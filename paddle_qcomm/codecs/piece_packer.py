@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import paddle
 from paddle import Tensor
@@ -96,10 +96,6 @@ class Packer:
         """What this rank means to send, and what would arrive. Changes nothing."""
         codec, values = self.codec.for_piece(piece), self.read(piece)
         return values, codec.decode(codec.encode(values), [piece.count])
-
-    def round_trips(self, pieces: Sequence[TileRange]) -> Iterator[tuple[Tensor, Tensor]]:
-        """`round_trip` of all the pieces, in as few parts as the packer can make of them."""
-        return map(self.round_trip, pieces)
 
     def total(
         self, piece: TileRange, payloads: Tensor, sources: int = 1, weight: float = 1

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate
 
 import paddle
@@ -12,7 +12,7 @@ from ..kernels.formats import TILE
 from ..paddle_compat import tensors
 from .adaptive import LEVELS
 from .base import TileCodec
-from .blocks import Padding, clear_padding
+from .blocks import Padding
 from .piece_packer import RESIDUAL, Packer, ceiling_for
 from .pieces import TileRange, gather, scatter
 
@@ -75,14 +75,10 @@ class TilePacker(Packer):
             self._store(pieces, total, ceiling_for(weight))
 
     def round_trip(self, piece: TileRange) -> tuple[Tensor, Tensor]:
-        values, arrived = next(self.round_trips([piece]))
+        tiles = self._to_send([piece])
+        arrived = self.codec.unpack_tiles(self.codec.pack_tiles(tiles, _padding([piece])))
+        values, arrived = (one.reshape([-1]) for one in (tiles, arrived))
         return tensors.narrow(values, 0, piece.count), tensors.narrow(arrived, 0, piece.count)
-
-    def round_trips(self, pieces: Sequence[TileRange]) -> Iterator[tuple[Tensor, Tensor]]:
-        if pieces:
-            tiles, padding = self._to_send(pieces), _padding(pieces)
-            arrived = self.codec.unpack_tiles(self.codec.pack_tiles(tiles, padding))
-            yield tiles.reshape([-1]), clear_padding(arrived, padding).reshape([-1])
 
     def _tiles_of(self, pieces: Sequence[TileRange]) -> Tensor:
         *starts, count = _starts(pieces, TILE)

@@ -113,6 +113,10 @@ class Policy:
         return any(route.matrix == matrix for route in routes)
 
 
+def takes_feedback(config: Config, codec: FlatCodec) -> bool:
+    return codec.bits < 8 if config.error_feedback is None else config.error_feedback
+
+
 def _routes_for(
     config: Config, parameters: Sequence[Parameter], targets: Sequence[str], exact: set[int]
 ) -> dict[str, Route]:
@@ -123,7 +127,7 @@ def _routes_for(
             if id(parameter.tensor) in exact:
                 target = "none"
             codec = get_codec(target, bits=config.bits)
-            feedback = codec.bits < 8 if config.error_feedback is None else config.error_feedback
+            feedback = takes_feedback(config, codec)
             route = Route(codec, parameter.matrix(codec), feedback and target != "none")
             routes[parameter.name] = route
             _announce_padding(parameter, route)

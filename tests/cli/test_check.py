@@ -1,12 +1,18 @@
+import re
 import subprocess
 import sys
 from pathlib import Path
 
+import paddle
 import pytest
 from launch import ROOT, fleetrun
 
+from paddle_qcomm import get_codec
+from paddle_qcomm.cli import break_even
 from paddle_qcomm.cli.check_report import CheckReport
 from paddle_qcomm.cli.main import main
+from paddle_qcomm.codecs import backends
+from paddle_qcomm.codecs.tile_packer import TilePacker
 from paddle_qcomm.config import to_config
 
 QCOMM = Path(sys.executable).with_name("qcomm")
@@ -26,6 +32,8 @@ qcomm.register_codec(Clamping())
 """
 HANGING = """
 import time
+from paddle_qcomm import get_codec
+from paddle_qcomm.cli import break_even
 from paddle_qcomm.cli.check_report import CheckReport
 
 def stuck():
@@ -48,6 +56,46 @@ def test_alone(capsys):
         "result   2 passed",
     ):
         assert fact in out
+
+
+def test_it_times_paddle_ops_on_a_bucket_and_says_where_they_stop_paying(
+    tmp_path, monkeypatch, capsys
+):
+    def one_millisecond(work, transport):
+        passes.clear()
+        work()
+        return 1e-3
+
+    def noting(name, method):
+        def call(packer, pieces, *args):
+            passes.append((name, pieces[0].count, bool(packer.residuals)))
+            return method(packer, pieces, *args)
+
+        return call
+
+    passes = []
+    monkeypatch.setattr(backends, "kernels_for", lambda tensor: None)
+    monkeypatch.setattr(break_even, "seconds_for", one_millisecond)
+    for name in ("encode", "merge", "decode"):
+        monkeypatch.setattr(TilePacker, name, noting(name, getattr(TilePacker, name)))
+    (tmp_path / "config.yaml").write_text("codec: int4\nbucket_mb: 0.5\n")
+    assert main(["check", str(tmp_path / "config.yaml"), "--mib", "1"]) == 0
+    count, out = 1 << 17, capsys.readouterr().out
+    assert passes == [("encode", count, True), ("merge", count // 8, True), ("decode", count, True)]
+    assert "its Paddle ops take 1.0 ms for a bucket of 131,072 values between 8 ranks" in out
+    limits = re.findall(r"int4 stops paying at about (\S+) Gbit/s", out)
+    # Each of 8 ranks sends 7/4 of a bucket.
+    expected = [count * (bits - 4.25) * 7 / 4 / 1e-3 / 1e9 for bits in (32, 16)]
+    assert list(map(float, limits)) == pytest.approx(expected, rel=0.01)
+
+
+@pytest.mark.parametrize("codec", ["adaptive", "blockwise8bit"])
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_codecs_without_equal_tiles_are_timed_too(codec, ranks):
+    bucket = paddle.sin(paddle.arange(5000.0, dtype="float32"))
+    before = bucket.clone()
+    found = break_even.break_even(get_codec(codec), bucket, ranks, False, None)
+    assert found.bits_per_second > 0 and 0 < (bucket - before).abs().mean() < 0.2
 
 
 @pytest.mark.parametrize(
@@ -77,10 +125,13 @@ def test_a_stage_that_hangs_ends_with_the_report_and_a_traceback():
 
 @pytest.mark.thorough
 def test_on_a_device_whose_codec_is_too_slow_for_its_link(tmp_path):
-    code, logs = fleetrun(3, [QCOMM, "check", "--mib", 1], tmp_path, device_lacks="bool")
+    (tmp_path / "config.yaml").write_text("codec: int8\nbucket_mb: 1\n")
+    command = [QCOMM, "check", "config.yaml", "--mib", 1]
+    code, logs = fleetrun(3, command, tmp_path, device_lacks="bool")
     assert code == 0 and "FAILED" not in logs[0], logs
     for fact in ("testdev:0", "xccl, 3 ranks; all-to-all: native", "int8: Paddle ops", "too slow"):
         assert fact in logs[0]
+    assert "int8 stops paying" in logs[0] and "262,144 values between 3 ranks" in logs[0]
     assert logs[0].count("\nok ") == 15
 
 

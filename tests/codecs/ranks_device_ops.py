@@ -6,12 +6,17 @@ from pathlib import Path
 
 import paddle
 import paddle.distributed as dist
+import pytest
 from paddle import nn
 from ranks_collectives import mine
-from support import RANK
+from support import RANK, traced
 
 import paddle_qcomm as qcomm
+from paddle_qcomm.codecs.packers import RESIDUAL, packer_for
+from paddle_qcomm.codecs.pieces import Matrix
+from paddle_qcomm.collectives.plan import Tiles, lay_out
 from paddle_qcomm.config.names import BUILT_IN
+from paddle_qcomm.paddle_compat import tensors
 
 dist.init_parallel_env()
 XPU = json.loads(Path(__file__).with_name("xpu_kernels.json").read_text())
@@ -19,7 +24,7 @@ XPU = json.loads(Path(__file__).with_name("xpu_kernels.json").read_text())
 SELECTED = re.compile(r"(\w+) API kernel key: \[(\w+), [^,]+, (\w+)\]")
 
 
-def kernels_used(capfd, work):
+def kernels_called(capfd, work):
     capfd.readouterr()
     paddle.base.core.set_vlog_level({"api": 6})
     try:
@@ -27,11 +32,15 @@ def kernels_used(capfd, work):
     finally:
         paddle.base.core.set_vlog_level({"api": 0})
     found = SELECTED.findall(capfd.readouterr().err)
-    return {
+    return [
         (name.rstrip("_").removesuffix("_out"), dtype)
         for name, backend, dtype in found
         if backend != "CPU"
-    }
+    ]
+
+
+def kernels_used(capfd, work):
+    return set(kernels_called(capfd, work))
 
 
 def missing_on_xpu(used):
@@ -47,6 +56,47 @@ def test_the_check_sees_a_kernel_that_xpu_lacks(capfd):
     assert missing_on_xpu(kernels_used(capfd, lambda: paddle.digamma(values))) == [
         "digamma float32"
     ]
+
+
+def ops_by_pass(capfd, monkeypatch, codec, parameters, feedback):
+    """Kernels other than views, in a pass that has run before. A copy selects none."""
+    values = [mine((4, 128), "bfloat16") for _ in range(parameters)]
+    residuals = [RESIDUAL.encode(tensor) for tensor in values] * feedback
+    tiles, codec = Tiles(list(map(Matrix.flat, values))), qcomm.get_codec(codec)
+    pieces, nbytes = lay_out(list(tiles.pieces(0, tiles.total)), codec)
+    packer = packer_for(codec, values, residuals)
+    payload = packer.encode(pieces, nbytes)
+    of_eight = paddle.concat([payload] * 8)
+    passes = {
+        "encode": lambda: packer.encode(pieces, nbytes),
+        "merge": lambda: packer.merge(pieces, of_eight, 8, 1 / 8),
+        "decode": lambda: packer.decode(pieces, payload, 1, 1.0),
+        "collect": lambda: packer.collect(pieces, of_eight, 8, 1 / 8),
+    }
+    counts = {}
+    for name, work in passes.items():
+        work()
+        with monkeypatch.context() as patch, traced() as waits:
+            patch.setattr(tensors, "to_device", lambda *_: pytest.fail("a copy from the host"))
+            called = kernels_called(capfd, work)
+        assert not waits
+        counts[name] = sum(kernel not in XPU["views"] for kernel, _ in called)
+    return counts
+
+
+@pytest.mark.parametrize(
+    ("codec", "feedback", "most"),
+    [
+        ("int8", False, {"encode": 28, "merge": 44, "decode": 17, "collect": 23}),
+        ("int8", True, {"encode": 67, "merge": 77, "decode": 17, "collect": 23}),
+        ("int4", True, {"encode": 80, "merge": 96, "decode": 23, "collect": 29}),
+        ("bf16", False, {"encode": 3, "merge": 4, "decode": 2, "collect": 8}),
+    ],
+)
+def test_a_pass_takes_few_ops_however_many_pieces(capfd, monkeypatch, codec, feedback, most):
+    with tensors.plain_ops():
+        few, many = (ops_by_pass(capfd, monkeypatch, codec, count, feedback) for count in (2, 30))
+    assert few == many and all(0 < many[name] <= most[name] for name in most), many
 
 
 def test_codecs_and_sync_use_xpu_kernels_only(capfd):

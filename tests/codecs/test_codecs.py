@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
 from paddle_qcomm import Codec, Config, get_codec, register_codec
+from paddle_qcomm.codecs import rotation
 from paddle_qcomm.codecs.base import FlatCodec
 from paddle_qcomm.config import names as codec_names
 from paddle_qcomm.kernels.formats import MARKING_FORMATS
@@ -205,6 +206,38 @@ def test_golden_payload(name, portable):
     decoded = decode(name, payload, len(values), portable)
     assert distance(decoded, golden[f"{name} decoded"]) < 1e-6
     assert distance(decoded, values) <= ERROR_LIMITS[name]
+
+
+@pytest.mark.parametrize("name", MARKING_FORMATS)
+def test_tiles_stay_apart_on_a_device_that_multiplies_in_fixed_point(name, monkeypatch):
+    def fixed_point(left, right, product=paddle.matmul):
+        unit = float(np.abs(left.numpy()).max()) / 32767 or 1.0
+        return product(paddle.round(left / unit), right) * unit
+
+    assert rotation.keeps_rows_apart(paddle.ones([1]))
+    monkeypatch.setattr(rotation, "_ROWS_STAY_APART", {})
+    monkeypatch.setattr(paddle, "matmul", fixed_point)
+    sizes = np.float32([[1e-20], [1], [1e30], [1], [0]])
+    values = gaussian(640).reshape(5, 128) * sizes
+    values[3, 5], values[1, ::9] = np.inf, 0
+    payload = encode(name, values.ravel(), portable=True)
+    got = decode(name, payload, 640, portable=False).reshape(5, 128)
+    assert np.isnan(got[3]).all() and not got[values == 0].any()
+    limit = 0.6 if name == "adaptive" else 1.5 * ERROR_LIMITS[name]
+    assert all(distance(got[row], values[row]) < limit for row in range(3))
+
+
+@pytest.mark.parametrize("name", MARKING_FORMATS)
+def test_a_nan_survives_a_clip_that_drops_it(name, monkeypatch):
+    def clip_(tensor, min=-3.4e38, max=3.4e38):
+        clipped = np.fmin(np.fmax(tensor.numpy(), np.float32(min)), np.float32(max))
+        return paddle.assign(paddle.to_tensor(clipped), tensor)
+
+    monkeypatch.setattr(paddle.Tensor, "clip_", clip_)
+    values = gaussian(256)
+    values[3] = np.nan
+    got = round_trip(name, values, portable=True)
+    assert np.isnan(got[:128]).all() and np.isfinite(got[128:]).all()
 
 
 def test_strided_and_empty_tensors():

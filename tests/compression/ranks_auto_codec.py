@@ -10,6 +10,7 @@ from support import RANK, gather
 from training import train, weights
 
 import paddle_qcomm as qcomm
+from paddle_qcomm.codecs.packers import FusedPacker
 from paddle_qcomm.collectives.transport import Transport
 from paddle_qcomm.compression.tuner import cheapest
 from paddle_qcomm.paddle_compat import tensors
@@ -65,7 +66,11 @@ def test_feedback_survives_a_trial_and_not_the_choice_of_none(monkeypatch, recwa
 
 
 def test_slow_codecs_get_none(monkeypatch):
-    slow_down(monkeypatch, lambda tensor: 0.2 * (tensor.dtype == paddle.uint8))
+    def slowly(packer, *args, encode=FusedPacker.encode):
+        time.sleep(0.2 * RANK)
+        return encode(packer, *args)
+
+    monkeypatch.setattr(FusedPacker, "encode", slowly)
     assert gather(train("callback", "auto", **OPTIONS).watch.logs[-1]["qcomm/ratio"]) == [1, 1]
 
 
