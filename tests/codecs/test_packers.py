@@ -12,6 +12,7 @@ from test_pieces import MATRICES, SHAPES
 from paddle_qcomm import get_codec
 from paddle_qcomm.codecs import backends
 from paddle_qcomm.codecs.packers import RESIDUAL, packer_for
+from paddle_qcomm.codecs.pieces import TileRange
 from paddle_qcomm.codecs.tile_packer import TilePacker
 from paddle_qcomm.collectives.plan import Tiles
 from paddle_qcomm.paddle_compat.tensors import plain_ops
@@ -155,3 +156,17 @@ def test_a_round_trip_tells_what_encode_would_lose_and_changes_nothing(feedback)
         sent = flat(packer.total(piece, payload) for piece in pieces)
     assert distance(arrived, sent) < 1e-3
     assert 0.05 < distance(arrived, meant) < 1.2 * ERROR_LIMITS["int4"]
+
+
+@pytest.mark.parametrize(("name", "feedback"), [("int8", False), ("int4", True)])
+def test_extra_memory_is_a_few_buckets_of_fp32(name, feedback):
+    codec, count, core = get_codec(name), 1 << 17, paddle.base.core
+    with running_as(portable=True):
+        values = paddle.randn([count])
+        packer = packer_for(codec, [values], [RESIDUAL.encode(values)] * feedback)
+        pieces, nbytes = [TileRange.whole(count)], codec.nbytes(count)
+        core.host_memory_stat_reset_peak_value("Allocated", 0)
+        before = core.host_memory_stat_current_value("Allocated", 0)
+        packer.decode(pieces, paddle.concat([packer.encode(pieces, nbytes)] * 2), 2, 0.5)
+    buckets = (core.host_memory_stat_peak_value("Allocated", 0) - before) / (4 * count)
+    assert 2 < buckets < 4.5
