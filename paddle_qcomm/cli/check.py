@@ -193,7 +193,9 @@ def _report_speed(
     report.result("speed", f"{dtype}: {_describe_break_even(codec, config, dtype, transport)}")
     if transport is None:
         return
-    setting = {**setting_for(codec, config), "bucket_mb": config.bucket_mb}
+    setting = setting_for(codec, config) | config.model_dump(
+        include={"bucket_mb", "hierarchy"}, exclude_unset=True
+    )
     stock = seconds_for(lambda: transport.all_reduce(values.clone(), ReduceOp.SUM), transport)
     ours = seconds_for(lambda: all_reduce(values.clone(), codec=setting), transport)
     times = f"{ours * 1e3:.1f} ms, Paddle's {stock * 1e3:.1f}"

@@ -65,7 +65,7 @@ class ErrorMeter:
         if (self.showings - 1) % self._every:
             return
         with self.stopwatch.running() if self.stopwatch else nullcontext():
-            for values, arrived in packer.round_trips(_sample_of(pieces)):
+            for values, arrived in map(packer.round_trip, _sample_of(pieces)):
                 lost = arrived - values
                 self._squares += [(lost * lost).sum(), (values * values).sum()]
 
