@@ -98,19 +98,24 @@ def gather_json(value: Any, transport: Transport) -> list[Any]:
 
 
 def same_on_all_ranks(values: Iterable[Tensor], transport: Transport) -> bool:
-    checksum = 0
+    return len(set(gather_json(checksum_of(values), transport))) == 1
+
+
+def checksum_of(values: Iterable[Tensor], prefix: bytes = b"") -> int:
+    checksum = zlib.crc32(prefix)
     for tensor in values:
         checksum = zlib.crc32(tensors.to_host(tensor).tobytes(), checksum)
-    return len(set(gather_json(checksum, transport))) == 1
+    return checksum
+
+
+def name_ranks(ranks: Sequence[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
 
 
 def by_rank(statements: Sequence[str], ranks: Sequence[int]) -> str:
     """Each distinct statement once, after the ranks that made it. Empty ones are left out."""
-    groups: dict[str, list[str]] = {}
+    groups: dict[str, list[int]] = {}
     for rank, statement in zip(ranks, statements):
         if statement:
-            groups.setdefault(statement, []).append(str(rank))
-    return "; ".join(
-        f"{'ranks' if len(members) > 1 else 'rank'} {', '.join(members)}: {statement}"
-        for statement, members in groups.items()
-    )
+            groups.setdefault(statement, []).append(rank)
+    return "; ".join(f"{name_ranks(members)}: {statement}" for statement, members in groups.items())

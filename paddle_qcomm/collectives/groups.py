@@ -65,5 +65,6 @@ def subgroup(parent: Transport, members: Sequence[int], inline: bool = False) ->
         store = paddle.base.core.TCPStore(address, port, rank == 0, len(ranks))
     made = Transport(new_group(parent.backend, store, rank, ranks, number))
     made.is_inline = made.agreed.is_inline = inline or parent.is_inline
+    made.agreed.store = store if is_gloo else None
     gather_json(None, made)  # A CCL connects at its first call, which blocks the host.
     return made

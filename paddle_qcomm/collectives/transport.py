@@ -46,6 +46,8 @@ class Agreed:
     """How the group makes each collective that a CCL may lack."""
     ranks_by_host: list[list[int]] = field(default_factory=list)
     hosts: Hosts | None = None
+    store: Any = None
+    """The group's own key-value store, on its first rank, if it does not use the job's."""
     link_speeds: dict[int, float] = field(default_factory=dict)
     background_groups: dict[int, Transport] = field(default_factory=dict)
     busy_background_groups: set[int] = field(default_factory=set)

@@ -99,6 +99,9 @@ class DiLoCo(_Section):
     island: Annotated[Union[int, str], BeforeValidator(_island)] = 1
     island_codec: Annotated[str, BeforeValidator(canonical_name)] = "none"
     offload: bool = False
+    density: Annotated[Optional[float], Field(gt=0, le=0.5), _Number] = None
+    error_decay: Annotated[float, Field(ge=0, le=1), _Number] = 0.95
+    timeout: Annotated[float, Field(gt=0, le=10**7), _Number] = 1800.0
 
     @property
     def steps_in_flight(self) -> int:
@@ -156,7 +159,6 @@ class Config(_Section):
     def _suits_diloco(self) -> Config:
         clashes = {
             f"codec: {AUTO}": self.codec == AUTO,
-            "warmup_steps": self.warmup_steps,
             f"an {MAX_GRAD} rule": any(rule.codec == MAX_GRAD for rule in self.rules),
         }
         if self.diloco and (found := [name for name, is_set in clashes.items() if is_set]):

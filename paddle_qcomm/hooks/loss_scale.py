@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import paddle
+import paddle.distributed as dist
 from paddle import Tensor
 from paddle.distributed import ReduceOp
 
@@ -21,8 +22,16 @@ from .swap import swapped
 
 
 @contextmanager
-def track_loss_scale(scaler: Any, channel: Channel, sums_come_first: bool) -> Iterator[None]:
-    """`sums_come_first` is true if gradients are always summed before they are unscaled."""
+def track_loss_scale(
+    scaler: Any,
+    channel: Channel,
+    sums_come_first: bool,
+    island: Callable[[], Transport | None] = lambda: None,
+) -> Iterator[None]:
+    """`sums_come_first` is true if gradients are always summed before they are unscaled.
+
+    `island` returns the ranks that skip a step together, if those are not all.
+    """
     require(scaler, "_unscale", "_enable", "_scale", "_update")
     stock_unscale, stock_update = scaler._unscale, scaler._update
     # Fleet gives a scaler its own method, which knows master gradients and the other ranks.
@@ -40,11 +49,12 @@ def track_loss_scale(scaler: Any, channel: Channel, sums_come_first: bool) -> It
         maxima = [maximum.parameter.gradient for maximum in channel.policy.maxima.values()]
         maxima = [gradient for gradient in maxima if sums_come_first and gradient is not None]
         kept = list(map(tensors.copy_of, maxima))
-        stock_unscale(optimizer)
+        with _all_reduce_within(group := island()):
+            stock_unscale(optimizer)
         is_unscaled = True
         with tensors.plain_ops():
             if is_plain:
-                scaler._found_inf = _found_anywhere(scaler, optimizer, world)
+                scaler._found_inf = _found_anywhere(scaler, optimizer, group or world)
             for gradient, before in zip(maxima, kept):
                 paddle.assign(before, gradient)
 
@@ -64,6 +74,13 @@ def track_loss_scale(scaler: Any, channel: Channel, sums_come_first: bool) -> It
         swapped(channel, "loss_scale", scale_of_gradients),
     ):
         yield
+
+
+def _all_reduce_within(group: Transport | None) -> AbstractContextManager[None]:
+    """Fleet's scalers ask all ranks of the job for an overflow."""
+    if group is None:
+        return nullcontext()
+    return swapped(dist, "all_reduce", lambda flag, op, **_: exact_all_reduce(flag, op, group))
 
 
 def _found_anywhere(scaler: Any, optimizer: Any, world: Transport | None) -> Tensor:

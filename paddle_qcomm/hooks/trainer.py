@@ -24,6 +24,11 @@ def around_saving(trainer: Any, wrapper: Wrapper) -> AbstractContextManager[None
     return wrapped(trainer, "_save_checkpoint", wrapper)
 
 
+def around_reporting(trainer: Any, wrapper: Wrapper) -> AbstractContextManager[None]:
+    """Where a Trainer logs, evaluates and saves, as `trainer.control` says."""
+    return wrapped(trainer, "_maybe_log_save_evaluate", wrapper)
+
+
 def without_loss_scaler(trainer: Any) -> AbstractContextManager[None]:
     return swapped(trainer, "do_grad_scaling", False)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Literal, Optional, TypeVar, Union
+from typing import Any, ClassVar, Literal, Optional, TypeVar, Union
 
 import numpy as np
 from paddle import Tensor
@@ -25,7 +25,8 @@ class Layout:
 
 
 class _Schema(BaseModel, arbitrary_types_allowed=True):
-    pass
+    VERSION: ClassVar[int] = STATE_VERSION
+    """The newest. A schema reads every earlier one too."""
 
 
 class ResidualState(_Schema):
@@ -61,15 +62,46 @@ class ReplicaState(_Schema):
 
 
 class DiLoCoState(_Schema):
+    VERSION: ClassVar[int] = 2
     steps: int
+    started_at: Optional[int]
+    ranks: Optional[int]
+    island_number: Optional[int]
+    sharding: str
+    offsets: dict[str, int]
     moved: list[str]
     anchors: dict[str, Array]
     momenta: dict[str, Array]
+    errors: dict[str, Array]
     due: int
+    in_flight: list[str]
     averages: dict[str, Array]
     departures: dict[str, Array]
     replica: ReplicaState
     island: dict[str, Any]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_version_1(cls, state: Any) -> Any:
+        """It knew no warm-up, sharding or sparse steps, and did not say who had saved it."""
+        if not isinstance(state, Mapping) or state.get("version") != 1:
+            return state
+        averages = state.get("averages")
+        added = {"started_at": 0, "ranks": None, "island_number": None, "sharding": ""}
+        in_flight = list(averages) if isinstance(averages, Mapping) else []
+        return {**state, **added, "offsets": {}, "errors": {}, "in_flight": in_flight}
+
+    def at_the_anchor(self) -> DiLoCoState:
+        """For another island: without what this one has learned since its last outer steps."""
+        changes = {
+            "replica": self.replica.model_copy(update={"weights": self.anchors}),
+            "departures": {
+                name: self.anchors[name] for name in self.anchors if name in self.averages
+            },
+            "errors": {},
+            "island": {**self.island, "error_feedback": {}},
+        }
+        return self.model_copy(update=changes)
 
 
 Schema = TypeVar("Schema", bound=_Schema)
@@ -77,8 +109,9 @@ Schema = TypeVar("Schema", bound=_Schema)
 
 def validated(schema: type[Schema], state: Any, owner: str) -> Schema:
     """Raises a ValueError that names the first problem."""
-    if isinstance(state, Mapping) and (version := state.get("version")) != STATE_VERSION:
-        known = f"version {STATE_VERSION} of {owner}'s state"
+    versions = range(1, schema.VERSION + 1)
+    if isinstance(state, Mapping) and (version := state.get("version")) not in versions:
+        known = f"version {' or '.join(map(str, versions))} of {owner}'s state"
         raise ValueError(f"this release reads {known}, not version {version!r}")
     try:
         return schema.model_validate(state)

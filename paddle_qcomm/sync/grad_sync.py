@@ -15,7 +15,9 @@ from ..config import ConfigLike
 from ..hooks.loss_scale import track_loss_scale
 from ..hooks.wrappers import hybrid_parts, is_group_sharded, sharded_parts
 from ..paddle_compat.topology import Topology
+from .agreement import agree_on_job
 from .data_parallel.strategy import DataParallelStrategy
+from .diloco.sharded import SelfDrivenShardedDiLoCo
 from .diloco.strategy import DiLoCoStrategy
 from .replicated import replicated
 from .sharded.self_driven import SelfDrivenSharding
@@ -36,7 +38,7 @@ class GradSync:
         scaler: With fp16, the `GradScaler`. Call `wait()` before it unscales.
         optimizer: With `diloco`, the optimizer. Call `step()` after each of its steps, and
             `finish()` at the end. Under sharding, the sharded optimizer. The sync then follows
-            Paddle's own calls, and `wait()` and `step()` do nothing.
+            Paddle's own calls, `wait()` does nothing, and only `diloco` needs `step()`.
 
     Raises:
         ValueError: On every rank, if a config is bad, or if configs or parameters differ.
@@ -68,11 +70,15 @@ class GradSync:
         if optimizer is not None and (is_group_sharded(model) or topology.sharding > 1):
             parts = hybrid_parts(model), model, optimizer, topology
             inner, wrapper, _, topology = sharded_parts(model) if is_group_sharded(model) else parts
-            self._strategy = SelfDrivenSharding(inner, wrapper, optimizer, config, topology)
-            if scaler is not None:
-                self._strategy.undo.enter_context(
-                    track_loss_scale(scaler, self._strategy.channel, False)
-                )
+            job = inner, wrapper, optimizer, agree_on_job(inner, config, topology), topology
+            if job[3].diloco:
+                self._strategy = SelfDrivenShardedDiLoCo(*job, scaler)
+            else:
+                self._strategy = SelfDrivenSharding(*job)
+                if scaler is not None:
+                    self._strategy.undo.enter_context(
+                        track_loss_scale(scaler, self._strategy.channel, False)
+                    )
         else:
             made = replicated(model, config, group, broadcast, scaler, optimizer)
             self._strategy, self._island = made
@@ -107,7 +113,7 @@ class GradSync:
         Raises:
             RuntimeError: If a weight has been unfrozen since the start.
         """
-        if self._island:
+        if self._island or self.config.diloco:
             self._strategy.after_update()
 
     def finish(self) -> None:
@@ -128,7 +134,8 @@ class GradSync:
         """Resume. Call it on every rank or on none.
 
         Args:
-            state: What `state_dict()` returned on this rank.
+            state: What `state_dict()` returned on this rank. With `diloco`, a rank that the saved
+                job did not have takes the state of any rank with the same shard.
 
         Raises:
             ValueError: If the state is damaged, newer than this release, or of another model.

@@ -24,7 +24,8 @@ from .data_parallel.strategy import DataParallelStrategy
 from .diloco.islands import Islands
 from .diloco.outer_loop import OuterLoop
 from .diloco.replica import Replica
-from .diloco.strategy import DiLoCoStrategy
+from .diloco.replicated import ReplicatedDiLoCo
+from .diloco.strategy import island_config
 from .strategy import Strategy
 from .topology import refuse_unsupported
 
@@ -56,10 +57,9 @@ def replicated(
         raise TypeError("with `diloco`, pass the optimizer to GradSync, as `optimizer=`")
     if config.weights not in (None, "none", LOSSLESS, AUTO):
         warnings.warn(f"`weights: {config.weights}` has no effect without sharding", stacklevel=3)
-    islands = Islands(world, config.diloco) if world and config.diloco else None
-    if islands and config.diloco:
-        changes = {"codec": config.diloco.island_codec, "rules": (), "error_feedback": None}
-        inside, inner = islands.own, config.model_copy(update=changes)
+    islands = Islands(world, config.diloco, topology) if world and config.diloco else None
+    if islands:
+        inside, inner = islands.own, island_config(config)
     if world and broadcast:
         with tensors.plain_ops():
             for tensor in shared_state(model).values():
@@ -73,10 +73,10 @@ def replicated(
             undo.enter_context(track_loss_scale(scaler, island.channel, sums_come_first=True))
         if world and wrapper is not None:
             undo.enter_context(reducer_turned_off(wrapper))
-        if world and islands:
+        if islands:
             trainable = [weight for weight in island.parameters if weight.is_trainable]
             replica = Replica(trainable, optimizer, scaler)
-            strategy = DiLoCoStrategy(island, OuterLoop(config, trainable, replica, world, islands))
+            strategy = ReplicatedDiLoCo(island, OuterLoop(config, replica, islands), topology)
         # One rank alone trains right whatever its loop leaves out. The others call no wait().
         if world and driver in ("GradSync", "Trainer"):
             undo.enter_context(island.guard.watching())

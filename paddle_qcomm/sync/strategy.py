@@ -35,6 +35,9 @@ class Strategy(ABC):
     @abstractmethod
     def after_update(self) -> None: ...
 
+    def wait_for_all_ranks(self, occasion: str) -> None:  # noqa: B027
+        """Before a collective of all ranks, where they may have drifted far apart in time."""
+
     def before_saving(self) -> None:  # noqa: B027
         """Put into the model what its checkpoint should hold."""
 
@@ -46,6 +49,14 @@ class Strategy(ABC):
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
         self.channel.set_state_dict(state)
+
+    def can_start_from(self, rank: int) -> bool:
+        """Whether what that rank has saved, in a job of any size, is of use to this one."""
+        return False
+
+    def start_from(self, state: Mapping[str, Any]) -> None:
+        """Resume from such a state, for lack of this rank's own."""
+        raise NotImplementedError
 
     @abstractmethod
     def describe(self) -> str: ...

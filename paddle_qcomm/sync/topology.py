@@ -30,11 +30,10 @@ def refuse_unsupported(model: nn.Layer, topology: Topology, group: Any) -> None:
 
 
 def refuse_with_diloco(topology: Topology) -> None:
-    if topology.sharding > 1 or topology.splits_model or topology.sep > 1:
-        mode = "sharding" if topology.sharding > 1 else "tensor, pipeline or sep parallel"
+    if topology.splits_model or topology.sep > 1:
         raise NotImplementedError(
-            f"diloco needs the whole model and optimizer on each rank, and this job uses {mode}. "
-            "Turn that off, or remove `diloco`."
+            "diloco needs the whole model on each rank, and this job uses tensor, pipeline or sep "
+            "parallel. Turn that off, or remove `diloco`."
         )
 
 

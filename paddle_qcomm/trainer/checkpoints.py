@@ -20,7 +20,14 @@ from ..hooks.trainer import around_saving, rotations_put_off
 from ..paddle_compat.versions import saves_in_background
 from ..serialization.state import pack, unpack
 from ..sync.strategy import Strategy
-from .folders import checkpoints_in, folder_for, our_files, state_file, unfinished_file
+from .folders import (
+    checkpoints_in,
+    folder_for,
+    our_files,
+    saved_states,
+    state_file,
+    unfinished_file,
+)
 
 
 class Checkpoints:
@@ -34,12 +41,25 @@ class Checkpoints:
         folder, changes = Path(checkpoint), ""
         if folder.name == "local_tempdir":  # The Trainer's stand-in on a host that was given none.
             folder = folder_for(self._trainer.args.output_dir, self._previous_step)
-        file = self._file_in(folder)
+        file, is_own = self._file_to_load(folder)
         remedy = " Without that file, its rank starts with no error feedback and no statistics."
+        if self._channel.config.diloco:
+            remedy = (
+                " Without that file, its rank starts from another island's anchor. Without any of "
+                "qcomm's files, DiLoCo starts anew from the checkpoint's model."
+            )
         with self._on_all_ranks("resume", file, remedy):
             if file.exists():
                 state = unpack(file.read_bytes(), "numpy")
-                self._strategy.set_state_dict(state)
+                if is_own:
+                    self._strategy.set_state_dict(state)
+                else:
+                    warnings.warn(
+                        f"rank {self._world.rank} has no state of its own in the checkpoint, and "
+                        f"starts from the anchor in {file.name}",
+                        stacklevel=2,
+                    )
+                    self._strategy.start_from(state)
                 changes = self._changes_since(state.get("config", {}))
             else:
                 self._announce_reset(folder, file)
@@ -70,6 +90,7 @@ class Checkpoints:
 
         with rotations_put_off(trainer) as rotations:
             result = stock(*args, **kwargs)
+        self._strategy.wait_for_all_ranks("the end of a save")
         gather_json(None, self._world)  # Waits for the slowest rank.
         with self._on_all_ranks("save", file):
             self._remove_leftovers(file.parent, unfinished)
@@ -113,11 +134,26 @@ class Checkpoints:
     def _file_in(self, folder: Path) -> Path:
         return state_file(folder, self._world.rank, self._world.size)
 
+    def _file_to_load(self, folder: Path) -> tuple[Path, bool]:
+        """And whether this rank wrote it. The file may be missing."""
+        exact, own = self._file_in(folder), self._world.rank
+        usable = [
+            (rank != own, file != exact, rank, file)
+            for (_, rank), file in saved_states(folder).items()
+            if self._strategy.can_start_from(rank)
+        ]
+        is_borrowed, _, _, file = min(usable, default=(False, False, own, exact))
+        return file, not is_borrowed
+
     def _announce_reset(self, folder: Path, file: Path) -> None:
+        if self._channel.config.diloco:  # It says at its first step where the rank starts from.
+            warnings.warn(
+                f"qcomm finds no state for rank {self._world.rank} in {folder}", stacklevel=2
+            )
+            return
         sizes = {ranks for ranks, _ in our_files(folder).values()} - {self._world.size}
         cause = f"the checkpoint is from {min(sizes)} ranks" if sizes else f"there is no {file}"
         lost = "error feedback and statistics" if self._policy.has_feedback else "statistics"
-        lost = f"anchors, outer momentum, {lost}" if self._channel.config.diloco else lost
         warnings.warn(f"qcomm's {lost} start from zero, as {cause}", stacklevel=2)
 
     def _changes_since(self, saved: dict[str, Any]) -> str:
@@ -140,6 +176,7 @@ class Checkpoints:
             yield
         except (OSError, ValueError) as error:
             problem = f"{path}: {error}"
+        self._strategy.wait_for_all_ranks(f"the checkpoint {path}")
         if problems := by_rank(gather_json(problem, self._world), self._world.group.ranks):
             raise ValueError(f"qcomm cannot {action}. {problems}.{remedy}")
 

@@ -8,6 +8,7 @@ from pathlib import Path
 TRAINER_STATE = "trainer_state.json"
 _FOLDER = re.compile(r"checkpoint-(\d+)")
 _OURS = re.compile(r"qcomm_rank\d+_of_(\d+)\.(?:safetensors|after(\d+)\.unfinished)")
+_FINISHED = re.compile(r"qcomm_rank(\d+)_of_(\d+)\.safetensors")
 
 
 def folder_for(output_dir: str, step: int) -> Path:
@@ -26,6 +27,12 @@ def checkpoints_in(parent: Path) -> dict[int, Path]:
 
 def state_file(folder: Path, rank: int, ranks: int) -> Path:
     return folder / f"qcomm_rank{rank}_of_{ranks}.safetensors"
+
+
+def saved_states(folder: Path) -> dict[tuple[int, int], Path]:
+    """The finished files, by the number of ranks and the rank that wrote each."""
+    matches = {file: _FINISHED.fullmatch(file.name) for file in folder.glob("qcomm_rank*")}
+    return {(int(found[2]), int(found[1])): file for file, found in matches.items() if found}
 
 
 def unfinished_file(state: Path, previous_step: int) -> Path:

@@ -14,6 +14,7 @@ from ..hooks.manual_all_reduce import redirect_data_all_reduce
 from ..hooks.wrappers import pipeline_all_reduces_turned_off
 from ..paddle_compat.topology import Topology
 from ..sync.agreement import agree_on_job
+from ..sync.diloco.sharded import ShardedDiLoCo
 from ..sync.replicated import replicated
 from ..sync.sharded.strategy import ShardedStrategy
 from ..sync.strategy import Strategy
@@ -34,8 +35,15 @@ def strategy_for(
     and a resumed run gets rank 0's weights. Only its reducer and the manual all-reduce rest."""
     topology, model = Topology.current(), trainer.model_wrapped
     scaler = trainer.scaler if trainer.do_grad_scaling else None
+    has_experts = getattr(trainer.args, "use_expert_parallel", False)
+    if has_experts and agree_on_job(trainer.model, config, topology).diloco:
+        raise NotImplementedError("diloco cannot be used with experts that ranks share")
     if topology.sharding > 1:
         settings = agree_on_job(trainer.model, config, topology)
+        if settings.diloco:
+            return ShardedDiLoCo(
+                trainer.model, model, trainer.optimizer, settings, topology, scaler
+            )
         sharded = ShardedStrategy(trainer.model, model, trainer.optimizer, settings, topology)
         if scaler is not None:
             sharded.undo.enter_context(track_loss_scale(scaler, sharded.channel, False))
@@ -56,9 +64,6 @@ def strategy_for(
         inner, config, group, broadcast, scaler, trainer.optimizer, "Trainer"
     )
     strategy.undo.enter_context(pipeline_all_reduces_turned_off(model))
-    if strategy.channel.config.diloco and getattr(trainer.args, "use_expert_parallel", False):
-        strategy.close()
-        raise NotImplementedError("diloco cannot be used with experts that ranks share")
     if trainer.args.world_size > 1:
         ours = [parameter.tensor for parameter in island.parameters]
         strategy.undo.enter_context(redirect_data_all_reduce(group, ours, on_manual_all_reduce))

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import copy
 from contextlib import ExitStack
+from functools import partial
 from types import FrameType
 from typing import Any
 
 from ..collectives.transport import Transport
 from ..config import ConfigLike
-from ..hooks.trainer import around_training_step, without_loss_scaler
+from ..hooks.trainer import around_reporting, around_training_step, without_loss_scaler
 from ..paddle_compat.frames import is_running
 from ..paddle_compat.stopwatch import has_timed_events
 from ..sync.report import RunReport, say_once
@@ -38,6 +39,7 @@ class Session:
                 if folder and trainer.state.global_step:
                     changes = checkpoints.load(str(folder))
                 undo.enter_context(checkpoints.saving())
+                undo.enter_context(around_reporting(trainer, partial(self._meet, trainer)))
             else:
                 undo.enter_context(on_one_rank(trainer, folder))
             self._report = RunReport(self._strategy)
@@ -121,6 +123,14 @@ class Session:
         is_last = self._micro_batches == self._args.gradient_accumulation_steps
         with self._strategy.micro_batch(is_last):
             return stock(*args, **kwargs)
+
+    def _meet(self, trainer: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
+        control = trainer.control
+        if control.should_log or control.should_evaluate or control.should_save:
+            self._strategy.wait_for_all_ranks(
+                f"the Trainer's report on step {trainer.state.global_step}"
+            )
+        return stock(*args, **kwargs)
 
     def _close_if_abandoned(self, *hook_arguments: Any) -> None:
         """A callback that was added late cannot see its first run raise, so it finds out here."""

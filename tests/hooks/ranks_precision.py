@@ -173,6 +173,6 @@ def test_under_diloco_a_rank_skips_alone_and_stays_in_step(backend):
     assert gather(trainer.lr_scheduler.last_epoch) == [4, 4]
 
 
-def test_diloco_is_refused_under_sharding(backend):
-    with pytest.raises(NotImplementedError, match="this job uses sharding"):
+def test_diloco_is_refused_under_stage_2(backend):
+    with pytest.raises(NotImplementedError, match="cannot be used with sharding stage 2"):
         in_fp16("stage 2", {"diloco": True}, noise, Scales())

@@ -42,6 +42,8 @@ def test_a_released_checkpoint_opens_whole_and_trains_on(name, backend):
     trainer = resume(name, [loaded := Loaded()])
     assert qcomm.Config(**saved.pop("config")) == to_config(JOBS[name][0])
     assert loaded.state["stats"]["seconds"] >= saved["stats"].pop("seconds")  # Loading counts too.
+    if "diloco" in saved:
+        assert (saved["diloco"].pop("version"), loaded.state["diloco"]["version"]) == (1, 2)
     assert lost(saved, loaded.state) == []
     # An encoder may change, so these are not the same bits. Without the state they are far off.
     error = relative_error(trainer.weights, np.load(GOLDEN / name / "last_weights.npy"))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -54,6 +54,7 @@ class Averager:
         self._unfinished = InFlight()
         """On a device, a bucket's steps inside the host run beside the next bucket's link."""
         self.why_no_overlap = ""
+        self._meetings: dict[Transport, Callable[[], None]] = {}
         for maximum in self._maxima.values():
             undo.callback(maximum.register().remove)
         if transport:
@@ -63,6 +64,12 @@ class Averager:
     def may_overlap(self) -> bool:
         return self._overlap is not None
 
+    def meet_before_sums(self, meeting_of: Callable[[Transport], Callable[[], None]]) -> None:
+        """On Gloo, whose own calls give up on a rank after 30 s. All ranks call it."""
+        if self.transport and self.transport.blocks:
+            groups = dict.fromkeys([self.transport, self.channel.transport])
+            self._meetings = {group: meeting_of(group) for group in groups}
+
     def average(self) -> None:
         self._is_in_backward = False
         with tensors.plain_ops(), swapped(self, "_is_syncing", True):
@@ -71,6 +78,8 @@ class Averager:
                     if maximum.value is not None:
                         maximum.store_in(maximum.parameter.dense_gradient(), False)
                 return
+            if self._meetings:
+                self._meetings[self.transport]()
             uses, is_new, report = self._agree_on_use(self.transport)
             used = [weight for weight in self._parameters if uses[weight.name] >= _DENSE]
             sparse = [weight.tensor for weight in self._parameters if uses[weight.name] == _SPARSE]
@@ -155,6 +164,8 @@ class Averager:
         parts = list(map(self._policy.slice_of, bucket, gradients))
         call = parts, channel.transport, ReduceOp.AVG, is_sample, self._unfinished
         work = partial(channel.all_reduce, *call)
+        if self._meetings:
+            self._background.submit(self._meetings[channel.transport])
         self._background.submit(work, channel.ready_residuals(parts))
         if number == len(self._overlap.buckets) - 1:
             self._background.submit(self._unfinished.wait)

@@ -41,6 +41,7 @@ class DataParallelStrategy(Strategy):
         with ExitStack() as undo:
             self._averager = Averager(self.channel, exact, transport, topology, undo)
             self.undo = undo.pop_all()
+        self.meet_before_sums = self._averager.meet_before_sums
         self.guard = LoopGuard(model, self.parameters, bool(transport), in_trainer, self._hold)
 
     @contextmanager

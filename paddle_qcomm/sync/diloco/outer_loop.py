@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import accumulate
@@ -13,128 +13,123 @@ from typing import Any, NamedTuple
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.distributed import ReduceOp
 
 from ...collectives.background import Background, why_no_background
-from ...collectives.flags import same_on_all_ranks
+from ...collectives.flags import checksum_of
 from ...collectives.quantized import ring_bytes
-from ...collectives.transport import Transport
 from ...compression.channel import Channel
-from ...compression.meter import ErrorMeter
 from ...compression.parameters import Parameter, in_buckets
 from ...compression.policy import Policy
 from ...compression.summary import describe
 from ...config import Config
 from ...paddle_compat import tensors
-from ...serialization.schemas import STATE_VERSION, DiLoCoState, Layout
+from ...paddle_compat.optimizer_shards import OptimizerShard
+from ...serialization.schemas import DiLoCoState, Layout
+from .dense import DenseAverage
 from .islands import Islands
 from .replica import Replica
+from .sparse import SparseAverage
+from .store import Store
 
 
 class _PendingFragment(NamedTuple):
     """A fragment whose average is applied some steps after it left."""
 
     due: int
+    names: list[str]
+    """Also of the weights that the replica's other ranks update."""
     averages: dict[str, Tensor]
     departures: dict[str, Tensor]
     """This rank's weights when it left."""
 
 
 class OuterLoop:
-    def __init__(
-        self,
-        config: Config,
-        parameters: Sequence[Parameter],
-        replica: Replica,
-        world: Transport,
-        islands: Islands,
-    ) -> None:
+    def __init__(self, config: Config, replica: Replica, islands: Islands) -> None:
         assert config.diloco is not None
-        self._settings, self._replica, self._islands = config.diloco, replica, islands
-        self._by_name = {weight.name: weight for weight in parameters}
-        self._fragments = _fragments(parameters, self._settings.fragments)
+        self._settings, self.replica, self.islands = config.diloco, replica, islands
+        parameters, peers, settings = replica.parameters, islands.peers, config.diloco
+        self._fragments = _fragments(parameters, settings.fragments)
         self.channel = Channel(Policy(config, parameters, set(), Layout.DILOCO))
         self._why_waiting = ""
-        if self._settings.steps_in_flight and parameters:
+        if settings.steps_in_flight and parameters:
             codecs, device_of = self.channel.policy.codecs, parameters[0].tensor
-            self._why_waiting = why_no_background(world, codecs, device_of)
-        is_streaming = self._settings.steps_in_flight and not self._why_waiting
-        self._background = Background(world) if is_streaming else None
-        wire = self._background.transport if self._background else world
+            self._why_waiting = why_no_background(peers, codecs, device_of)
+        is_streaming = settings.steps_in_flight and not self._why_waiting
+        self._background = Background(peers) if is_streaming else None
+        wire = self._background.transport if self._background else peers
         self.channel.open(islands.crossing(wire))
-        gradients = sum(map(_gradient_bytes, parameters))
-        self._stock_bytes = ring_bytes(gradients, world.size)
-        self._world, self._meter = world, ErrorMeter(False)
+        self.roll_call = islands.roll_call(islands.world)
+        # On a device, a call that waits for a lost rank would hold up the host at its next copy.
+        self._thread_roll_call = islands.roll_call(wire) if is_streaming and wire.blocks else None
+        self._anchors, self._momenta, self._errors = (
+            Store(replica.shards, settings.offload) for _ in range(3)
+        )
+        self._dense, self._sparse = DenseAverage(self.channel, replica), None
+        if settings.density:
+            self._sparse = SparseAverage(self.channel, replica, islands, settings, self._errors)
+        gradients = sum(map(_gradient_bytes, replica.shards.values()))
+        self._stock_bytes = ring_bytes(gradients, peers.size)
+        self._pending: _PendingFragment | None = None
         self.start_anew()
 
     def start_anew(self) -> None:
-        self.steps, self._is_agreed = 0, False
-        self._pending: _PendingFragment | None = None
+        self.steps = 0
+        self.started_at = None if self.channel.policy.is_warming_up else 0
+        """The steps before the first round. None until the warm-up has ended."""
         self._moved: set[str] = set()
-        """The weights that may differ between ranks."""
-        self._momenta: dict[str, Tensor] = {}
-        with self._working():
-            if self._background:
-                self._background.join()
-            self._anchors = {
-                name: self._stored(self._replica.weights(weight))
-                for name, weight in self._by_name.items()
-            }
+        """The weights that may differ between islands."""
+        with self.working():
+            self._drop_pending()
+            self._momenta.kept, self._errors.kept = {}, {}
+            self._take_anchors()
 
-    def before_update(self) -> None:
-        """Only now is it sure that the user has loaded all weights and state."""
-        if self._is_agreed:
-            return
-        if not self.steps:
-            self.start_anew()
-        position = paddle.full([1], self.steps, "int32")
-        if not same_on_all_ranks([position, *self._anchors.values()], self._world):
-            warnings.warn("DiLoCo starts anew, from the first rank's weights", stacklevel=4)
-            with tensors.plain_ops():
-                for parameter in self._by_name.values():
-                    self._world.broadcast(weights := self._replica.weights(parameter))
-                    self._replica.set_weights(parameter, weights)
-            self.start_anew()
-        self._is_agreed = True
-
-    def __str__(self) -> str:
-        settings, islands = self._settings, len(self._islands.members)
-        text = f"{islands} islands that sync every {settings.local_steps} steps"
-        if settings.fragments > 1:
-            text += f" in {len(self._fragments)} fragments"
-        text += f" (and wait for each, as {self._why_waiting})" * bool(self._why_waiting)
-        return f"{describe(self.channel, 'diloco')}, {text}"
+    @property
+    def is_warming_up(self) -> bool:
+        return self.started_at is None
 
     @property
     def is_shared(self) -> bool:
         return not self._moved
 
+    def fingerprint(self) -> int:
+        """Of all that peers must have in common."""
+        position = [self.steps, self.started_at, self._pending and self._pending.due]
+        return checksum_of([*self._anchors.kept.values()], str(position).encode())
+
+    def __str__(self) -> str:
+        settings, islands = self._settings, len(self.islands.members)
+        text = f"{islands} islands that sync every {settings.local_steps} steps"
+        if settings.fragments > 1:
+            text += f" in {len(self._fragments)} fragments"
+        text += f" (and wait for each, as {self._why_waiting})" * bool(self._why_waiting)
+        if settings.density:
+            text += f", sending the largest {100 * settings.density:g}% of the changes in 2 bits"
+        return f"{describe(self.channel, 'diloco')}, {text}"
+
     def step(self) -> None:
         """After each local step, also one that the loss scaler skipped."""
-        settings, stats = self._settings, self.channel.stats
-        self.steps += 1
-        self._moved.update(self._by_name)
+        stats = self.channel.stats
+        self.steps, self.channel.policy.step = self.steps + 1, self.channel.policy.step + 1
         stats.steps, stats.timed_steps = stats.steps + 1, stats.timed_steps + 1
         stats.stock_bytes += self._stock_bytes
-        with self._working():
-            if self._pending and self._pending.due <= self.steps:
-                self._finish_sync()
-            for number, fragment in enumerate(self._fragments, 1):
-                turn = number * settings.local_steps // len(self._fragments)
-                if (self.steps - turn) % settings.local_steps:
-                    continue
-                self._finish_sync()
-                if delay := settings.steps_in_flight:
-                    self._pending = self._start_sync(fragment, self.steps + delay)
-                else:
-                    self._sync_now(fragment, is_plain=False)
+        with self.working():
+            if self.started_at is not None:
+                self._sync_what_is_due(self.steps - self.started_at)
+                return
+            stats.bytes_sent += self._stock_bytes
+            if not self.channel.policy.is_warming_up:
+                self.started_at = self.steps
+                self.replica.settle()
+                self._take_anchors()
 
     def finish(self) -> None:
         """A plain average: a momentum step is sized for a whole round, and none would follow."""
-        with self._working():
+        with self.working():
             self._finish_sync()
-            moved = [weight for name, weight in self._by_name.items() if name in self._moved]
-            self._sync_now(moved, is_plain=True)
+            if moved := [
+                weight for weight in self.replica.parameters if weight.name in self._moved
+            ]:
+                self._sync_now(moved, is_plain=True)
 
     def close(self) -> None:
         if self._background:
@@ -144,83 +139,169 @@ class OuterLoop:
         def copies(values: Mapping[str, Tensor]) -> dict[str, Tensor]:
             return {name: tensors.on_host(value) for name, value in values.items()}
 
-        pending = self._pending or _PendingFragment(0, {}, {})
-        with self._working():
+        pending = self._pending or _PendingFragment(0, [], {}, {})
+        with self.working():
             self._await_sum(pending)
+            if self.is_warming_up:  # All ranks share these weights, and a new island needs them.
+                self._take_anchors()
             return {
-                "version": STATE_VERSION,
+                "version": DiLoCoState.VERSION,
                 "steps": self.steps,
+                "started_at": self.started_at,
+                "ranks": self.islands.world.size,
+                "island_number": self.islands.number,
+                "sharding": self.replica.sharding,
+                "offsets": self._offsets(),
                 "moved": sorted(self._moved),
-                "anchors": copies(self._anchors),
-                "momenta": copies(self._momenta),
+                "anchors": self._anchors.state_dict(),
+                "momenta": self._momenta.state_dict(),
+                "errors": self._errors.state_dict(),
                 "due": pending.due,
+                "in_flight": pending.names,
                 "averages": copies(pending.averages),
                 "departures": copies(pending.departures),
-                "replica": self._replica.state_dict(),
+                "replica": self.replica.state_dict(),
             }
 
     def set_state_dict(self, state: DiLoCoState) -> None:
-        def loaded(saved: Mapping[str, Any], is_stored: bool = False) -> dict[str, Tensor]:
-            arrays = {name: np.array(value) for name, value in saved.items()}
-            if is_stored and self._settings.offload:
-                return {name: tensors.from_numpy(array) for name, array in arrays.items()}
+        """It calls no other rank. The replica's ranks must then share their weights."""
+
+        def loaded(saved: Mapping[str, Any]) -> dict[str, Tensor]:
             return {
-                name: tensors.to_device(array, self._by_name[name].tensor)
-                for name, array in arrays.items()
+                name: tensors.to_device(np.array(value), self.replica.shards[name].weight)
+                for name, value in saved.items()
             }
 
-        saved = {(name, *value.shape) for name, value in state.anchors.items()}
-        if odd := saved ^ {(name, *weight.tensor.shape) for name, weight in self._by_name.items()}:
-            raise ValueError(f"DiLoCo's state is for other trainable weights: see {min(odd)[0]}")
-        with self._working():
-            if self._background:
-                self._background.join()
-            self._replica.set_state_dict(state.replica)
-            self._anchors, self._momenta = loaded(state.anchors, True), loaded(state.momenta, True)
-            pending = _PendingFragment(state.due, loaded(state.averages), loaded(state.departures))
-        self.steps, self._moved, self._is_agreed = state.steps, set(state.moved), False
-        self._pending = pending if pending.averages else None
+        self._refuse_other_shards(state)
+        errors = state.errors
+        if unused := errors.keys() - (self._sparse.formats if self._sparse else {}):
+            warnings.warn(
+                f"DiLoCo drops the changes that it has not yet sent of {len(unused)} weights, such "
+                f"as {min(unused)}, since `density` no longer applies to them",
+                stacklevel=5,
+            )
+        with self.working():
+            self._drop_pending()
+            self.replica.set_state_dict(state.replica)
+            self._anchors.set_state_dict(state.anchors)
+            self._momenta.set_state_dict(state.momenta)
+            self._errors.set_state_dict(
+                {name: errors[name] for name in errors if name not in unused}
+            )
+            if state.in_flight:
+                values = loaded(state.averages), loaded(state.departures)
+                self._pending = _PendingFragment(state.due, state.in_flight, *values)
+        self.steps, self.started_at, self._moved = state.steps, state.started_at, set(state.moved)
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
+    def working(self) -> Iterator[None]:
         start = time.perf_counter()
         with tensors.plain_ops():
             yield
         self.channel.stats.seconds += time.perf_counter() - start
 
+    def _refuse_other_shards(self, state: DiLoCoState) -> None:
+        if state.sharding != self.replica.sharding:
+            then, now = (
+                sharding or "the whole model"
+                for sharding in (state.sharding, self.replica.sharding)
+            )
+            raise ValueError(f"DiLoCo's state is for {then}, and this rank updates {now}")
+        saved = {
+            (name, state.offsets.get(name, 0), *anchor.shape)
+            for name, anchor in state.anchors.items()
+        }
+        own = {(name, shard.start, *shard.shape) for name, shard in self.replica.shards.items()}
+        if odd := saved ^ own:
+            raise ValueError(f"DiLoCo's state is for other trainable weights: see {min(odd)[0]}")
+
+    def _offsets(self) -> dict[str, int]:
+        return {name: shard.start for name, shard in self.replica.shards.items() if shard.start}
+
+    def _take_anchors(self) -> None:
+        for name in self.replica.shards:
+            self._anchors[name] = self.replica.weights(name)
+
+    def _drop_pending(self) -> None:
+        if self._background:
+            self._background.join()
+        if self._sparse:
+            self._sparse.forget()
+        self._pending = None
+
+    def _sync_what_is_due(self, steps: int) -> None:
+        """`steps` counts from the start of the first round."""
+        settings = self._settings
+        self._moved.update(weight.name for weight in self.replica.parameters)
+        if self._pending and self._pending.due <= self.steps:
+            self._finish_sync()
+        for number, fragment in enumerate(self._fragments, 1):
+            turn = number * settings.local_steps // len(self._fragments)
+            if (steps - turn) % settings.local_steps:
+                continue
+            self._finish_sync()
+            if delay := settings.steps_in_flight:
+                self._meet()
+                self._pending = self._start_sync(fragment, self.steps + delay, is_plain=False)
+            else:
+                self._sync_now(fragment, is_plain=False)
+
+    def _meet(self) -> None:
+        """Before a sum, whose own timeout may be too short, and names no rank."""
+        occasion = f"DiLoCo's outer step after {self.steps} steps"
+        if self._thread_roll_call:
+            self._run(partial(self._thread_roll_call.meet, occasion))
+        else:
+            self.roll_call.meet(occasion)
+        self.replica.settle()
+
+    def _run(self, collective: Callable[[], None], uses: Sequence[Tensor] = ()) -> None:
+        if self._background:
+            self._background.submit(collective, uses)
+        else:
+            collective()
+
     def _sync_now(self, parameters: Sequence[Parameter], is_plain: bool) -> None:
+        self._meet()
         for bucket in in_buckets(parameters, self.channel.config.bucket_mb * 2**18):
-            self._apply(self._start_sync(bucket, self.steps), is_plain)
+            self._apply(self._start_sync(bucket, self.steps, is_plain), is_plain)
         self._moved.difference_update(weight.name for weight in parameters)
 
-    def _start_sync(self, parameters: Sequence[Parameter], due: int) -> _PendingFragment:
-        weights = {weight.name: self._replica.weights(weight) for weight in parameters}
-        if not all(map(tensors.all_finite, weights.values())):
+    def _start_sync(
+        self, parameters: Sequence[Parameter], due: int, is_plain: bool
+    ) -> _PendingFragment:
+        replica, names = self.replica, [weight.name for weight in parameters]
+        weights = {name: replica.weights(name) for name in names if name in replica.shards}
+        if replica.on_any_rank(not all(map(tensors.all_finite, weights.values()))):
             self._start_over()
-            weights = {weight.name: self._replica.weights(weight) for weight in parameters}
-        moves = {name: self._anchor(name) - own for name, own in weights.items()}
-        channel = self.channel
-        parts = list(map(channel.policy.slice_of, parameters, moves.values()))
-        average = partial(channel.send, parts, channel.transport, ReduceOp.AVG, self._meter)
-        if self._background:
-            self._background.submit(average, self.channel.ready_residuals(parts))
-        else:
-            average()
-        return _PendingFragment(due, moves, weights if due > self.steps else {})
+            weights = {name: replica.weights(name) for name in weights}
+        moves = {name: self._anchors[name] - own for name, own in weights.items()}
+        formats = self._sparse.formats if self._sparse and not is_plain else {}
+        if self._sparse and (sparse := {name: moves[name] for name in moves if name in formats}):
+            self._run(self._sparse.prepare(sparse))
+        policy = self.channel.policy  # A resumed run may name a longer warm-up than it has had.
+        policy.step = max(policy.step, policy.config.warmup_steps)
+        self._run(
+            *self._dense.prepare({name: moves[name] for name in moves if name not in formats})
+        )
+        return _PendingFragment(due, names, moves, weights if due > self.steps else {})
 
     def _finish_sync(self) -> None:
         pending, self._pending = self._pending, None
         if pending:
+            self.replica.settle()
             self._apply(pending, is_plain=False)
 
     def _await_sum(self, pending: _PendingFragment) -> bool:
-        """Whether it is finite, which is the same on all ranks."""
+        """Whether it is finite, which is the same on all peers."""
         if self._background:
             self._background.join()
+        if self._sparse:
+            self._sparse.collect(pending.averages)
         is_finite = all(map(tensors.all_finite, pending.averages.values()))
-        self.channel.feedback.settle(not is_finite)
-        self.channel.stats.error = self._meter.relative_error() or self.channel.stats.error
-        self._meter = ErrorMeter(False)
+        self._dense.settle(is_finite)
+        if not is_finite:
+            self._errors.kept = {}
         return is_finite
 
     def _apply(self, pending: _PendingFragment, is_plain: bool) -> None:
@@ -230,46 +311,40 @@ class OuterLoop:
                 stacklevel=2,
             )
         for name, average in pending.averages.items():
-            parameter, anchor = self._by_name[name], self._anchor(name)
+            anchor = self._anchors[name]
             if is_finite:
                 anchor = anchor - (average if is_plain else self._nesterov(name, average))
-                self._anchors[name] = self._stored(anchor)
+                self._anchors[name] = anchor
             if name in pending.departures:  # What this rank has learned since then is kept.
-                anchor = anchor + (self._replica.weights(parameter) - pending.departures[name])
-            self._replica.set_weights(parameter, anchor)
+                anchor = anchor + (self.replica.weights(name) - pending.departures[name])
+            self.replica.set_weights(name, anchor)
+        self.replica.share(set(pending.names))
 
     def _nesterov(self, name: str, average: Tensor) -> Tensor:
         rate, decay = self._settings.outer_lr, self._settings.outer_momentum
         if not decay:
             return average * rate
-        kept = self._momenta.get(name)
-        momentum = average if kept is None else self._fetched(kept, average) * decay + average
-        self._momenta[name] = self._stored(momentum)
+        momentum = self._momenta[name] * decay + average if name in self._momenta else average
+        self._momenta[name] = momentum
         return (momentum * decay + average) * rate
 
     def _start_over(self) -> None:
+        who = f"rank {paddle.distributed.get_rank()}"
         warnings.warn(
-            f"rank {paddle.distributed.get_rank()} has non-finite weights at step {self.steps}. "
-            "DiLoCo sets it back to the shared weights, and leaves out what it has learned since.",
+            f"{'the sharding group of ' * bool(self.replica.sharding)}{who} has non-finite weights "
+            f"at step {self.steps}. DiLoCo sets it back to the shared weights, and leaves out what "
+            "it has learned since.",
             stacklevel=2,
         )
-        for name, parameter in self._by_name.items():
-            self._replica.set_weights(parameter, self._anchor(name))
-        self._replica.clear_non_finite_moments()
-
-    def _anchor(self, name: str) -> Tensor:
-        return self._fetched(self._anchors[name], self._by_name[name].tensor)
-
-    def _stored(self, values: Tensor) -> Tensor:
-        return tensors.on_host(values) if self._settings.offload else values
-
-    def _fetched(self, stored: Tensor, device_of: Tensor) -> Tensor:
-        return tensors.moved_to(stored, device_of.place) if self._settings.offload else stored
+        for name in self.replica.shards:
+            self.replica.set_weights(name, self._anchors[name])
+        self.replica.share({weight.name for weight in self.replica.parameters})
+        self.replica.clear_non_finite_moments()
 
 
-def _gradient_bytes(parameter: Parameter) -> int:
-    has_master = hasattr(parameter.tensor, "main_grad")
-    return parameter.count * (4 if has_master else parameter.tensor.element_size())
+def _gradient_bytes(shard: OptimizerShard) -> int:
+    has_master = hasattr(shard.weight, "main_grad")
+    return shard.size * (4 if has_master else shard.weight.element_size())
 
 
 def _fragments(parameters: Sequence[Parameter], count: int) -> list[list[Parameter]]:

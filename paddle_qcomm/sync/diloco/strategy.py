@@ -1,38 +1,56 @@
-"""DiLoCo: data parallel inside each island, and an outer step between the islands."""
+"""DiLoCo: a sync at every step inside each island, and an outer step between the islands."""
 
 from __future__ import annotations
 
 import warnings
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
+from ...compression.parameters import Parameter
+from ...config import Config
+from ...paddle_compat import tensors
 from ...serialization.schemas import DiLoCoState, validated
+from ...serialization.state import pack, unpack
 from ..data_parallel.loop_guard import STEPS_WITHOUT_A_COUNT
-from ..data_parallel.strategy import DataParallelStrategy
 from ..strategy import Strategy
+from . import resume
 from .outer_loop import OuterLoop
 
 
 class DiLoCoStrategy(Strategy):
+    """`inner` syncs inside the island. A subclass drives it, and runs the warm-up."""
+
     skips_steps_alone = True
 
-    def __init__(self, island: DataParallelStrategy, outer: OuterLoop) -> None:
-        self._island, self.outer = island, outer
-        self.channel, self.undo, self._updates = outer.channel, island.undo, 0
-        self._frozen = [weight for weight in island.parameters if not weight.is_trainable]
+    def __init__(self, inner: Strategy, outer: OuterLoop) -> None:
+        self._inner, self.outer = inner, outer
+        self.channel, self.undo, self._updates = outer.channel, inner.undo, 0
+        parameters = inner.channel.policy.parameters
+        self._frozen = [weight for weight in parameters if not weight.is_trainable]
+        self._is_agreed = self._has_stale_gradients = False
+        self._origin = ""
         self.undo.callback(outer.close)
-        island.guard.counts_updates = True
 
-    def micro_batch(self, is_last: bool) -> AbstractContextManager[None]:
-        return self._island.micro_batch(is_last)
+    @abstractmethod
+    def _before_inner_update(self) -> None: ...
+
+    @abstractmethod
+    def _after_inner_update(self) -> None: ...
+
+    @contextmanager
+    def micro_batch(self, is_last: bool) -> Iterator[None]:
+        self._agree()
+        with self._inner.micro_batch(is_last):
+            yield
 
     def before_update(self) -> None:
         self._updates += 1
         if not self.outer.steps and self._updates > STEPS_WITHOUT_A_COUNT:
             raise RuntimeError("with `diloco`, call sync.step() after each optimizer step")
-        self.outer.before_update()
-        self._island.before_update()
+        self._agree(has_gradients=True)
+        self._before_inner_update()
 
     def after_update(self) -> None:
         if any(weight.is_trainable for weight in self._frozen):
@@ -40,29 +58,128 @@ class DiLoCoStrategy(Strategy):
                 "a weight was unfrozen, and DiLoCo has no anchor for it. Call finish() and close() "
                 "before you unfreeze it, and then make a new GradSync."
             )
-        self._island.guard.count_updates_anew()
+        self._agree(has_updated=True)
+        self._after_inner_update()
+        was_warming_up = self.outer.is_warming_up
         self.outer.step()
+        self._follow_warm_up()
+        if was_warming_up and not self.outer.is_warming_up:
+            self._is_agreed = False  # Anchors that differ would stay so.
+            self._agree()
+
+    def wait_for_all_ranks(self, occasion: str) -> None:
+        with self.outer.working():
+            self.outer.roll_call.meet(occasion)
+
+    def before_saving(self) -> None:
+        self._agree()
+        self._inner.before_saving()
 
     def finish(self) -> None:
+        self._agree()
         self.outer.finish()
-        self._island.guard.counts_updates = False  # A rank may now go on alone.
+        self._inner.finish()
 
     def state_dict(self) -> dict[str, Any]:
-        outer = {**self.outer.state_dict(), "island": self._island.state_dict()}
+        outer = {**self.outer.state_dict(), "island": self._inner.state_dict()}
         return {**self.channel.state_dict(), "diloco": outer}
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.channel.set_state_dict(state)
         if "diloco" not in state:
+            self.channel.set_state_dict(state)
             self.outer.start_anew()
+            self._is_agreed = False
             warnings.warn("DiLoCo starts anew, from the present weights", stacklevel=3)
             return
         saved = validated(DiLoCoState, state["diloco"], "DiLoCo")
-        self._island.set_state_dict(saved.island)
+        if saved.ranks is not None and self.outer.islands.world.rank >= saved.ranks:
+            self.start_from(state)
+        else:
+            self._load(state, saved, f"island {saved.island_number}")
+
+    def can_start_from(self, rank: int) -> bool:
+        shards = len(self.outer.islands.replicas[0])
+        return rank % shards == self.outer.islands.world.rank % shards
+
+    def start_from(self, state: Mapping[str, Any]) -> None:
+        if "diloco" not in state:
+            self.set_state_dict({**state, "error_feedback": {}})
+            return
+        saved = validated(DiLoCoState, state["diloco"], "DiLoCo").at_the_anchor()
+        self._load({**state, "error_feedback": {}}, saved, f"anchor of {saved.island_number}")
+
+    def describe(self) -> str:
+        return str(self.outer)
+
+    def _load(self, state: Mapping[str, Any], saved: DiLoCoState, origin: str) -> None:
         try:
             self.outer.set_state_dict(saved)
         except (KeyError, TypeError, AttributeError, AssertionError) as error:
             raise ValueError(f"DiLoCo's state does not fit this job: {error!r}") from error
+        self.channel.set_state_dict(state)
+        self._inner.set_state_dict(saved.island)
+        self._origin, self._is_agreed = origin, False
 
-    def describe(self) -> str:
-        return str(self.outer)
+    def _agree(self, has_gradients: bool = False, has_updated: bool = False) -> None:
+        """At the first step, since only then is it sure that all has been loaded."""
+        if self._is_agreed:
+            return
+        outer, replica = self.outer, self.outer.replica
+        with tensors.plain_ops():
+            replica.settle()
+        if not (outer.steps or has_updated):
+            outer.start_anew()
+        plan = resume.make_plan(outer, self._origin)
+        if plan.is_conflict:
+            resume.start_from_first_rank(outer)
+        elif plan.joining and plan.source is not None:
+            is_joining = outer.islands.world.rank in plan.joining
+            resume.announce_joining(plan.joining)
+            self._send_state(plan.source, is_joining)
+            self._has_stale_gradients = is_joining and has_gradients
+        with tensors.plain_ops():
+            replica.share({weight.name for weight in replica.parameters})
+        self._is_agreed, self._origin = True, f"island {outer.islands.number}"
+        self._follow_warm_up()
+
+    def _send_state(self, source: int, is_joining: bool) -> None:
+        peers, data = self.outer.islands.peers, b""
+        if peers.rank == source:
+            state = self.state_dict()
+            outer = {**state["diloco"], "errors": {}, "departures": {}}
+            outer["replica"] = {**outer["replica"], "weights": {}}
+            data = pack({**state, "error_feedback": {}, "diloco": outer}, "none")
+        self.wait_for_all_ranks("the start of a new island")
+        if data := resume.broadcast_bytes(data, source, peers, is_joining):
+            self.start_from(unpack(data, "numpy"))
+
+    def _drop_stale_gradients(self) -> None:
+        """They were computed before this rank took the anchor."""
+        if self._has_stale_gradients:
+            self._has_stale_gradients = False
+            with tensors.plain_ops():
+                for weight in self.outer.replica.parameters:
+                    _zero_gradient(weight)
+
+    def _follow_warm_up(self) -> None:
+        """The inner sync is exact for as long as the warm-up lasts."""
+        policy = self._inner.channel.policy
+        policy.step = (
+            0 if self.outer.is_warming_up else max(policy.step, policy.config.warmup_steps)
+        )
+
+
+def island_config(config: Config) -> Config:
+    """For the gradients inside an island. The config's own codec and rules are the outer step's."""
+    assert config.diloco is not None
+    changes = {"codec": config.diloco.island_codec, "rules": (), "error_feedback": None}
+    return config.model_copy(update=changes)
+
+
+def _zero_gradient(weight: Parameter) -> None:
+    if (gradient := weight.gradient) is None or not tensors.has_memory(gradient):
+        return
+    if gradient.is_selected_rows():
+        weight.tensor.clear_gradient(False)
+    else:
+        gradient.zero_()

@@ -48,7 +48,10 @@ class ShardedStrategy(Strategy):
         self, model: nn.Layer, sharded: nn.Layer, optimizer: Any, config: Config, topology: Topology
     ) -> None:
         """`sharded` and `optimizer` are as Paddle's sharding has wrapped them."""
+        if config.diloco:
+            raise ValueError("`diloco` needs a Trainer or GradSync, which count the local steps")
         self._adapter = adapter_for(sharded, optimizer)
+        self.layout = self._adapter.layout
         self.transport = Transport(topology.sharding_group)
         replicas = topology.data_and_sep_group or topology.data_group
         self.data_transport = Transport(replicas) if topology.data * topology.sep > 1 else None
@@ -192,11 +195,11 @@ class ShardedStrategy(Strategy):
 
     def _average_received(self) -> None:
         """Average over the data group what this rank owns: its optimizer reads no more."""
-        assert self.data_transport is not None
         with self._working():
             self.wait()
             parts, self._received = list(self._received.values()), {}
-            self._all_reduce(parts, self.data_transport, ReduceOp.AVG)
+            if self.data_transport:  # Under DiLoCo, an island may be this one sharding group.
+                self._all_reduce(parts, self.data_transport, ReduceOp.AVG)
             for part in parts * (self._sep > 1):  # Ranks that share a sequence add up.
                 part.values.scale_(self._sep)
 

@@ -1,13 +1,17 @@
 """DiLoCo in PaddleNLP's Trainer."""
 
 import functools
+from contextlib import nullcontext
 from pathlib import Path
 
+import numpy as np
 import paddle.distributed as dist
 import pytest
 from paddlenlp.trainer import TrainerCallback
 from support import RANK, digest, gather
 from training import build, finish, train, weights
+
+import paddle_qcomm as qcomm
 
 dist.init_parallel_env()
 SAVING = {"max_steps": 7, "save_strategy": "steps", "save_steps": 2}
@@ -51,12 +55,39 @@ def test_a_resume_between_outer_steps_is_bit_identical(fragments, door):
     assert weights(resumed) == weights(trainer)
 
 
-def test_without_one_ranks_state_all_start_anew_from_the_first_ranks_weights():
+class FirstWeights(TrainerCallback):
+    """Notes the weights of the first forward pass."""
+
+    def on_train_begin(self, args, state, control, model, **kwargs):
+        def note(*inputs):
+            self.weights = {name: weight.numpy() for name, weight in model.named_parameters()}
+            hook.remove()
+
+        hook = model.register_forward_pre_hook(note)
+
+
+def test_a_rank_without_its_file_starts_from_the_anchor():
     folder = Path(unbroken(1)[0].args.output_dir, "checkpoint-2")
+    saved = qcomm.unpack((folder / "qcomm_rank0_of_2.safetensors").read_bytes(), "numpy")["diloco"]
     if RANK == 1:
         (folder / "qcomm_rank1_of_2.safetensors").unlink()
-    with pytest.warns(UserWarning, match="DiLoCo starts anew|anchors, outer momentum"):
-        assert weights(train("callback", diloco(), resume=str(folder), max_steps=4))
+    trainer = build("callback", diloco(), max_steps=3)
+    trainer.add_callback(first := FirstWeights())
+    with (
+        pytest.warns(UserWarning, match="rank 1 has no state of its own") if RANK else nullcontext()
+    ):
+        assert weights(finish(trainer, str(folder)))
+    np.testing.assert_equal(
+        first.weights, saved["anchors"] if RANK else saved["replica"]["weights"]
+    )
+
+
+def test_without_any_state_all_start_anew_from_the_model():
+    folder = Path(unbroken(1)[0].args.output_dir, "checkpoint-4")
+    (folder / f"qcomm_rank{RANK}_of_2.safetensors").unlink()
+    dist.barrier()
+    with pytest.warns(UserWarning, match=f"finds no state for rank {RANK}"):
+        assert weights(train("callback", diloco(), resume=str(folder), max_steps=5))
 
 
 def test_early_stopping_ends_with_a_sync():

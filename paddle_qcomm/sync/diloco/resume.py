@@ -1,0 +1,89 @@
+"""Before the first step: finds the ranks that lack DiLoCo's state, and where they can get it."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from ...collectives.flags import gather_json, largest, name_ranks
+from ...collectives.transport import Transport
+from ...paddle_compat import tensors
+from .outer_loop import OuterLoop
+
+_CHUNK_BYTES = 1 << 24
+"""Few enough to cross a slow link within Gloo's timeout."""
+
+
+class Status(NamedTuple):
+    steps: int
+    fingerprint: int
+    origin: str
+    """Which saved island the rank's own weights and optimizer state go back to."""
+
+
+class Plan(NamedTuple):
+    source: int | None
+    """The first replica with a whole state, by its rank among the peers. None to start anew."""
+    joining: list[int]
+    """The ranks that start from that replica's anchor."""
+    is_conflict: bool = False
+    """Whether ranks cannot go on from what they have, and all take the first rank's weights."""
+
+
+def make_plan(outer: OuterLoop, origin: str) -> Plan:
+    """All ranks call it, and get the same."""
+    islands, mine = outer.islands, Status(outer.steps, outer.fingerprint(), origin)
+    outer.roll_call.meet("the start of DiLoCo")
+    told = [Status(*status) for status in gather_json(mine, islands.world)]
+    replicas = [[told[rank] for rank in ranks] for ranks in islands.replicas]
+
+    def differ(numbers: Iterable[int], field: str) -> bool:
+        found = {tuple(getattr(status, field) for status in replicas[at]) for at in numbers}
+        return len(found) > 1
+
+    whole = [at for at, replica in enumerate(replicas) if all(status.steps for status in replica)]
+    if not whole:
+        is_partial = any(status.steps for status in told)
+        return Plan(None, [], is_partial or differ(range(len(replicas)), "fingerprint"))
+    if differ(whole, "fingerprint") or len({status.steps for status in replicas[whole[0]]}) > 1:
+        return Plan(None, [], True)
+    joining = [
+        rank
+        for ranks, members in zip(islands.ranks, islands.members)
+        if not set(members) <= set(whole) or differ(members, "origin")
+        for rank in ranks
+    ]
+    return Plan(whole[0], joining)
+
+
+def start_from_first_rank(outer: OuterLoop) -> None:
+    warnings.warn("DiLoCo starts anew, from the first rank's weights", stacklevel=5)
+    replica, policy = outer.replica, outer.channel.policy
+    (policy.step,) = largest([policy.step], outer.islands.world)
+    with tensors.plain_ops():
+        for name in replica.shards:
+            outer.islands.peers.broadcast(weights := replica.weights(name))
+            replica.set_weights(name, weights)
+    outer.start_anew()
+
+
+def broadcast_bytes(data: bytes, root: int, transport: Transport, keep: bool) -> bytes:
+    """Returns nothing on a rank that does not `keep` them."""
+    size, chunks = gather_json(len(data), transport)[root], []
+    for start in range(0, size, _CHUNK_BYTES):
+        count = min(_CHUNK_BYTES, size - start)
+        mine = np.frombuffer(data, np.uint8, count, start) if data else np.zeros(count, np.uint8)
+        transport.broadcast(chunk := tensors.to_device(mine), root)
+        chunks += [tensors.to_host(chunk).tobytes()] if keep else []
+    return b"".join(chunks)
+
+
+def announce_joining(ranks: list[int]) -> None:
+    warnings.warn(
+        f"DiLoCo starts {name_ranks(ranks)} from the anchor, with another island's optimizer "
+        "state, for lack of a state that the whole island shares",
+        stacklevel=5,
+    )

@@ -1,0 +1,40 @@
+"""DiLoCo's fp32 values for each weight, on the device or offloaded to the host."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from paddle import Tensor
+
+from ...paddle_compat import tensors
+from ...paddle_compat.optimizer_shards import OptimizerShard
+
+
+class Store:
+    def __init__(self, shards: Mapping[str, OptimizerShard], offload: bool) -> None:
+        self._shards, self._offload = shards, offload
+        self.kept: dict[str, Tensor] = {}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.kept
+
+    def __getitem__(self, name: str) -> Tensor:
+        """On the weight's device."""
+        kept = self.kept[name]
+        return tensors.moved_to(kept, self._shards[name].weight.place) if self._offload else kept
+
+    def __setitem__(self, name: str, values: Tensor) -> None:
+        self.kept[name] = tensors.on_host(values) if self._offload else values
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return {name: tensors.on_host(values) for name, values in self.kept.items()}
+
+    def set_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self.kept = {}
+        for name, values in saved.items():
+            array, weight = np.array(values), self._shards[name].weight
+            self.kept[name] = (
+                tensors.from_numpy(array) if self._offload else tensors.to_device(array, weight)
+            )
