@@ -19,6 +19,7 @@ from support import (
     gather,
     on_hosts,
     relative_error,
+    silence,
     wire_bytes,
 )
 
@@ -62,14 +63,16 @@ def diloco(codec="none", **settings):
     return {"codec": codec, "diloco": {"local_steps": 4, **settings}}
 
 
-def in_numpy(shape, steps, first=4, delay=0, islands=None):
+def in_numpy(shape, steps, first=4, delay=0, islands=None, warm_up=0):
     """One weight, whose outer steps start at the step `first` and then come every 4 steps."""
     local, anchor, momentum = np.ones((WORLD, *shape)), np.ones(shape), 0
     for step in range(1, steps + 1):
         gradients = local - [draws(rank, shape, step - 1) for rank in range(WORLD)]
-        for ranks in islands or []:
+        for ranks in [list(range(WORLD))] if step <= warm_up else islands or []:
             gradients[ranks] = gradients[ranks].mean(axis=0)
         local = local - 0.1 * gradients
+        if step == warm_up:
+            anchor = local[0]
         if step >= first and (step - first) % 4 == 0:
             departed = local
         if step >= first + delay and (step - first - delay) % 4 == 0:
@@ -122,6 +125,51 @@ def test_islands(island, layout, islands):
     assert f"between 2 {'islands' if island == 2 else 'hosts'}" in str(job.end().sync)
 
 
+@pytest.mark.parametrize("island", [1, pytest.param(2, marks=on_four)])
+def test_the_warm_up_is_exact_data_parallel(island):
+    inside = {"island_codec": "int4"} if island > 1 else {}
+    job = Job({**diloco("int8", island=island, **inside), "warmup_steps": 3}).run(3)
+    assert_same_on_all_ranks(*job.model.parameters())
+    exact = in_numpy(SHAPES["big"], 3, first=7, warm_up=3)
+    np.testing.assert_allclose(as_numpy(job.model.big), exact[RANK], atol=2e-6)
+    assert job.sync.stats.ratio == 1 and "after 3 exact steps" in str(job.sync)
+    with silence():
+        job.run(5)
+    islands = [[0, 1], [2, 3]] * (island > 1)
+    expected = in_numpy(SHAPES["big"], 8, first=7, islands=islands, warm_up=3)
+    error = relative_error(as_numpy(job.model.big) - exact[RANK], (expected - exact)[RANK])
+    assert 1e-4 < error < (0.15 if island > 1 else 0.02)
+    assert 2 < job.end().sync.stats.ratio < 8 / 3
+
+
+@pytest.mark.parametrize("stop", [2, 3, 5])
+def test_a_resume_in_or_after_the_warm_up(stop):
+    assert_resumes({**diloco("int4", fragments=2), "warmup_steps": 3}, stop)
+
+
+def test_a_longer_warm_up_does_not_begin_again():
+    saved = Job(diloco("int8")).run(2)
+    job = Job({**diloco("int8"), "warmup_steps": 100})
+    job.sync.set_state_dict(saved.sync.state_dict())
+    job.steps = 2
+    assert digest(*job.run(3).end().model.parameters()) == digest(
+        *saved.run(3).end().model.parameters()
+    )
+
+
+@on_four
+def test_ranks_that_become_one_island_start_from_the_anchor():
+    saved, job = Job(diloco(), adam=True).run(6), Job(diloco(island=2), adam=True)
+    job.sync.set_state_dict(state := saved.sync.state_dict())
+    saved.end()
+    with pytest.warns(UserWarning, match="starts ranks 0, 1, 2, 3 from the anchor"):
+        job.sync.wait()
+    assert digest(job.model.big) == digest(state["diloco"]["anchors"]["big"])
+    bits = gather(digest(*job.run(1).model.parameters()))
+    assert bits[0] == bits[1] != bits[2] == bits[3]
+    job.end()
+
+
 @pytest.mark.parametrize("island", ["host", WORLD, 100])
 def test_a_single_island_is_refused(island):
     with pytest.raises(ValueError, match=f"all {WORLD} ranks are one island"):
@@ -131,7 +179,10 @@ def test_a_single_island_is_refused(island):
 @pytest.mark.parametrize("fragments", [1, 2])
 @pytest.mark.parametrize("stop", [4, 6])
 def test_a_resume_is_bit_identical(fragments, stop):
-    config = diloco("int4", fragments=fragments)
+    assert_resumes(diloco("int4", fragments=fragments), stop)
+
+
+def assert_resumes(config, stop):
     unbroken = Job(config, adam=True).run(stop)
     saved, resumed = qcomm.pack(unbroken.sync.state_dict(), "none"), Job(config, adam=True)
     resumed.sync.set_state_dict(qcomm.unpack(saved))
@@ -211,6 +262,8 @@ def test_a_hundredth_of_the_bytes(fragments):
 def test_mistakes_in_the_loop_are_named():
     with pytest.raises(TypeError, match="pass the optimizer"):
         qcomm.GradSync(Weights(), diloco())
+    with pytest.raises(RuntimeError, match=r"with `warmup_steps`, call sync\.wait\(\)"):
+        Job({**diloco(), "warmup_steps": 1}).sync.step()
     sync = Job(diloco()).sync
     with pytest.raises(RuntimeError, match=r"call sync\.step\(\) after each optimizer step"):
         for _ in range(4):

@@ -23,7 +23,9 @@ dist.init_parallel_env()
 pytestmark = pytest.mark.parametrize("backend", ["cuda"], indirect=True)
 # Step 5 is saved between outer steps, while a fragment is on its way.
 SETTINGS = {"max_steps": 7, "save_strategy": "steps", "save_steps": 5, "learning_rate": 1e-3}
-SETTINGS.update(make_model=of(Small, odd=()), per_device_train_batch_size=1, logging_steps=7)
+SETTINGS.update(
+    make_model=of(Small, odd=(), freezes=False), per_device_train_batch_size=1, logging_steps=7
+)
 TWO = {"sharding_parallel_degree": 2}
 MODES = {
     "stage 1": [],
@@ -166,7 +168,7 @@ def test_a_state_of_other_shards_is_refused_on_every_rank(backend):
         shutil.copyfile(file_of(whole, 3), Path(folder, file_of(ours, 3).name))
     dist.barrier()
     with pytest.raises(
-        ValueError, match="rank 3: .* is for the whole model, and this rank updates"
+        ValueError, match=r"rank 3: .* is for the whole model, and this rank updates"
     ):
         train(CONFIGS["exact"], options_for("stage 1"), folder)
 
@@ -189,9 +191,10 @@ class Loop:
     def __init__(self, config):
         init_fleet(**mode(1, "split_param", **TWO))
         with paddle.utils.unique_name.guard():
-            self.model = Small(odd=(), freezes=False)
+            self.model = Small(odd=())
         mix_precision_utils.MixPrecisionLayer(self.model, "bfloat16")
-        optimizer = MasterAdamW(1e-3, parameters=self.model.parameters(), multi_precision=True)
+        trainable = [weight for weight in self.model.parameters() if weight.trainable]
+        optimizer = MasterAdamW(1e-3, parameters=trainable, multi_precision=True)
         self.wrapped = fleet.distributed_model(self.model)
         optimizer = mix_precision_utils.MixPrecisionOptimizer(optimizer)
         self.optimizer = fleet.distributed_optimizer(optimizer)

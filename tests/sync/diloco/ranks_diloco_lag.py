@@ -1,0 +1,51 @@
+"""A rank that falls behind. With LAG_SECONDS above 30, it outlasts Gloo's own timeout."""
+
+import os
+import time
+
+import paddle.distributed as dist
+import pytest
+from ranks_diloco import SHAPES, Job, diloco, on_four
+from support import RANK, WORLD, digest, gather
+
+dist.init_parallel_env()
+LAG = float(os.environ.get("LAG_SECONDS", "0.3"))
+LAST = WORLD - 1
+CONFIGS = [
+    pytest.param(diloco("int8"), id="plain"),
+    pytest.param(diloco("int8", fragments=2, delay=1), id="streaming"),
+    pytest.param({**diloco("int8"), "warmup_steps": 3}, id="warm-up"),
+    pytest.param({**diloco("int8", island=2), "bucket_mb": 0.05}, id="islands", marks=on_four),
+]
+
+
+@pytest.mark.parametrize("config", CONFIGS)
+def test_lag_delays_the_others_and_changes_nothing(config):
+    expected = Job(config).run(6).end()
+    job = Job(config).run(2)
+    dist.barrier()
+    start = time.monotonic()
+    time.sleep(LAG * (RANK == LAST))
+    job.run(4).end()
+    print(f"RES the run took {time.monotonic() - start:.1f} s")
+    assert digest(*job.model.parameters()) == digest(*expected.model.parameters())
+
+
+@pytest.mark.parametrize(("settings", "steps"), [({}, 4), ({"fragments": 2, "delay": 1}, 2)])
+def test_every_rank_learns_whom_the_outer_step_waited_for(settings, steps):
+    late = sorted({1, LAST})
+    job = Job(diloco(**settings), {"first": SHAPES["big"], "second": SHAPES["big"]}).run(1)
+    for roll_call in filter(
+        None, [(outer := job.sync._strategy.outer).roll_call, outer._thread_roll_call]
+    ):
+        roll_call._seconds = 0.2  # Only now, since ranks may start further apart than that.
+    dist.barrier()
+    with pytest.raises(TimeoutError) as caught:
+        if RANK in late:
+            dist.barrier()  # They go on only once the others have given up.
+        job.run(3)
+    if RANK not in late:
+        dist.barrier()
+    names = "rank 1" if WORLD == 2 else f"ranks 1, {LAST}"
+    expected = f"qcomm waited 0.2 s for {names} at DiLoCo's outer step after {steps} steps."
+    assert all(text.startswith(expected) for text in gather(str(caught.value)))
