@@ -28,11 +28,13 @@ SHRINK = 256
 _SELECTED = re.compile(r"(\w+) API kernel key: \[")
 
 
-def measure(mode: str, is_fused: bool, settings: dict[str, Any]) -> dict[str, float]:
+def measure(
+    mode: str, is_fused: bool, settings: dict[str, Any], hosts: int = HOSTS
+) -> dict[str, float]:
     from counted_jobs import step_of
     from counting_device import CountingDevice
 
-    device = CountingDevice(HOSTS, RANKS_PER_HOST, is_fused)
+    device = CountingDevice(hosts, RANKS_PER_HOST, is_fused)
     with device.installed():
         step = step_of(mode, device, settings, 1 if is_fused else SHRINK)
         for _ in range(3):

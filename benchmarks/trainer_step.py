@@ -17,7 +17,8 @@ sys.path.append(str(Path(__file__).parents[1] / "examples"))
 from demo import EXAMPLE, STOCK_JOB, Result, read_report, summarize
 
 MOSTLY_SYNC = "--layers 2 --width 512 --tokens 64 --per_device_train_batch_size 1"
-
+PARAMS = 2 * (4 * 512 + 3 * 1408 + 2) * 512 + (2 * 256 + 1) * 512
+"""Of that model: its layers, its embedding and its head."""
 
 JOBS = {
     "sharded": f"{MOSTLY_SYNC} {STOCK_JOB} --learning_rate 1e-5 --tokens 16 --max_grad_norm 0",

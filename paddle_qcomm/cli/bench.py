@@ -21,6 +21,8 @@ from ..config import Config
 from ..config.names import LOSSLESS, canonical_name
 from ..sync.sharded.weights import way_for
 from .bench_report import STOCK, Report, Result
+from .fleet_costs import FleetCosts
+from .prediction import Job, Prediction, predict
 from .timing import seconds_for
 from .weight_updates import WeightUpdates
 
@@ -28,7 +30,12 @@ _BAR = 30
 
 
 def run_bench(
-    codecs: Sequence[str], sizes: Sequence[int], dtype: str, json: str | None, plot: str | None
+    codecs: Sequence[str],
+    sizes: Sequence[int],
+    dtype: str,
+    json: str | None,
+    plot: str | None,
+    job: Job | None = None,
 ) -> int:
     if dist.get_world_size() <= 1:
         raise ValueError(
@@ -38,7 +45,7 @@ def run_bench(
     dist.init_parallel_env()
     transport = Transport.of()
     assert transport is not None
-    codecs, sizes = _agreed(codecs, sizes, dtype, [json, plot], transport)
+    codecs, sizes = _agreed(codecs, sizes, dtype, job, [json, plot], transport)
     results, total = [], len(sizes) * (1 + len(codecs))
     for mib in sizes:
         for result in _measure(codecs, mib, dtype, transport):
@@ -47,9 +54,12 @@ def run_bench(
                 bar = "#" * (_BAR * len(results) // total)
                 print(f"[{bar:{_BAR}}] {result.codec}, {mib} MiB", flush=True)
     weights = list(_measure_weights(sizes[-1], transport))
+    prediction = _predict(job, codecs, dtype, weights, transport) if job else None
     if transport.rank == 0:
         device = paddle.get_device().split(":")[0]
-        report = Report(device, transport.backend, transport.size, dtype, results, weights)
+        report = Report(
+            device, transport.backend, transport.size, dtype, results, weights, prediction
+        )
         report.show()
         if json:
             report.write_json(Path(json))
@@ -62,6 +72,7 @@ def _agreed(
     codecs: Sequence[str],
     sizes: Sequence[int],
     dtype: str,
+    job: Job | None,
     outputs: Sequence[str | None],
     transport: Transport,
 ) -> tuple[list[str], list[int]]:
@@ -73,6 +84,8 @@ def _agreed(
     except ValueError as error:
         problem = str(error)
     plan = f"{' '.join(names)} on {' '.join(map(str, sizes))} MiB of {dtype}"
+    if job:
+        plan += f", for {job.params:g} weights and a step of {job.step_seconds:g} s"
     problems, plans = zip(*gather_json([problem, plan], transport))
     if any(problems):
         raise ValueError(by_rank(problems, transport.group.ranks))
@@ -125,6 +138,17 @@ def _measure_weights(mib: int, transport: Transport) -> Iterator[Result]:
             seconds, bits = job.measure()
             stock, name = stock or seconds, STOCK if way == "none" else way
             yield Result(name, mib, bits, seconds, stock / seconds, job.error())
+
+
+def _predict(
+    job: Job, codecs: Sequence[str], dtype: str, weights: Sequence[Result], transport: Transport
+) -> Prediction:
+    if transport.rank == 0:
+        print("Timing the links, the kernels and the host for your job", flush=True)
+    costs = FleetCosts(job.params, transport)
+    fleet, by_codec = costs.fleet(), {name: costs.codec(name, dtype) for name in codecs}
+    bits = next((result.bits for result in weights if result.codec == LOSSLESS), None)
+    return predict(job, fleet, 4 if dtype == "float32" else 2, by_codec, bits, STOCK)
 
 
 def _like_gradients(mib: int, dtype: str, rank: int) -> np.ndarray:

@@ -9,6 +9,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
+from .prediction import Prediction
+
 STOCK = "Paddle"
 FORMAT_VERSION = 1
 _WORTHWHILE = 1.1
@@ -33,6 +35,7 @@ class Report:
     dtype: str
     results: list[Result]
     weights: list[Result] = field(default_factory=list)
+    prediction: Prediction | None = None
 
     @property
     def title(self) -> str:
@@ -66,6 +69,8 @@ class Report:
         Console().print(_table(self.results, self.title))
         Console().print(_table(self.weights, "Sharding's bf16 weights, at a learning rate of 1e-5"))
         print("Recommended: --qcomm {}. {}".format(*self.recommendation()), flush=True)
+        if self.prediction:
+            self.prediction.show(self.recommendation()[0])
 
     def write_json(self, path: Path) -> None:
         data = {"version": FORMAT_VERSION, **asdict(self), "recommended": self.recommendation()[0]}

@@ -19,7 +19,7 @@ from ..codecs.catalog import get_codec
 from ..collectives.flags import by_rank, gather_json, largest
 from ..collectives.hierarchy import hosts_of
 from ..collectives.public import all_reduce
-from ..collectives.quantized import bucket_tiles
+from ..collectives.quantized import bucket_tiles, ring_bytes
 from ..collectives.same_setup import agree_on_kernels
 from ..collectives.transport import Transport
 from ..compression.policy import takes_feedback
@@ -30,8 +30,8 @@ from ..paddle_compat.topology import Topology
 from ..sync.agreement import agree_on_setup
 from ..sync.sharded.weights import way_for
 from ..version import __version__
-from .break_even import break_even
 from .check_report import CheckReport
+from .passes import all_reduce_seconds
 from .steps import DataParallelSteps, sharded_step
 from .timing import seconds_for
 from .trials import Trial, round_trip_trial, setting_for, trials_on_ranks
@@ -214,7 +214,8 @@ def _describe_break_even(
     hosts = transport and hosts_of(transport, config)
     ranks = len(hosts.members) if hosts else transport.size if transport else _RANKS_IF_ALONE
     bucket = _noise(bucket_tiles(config.bucket_mb) * TILE, dtype)
-    seconds, speed = break_even(codec, bucket, ranks, takes_feedback(config, codec), transport)
+    seconds = all_reduce_seconds(codec, bucket, ranks, takes_feedback(config, codec), transport)
+    speed = ring_bytes(int(len(bucket) * (8 * bucket.element_size() - codec.bits)), ranks) / seconds
     return (
         f"{codec.name} stops paying at about {speed / 1e9:.3g} Gbit/s for each rank: its "
         f"{codec.backend_for(bucket)} take {seconds * 1e3:.1f} ms for a bucket of "

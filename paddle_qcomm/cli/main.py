@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import re
 import runpy
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 from ..config.names import BUILT_IN
 from ..requirements import require_paddle
@@ -45,6 +47,14 @@ def main(words: Sequence[str] | None = None) -> int:
         "--mib", nargs="+", type=_size, default=[1, 8, 32], help="sizes (default: 1 8 32)"
     )
     bench.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    bench.add_argument(
+        "--params",
+        type=_params,
+        help="also predict a step of a sharded job with this many trained weights, such as 7e9",
+    )
+    bench.add_argument(
+        "--step-seconds", type=_seconds, help="what that job's step takes here without qcomm"
+    )
     bench.add_argument("--json", metavar="FILE", help="also write the results here")
     bench.add_argument("--plot", metavar="FILE", help="draw them, as .png, .svg or .pdf")
     run = commands.add_parser(
@@ -61,6 +71,8 @@ def main(words: Sequence[str] | None = None) -> int:
     for command in (check, bench, run):
         command.add_argument("--codec-file", help="a Python file that registers your own codec")
     options = parser.parse_args(words)
+    if options.command == "bench" and (options.params is None) != (options.step_seconds is None):
+        bench.error("a prediction needs both --params and --step-seconds")
     try:
         require_paddle()
         if options.command == "run":
@@ -75,8 +87,12 @@ def main(words: Sequence[str] | None = None) -> int:
             runpy.run_path(options.codec_file)
         if options.command == "bench":
             from .bench import run_bench
+            from .prediction import Job
 
-            return run_bench(options.codecs, options.mib, options.dtype, options.json, options.plot)
+            job = options.params and Job(options.params, options.step_seconds)
+            return run_bench(
+                options.codecs, options.mib, options.dtype, options.json, options.plot, job
+            )
         from .check import run_check
 
         return run_check(options.config, options.mib, options.timeout)
@@ -89,3 +105,20 @@ def _size(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= 4096:
         raise argparse.ArgumentTypeError("expected a whole number from 1 to 4096")
     return int(text)
+
+
+def _params(text: str) -> float:
+    """Model sizes are usually typed as 7B or 350M."""
+    written = re.sub("m$", "e6", re.sub("b$", "e9", text.strip().lower()))
+    return _number(written, 1e4, 1e14, "a number of weights from 1e4 to 1e14, such as 7e9 or 7B")
+
+
+def _seconds(text: str) -> float:
+    return _number(text, 1e-3, 1e6, "seconds from 0.001 to 1e6, such as 1.2")
+
+
+def _number(text: str, least: float, most: float, expected: str) -> float:
+    with suppress(ValueError):
+        if least <= float(text) <= most:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected {expected}")

@@ -8,7 +8,7 @@ import pytest
 from launch import ROOT, fleetrun
 
 from paddle_qcomm import get_codec
-from paddle_qcomm.cli import break_even
+from paddle_qcomm.cli import passes as timed_passes
 from paddle_qcomm.cli.check_report import CheckReport
 from paddle_qcomm.cli.main import main
 from paddle_qcomm.codecs import backends
@@ -32,8 +32,6 @@ qcomm.register_codec(Clamping())
 """
 HANGING = """
 import time
-from paddle_qcomm import get_codec
-from paddle_qcomm.cli import break_even
 from paddle_qcomm.cli.check_report import CheckReport
 
 def stuck():
@@ -75,7 +73,7 @@ def test_it_times_paddle_ops_on_a_bucket_and_says_where_they_stop_paying(
 
     passes = []
     monkeypatch.setattr(backends, "kernels_for", lambda tensor: None)
-    monkeypatch.setattr(break_even, "seconds_for", one_millisecond)
+    monkeypatch.setattr(timed_passes, "seconds_for", one_millisecond)
     for name in ("encode", "merge", "decode"):
         monkeypatch.setattr(TilePacker, name, noting(name, getattr(TilePacker, name)))
     (tmp_path / "config.yaml").write_text("codec: int4\nbucket_mb: 0.5\n")
@@ -94,8 +92,8 @@ def test_it_times_paddle_ops_on_a_bucket_and_says_where_they_stop_paying(
 def test_codecs_without_equal_tiles_are_timed_too(codec, ranks):
     bucket = paddle.sin(paddle.arange(5000.0, dtype="float32"))
     before = bucket.clone()
-    found = break_even.break_even(get_codec(codec), bucket, ranks, False, None)
-    assert found.bits_per_second > 0 and 0 < (bucket - before).abs().mean() < 0.2
+    seconds = timed_passes.all_reduce_seconds(get_codec(codec), bucket, ranks, False, None)
+    assert seconds > 0 and 0 < (bucket - before).abs().mean() < 0.2
 
 
 @pytest.mark.parametrize(

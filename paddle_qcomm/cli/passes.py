@@ -1,0 +1,80 @@
+"""Times the passes of a codec over a bucket on this device. Nothing is sent."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+import paddle
+from paddle import Tensor
+
+from ..codecs.base import FlatCodec
+from ..codecs.packers import RESIDUAL, Packer, packer_for
+from ..codecs.pieces import TileRange
+from ..collectives.plan import ALIGNMENT, lay_out
+from ..collectives.transport import Transport
+from ..kernels.formats import tiles_for
+from ..paddle_compat import tensors
+from .timing import seconds_for
+
+
+def all_reduce_seconds(
+    codec: FlatCodec, bucket: Tensor, ranks: int, feedback: bool, transport: Transport | None
+) -> float:
+    """For one of `ranks`. It overwrites `bucket`."""
+    count = bucket.shape[0]
+    packer = _packer_for(codec, bucket, feedback)
+    # Two ranks each sum two whole payloads. More ranks each merge a shard, and then decode one.
+    shard, incoming = _received(packer, count if ranks == 2 else -(-count // ranks), ranks)
+
+    def passes() -> None:
+        pieces, nbytes = _laid_out(packer, count)
+        payload = packer.encode(pieces, nbytes)
+        if ranks == 2:
+            packer.decode(shard, incoming, ranks, 1 / ranks)
+        else:
+            packer.merge(shard, incoming, ranks, 1 / ranks)
+            packer.decode(pieces, payload, 1, 1.0)
+
+    return _timed(passes, transport)
+
+
+def to_owners_seconds(
+    codec: FlatCodec, bucket: Tensor, ranks: int, feedback: bool, transport: Transport
+) -> float:
+    """As `all_reduce_seconds`, where each rank needs only the sum of its own shard."""
+    own = bucket.shape[0] // ranks
+    packer = _packer_for(codec, bucket, feedback)
+    shard, incoming = _received(packer, own, ranks - 1)
+
+    def passes() -> None:
+        packer.encode(*_laid_out(packer, bucket.shape[0] - own))
+        packer.collect(shard, incoming, ranks - 1, 1 / ranks)
+
+    return _timed(passes, transport)
+
+
+def _packer_for(codec: FlatCodec, bucket: Tensor, feedback: bool) -> Packer:
+    residual = tensors.zeros(RESIDUAL.nbytes(bucket.shape[0]), paddle.uint8, bucket)
+    return packer_for(codec, [bucket], [residual] * feedback)
+
+
+def _received(packer: Packer, count: int, senders: int) -> tuple[list[TileRange], Tensor]:
+    with tensors.plain_ops():
+        shard, nbytes = _laid_out(packer, count)
+        return shard, paddle.concat([packer.encode(shard, nbytes)] * senders)
+
+
+def _timed(passes: Callable[[], None], transport: Transport | None) -> float:
+    with tensors.plain_ops():
+        return seconds_for(passes, transport)
+
+
+def _laid_out(packer: Packer, count: int) -> tuple[list[TileRange], int]:
+    """The first `count` values, and their payload's size."""
+    layout: np.ndarray | None = None
+    if survey := packer.codec.survey:
+        surveyor = packer_for(survey, packer.values, packer.residuals)
+        levels = surveyor.encode([TileRange.whole(count)], tiles_for(count))
+        layout = packer.codec.layout_for(tensors.to_host(levels))
+    return lay_out([TileRange.whole(count, layout)], packer.codec, ALIGNMENT)

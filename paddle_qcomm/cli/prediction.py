@@ -1,0 +1,101 @@
+"""What `qcomm bench --params` says of a job's step."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from rich.console import Console
+from rich.table import Table
+
+from .cost_model import CodecCost, Fleet, Sync, compressed_sync, stock_sync
+
+_TOLERANCE = 1.2
+"""The model may be off by this much."""
+_WORTHWHILE = 1.02
+
+
+class Job(NamedTuple):
+    params: float
+    step_seconds: float
+    """Without qcomm."""
+
+
+@dataclass(frozen=True)
+class Step:
+    codec: str
+    gradient_seconds: float
+    weight_seconds: float
+    host_seconds: float
+    seconds: float
+    speed_up: float
+    speed_up_with_stock_weights: float
+
+
+@dataclass(frozen=True)
+class Prediction:
+    params: float
+    step_seconds: float
+    compute_seconds: float
+    fleet: Fleet
+    steps: list[Step]
+    """Stock's comes first."""
+
+    def show(self, recommended: str) -> None:
+        title = f"Predicted step of {self.params:.3g} bf16 weights, sharded with split_param"
+        columns = "Gradients s", "Weights s", "Host s", "Step s", "Speed-up", "With stock's weights"
+        table = Table("Codec", *columns, title=title)
+        for step in self.steps:
+            times = step.gradient_seconds, step.weight_seconds, step.host_seconds, step.seconds
+            gains = step.speed_up, step.speed_up_with_stock_weights
+            table.add_row(step.codec, *map("{:.3g}".format, times), *map("{:.2f}x".format, gains))
+        Console().print(table)
+        print(self.verdict(recommended), flush=True)
+
+    def verdict(self, recommended: str) -> str:
+        stock, *others = self.steps
+        sync = stock.seconds - self.compute_seconds
+        text = f"Of your step's {self.step_seconds:g} s, about {sync:.3g} s is sync."
+        if self.compute_seconds == self.step_seconds:
+            text = (
+                f"Stock's sync alone takes {sync:.3g} s on these links, so a step cannot take "
+                f"{self.step_seconds:g} s here. The table takes that as the computation alone."
+            )
+        best = max(others, key=lambda step: (step.codec == recommended, step.speed_up))
+        if best.speed_up < _WORTHWHILE:
+            return f"{text} {best.codec} would not make it faster."
+        return (
+            f"{text} With {best.codec}, a step would take about {best.seconds:.3g} s in place of "
+            f"{stock.seconds:.3g} s, which is {best.speed_up:.2f}x as fast."
+        )
+
+
+def predict(
+    job: Job,
+    fleet: Fleet,
+    gradient_bytes: int,
+    codecs: Mapping[str, CodecCost],
+    lossless_bits: float | None,
+    stock_name: str,
+) -> Prediction:
+    """Without `lossless_bits`, weights travel as in stock."""
+    stock = stock_sync(fleet, job.params, gradient_bytes)
+    compute = max(0.0, job.step_seconds - stock.seconds)
+    if stock.seconds > _TOLERANCE * job.step_seconds:
+        compute = job.step_seconds
+
+    def step(name: str, sync: Sync, with_stock_weights: Sync) -> Step:
+        gains = [
+            (compute + stock.seconds) / (compute + ours.seconds)
+            for ours in (sync, with_stock_weights)
+        ]
+        return Step(name, *sync, compute + sync.seconds, *gains)
+
+    steps = [step(stock_name, stock, stock)]
+    for name, cost in codecs.items():
+        problem = fleet, job.params, gradient_bytes, cost
+        steps.append(
+            step(name, compressed_sync(*problem, lossless_bits), compressed_sync(*problem, None))
+        )
+    return Prediction(*job, compute, fleet, steps)

@@ -1,0 +1,54 @@
+from dataclasses import replace
+
+import pytest
+
+from paddle_qcomm.cli.cost_model import CodecCost, Fleet, compressed_sync, stock_sync
+from paddle_qcomm.cli.prediction import Job, predict
+
+GB = 1e-9
+# 4 hosts of 2 ranks behind links of 1 GB/s. Nothing else takes time.
+LINKS_ONLY = Fleet(4, 2, GB, GB, 2 * GB, inside=0, memory=0, gradient_buffer=0, weight_buffer=0)
+INT8 = CodecCost(8, 0)
+
+
+def test_stock_sends_48_bits_a_weight_around_a_ring():
+    assert stock_sync(LINKS_ONLY, 8e9, 4) == pytest.approx((28, 14, 0))
+    assert stock_sync(LINKS_ONLY, 8e9, 2).gradients == pytest.approx(14)
+
+
+def test_a_gradient_leaves_its_host_once():
+    assert compressed_sync(LINKS_ONLY, 8e9, 4, INT8, 2) == pytest.approx((6, 1.75, 0))
+    assert compressed_sync(LINKS_ONLY, 8e9, 4, INT8, None).weights == pytest.approx(14)
+
+
+@pytest.mark.parametrize(
+    ("changes", "codec_seconds", "expected"),
+    [({}, GB, 6), ({}, 2 * GB, 8), ({"inside": GB / 4}, GB, 8), ({"memory": GB / 8}, GB, 12)],
+)
+def test_work_counts_once_it_is_slower_than_the_link(changes, codec_seconds, expected):
+    sync = compressed_sync(replace(LINKS_ONLY, **changes), 8e9, 4, CodecCost(8, codec_seconds), 2)
+    assert sync.gradients == pytest.approx(expected)
+
+
+def test_the_host_counts_for_each_buffer():
+    fleet = replace(LINKS_ONLY, gradient_buffer=0.001, weight_buffer=0.002)
+    assert compressed_sync(fleet, 7e9, 4, INT8, 2).host == pytest.approx(53 * 0.003)
+    assert compressed_sync(fleet, 7e9, 4, INT8, None).host == pytest.approx(53 * 0.001)
+
+
+@pytest.mark.parametrize(
+    ("step", "compute", "words"),
+    [
+        (50, 8, "about 42 s is sync. With int8, a step would take about 15.8 s in place of 50 s"),
+        (40, 0, "about 7.75 s in place of 42 s, which is 5.42x as fast"),
+        (2, 2, "a step cannot take 2 s here. The table takes that as the computation alone"),
+        (5000, 4958, "int8 would not make it faster"),
+    ],
+)
+def test_the_step_that_the_user_gives(step, compute, words):
+    codecs = {"int4": CodecCost(4, 0), "int8": INT8}
+    prediction = predict(Job(8e9, step), LINKS_ONLY, 4, codecs, 2, "Paddle")
+    assert prediction.compute_seconds == pytest.approx(compute)
+    assert words in prediction.verdict("int8")
+    int8 = prediction.steps[-1]
+    assert int8.speed_up_with_stock_weights == pytest.approx((compute + 42) / (compute + 20))
