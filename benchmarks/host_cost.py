@@ -78,6 +78,8 @@ def ops_in(step: Callable[[], None]) -> int:
             os.dup2(stderr, 2)
         log.seek(0)
         names = [found[1].rstrip("_") for line in log if (found := _SELECTED.search(line))]
+    if not names:
+        raise SystemExit("Paddle logged no kernel. Run this with GLOG_vmodule=api=0.")
     return sum(name not in free for name in names) + copies
 
 
@@ -85,6 +87,7 @@ def results_for(checkout: Path, options: argparse.Namespace) -> list[dict[str, f
     """In a process of its own, which imports the package from that folder."""
     words = [sys.executable, __file__, *sys.argv[1:], "--measure"]
     environment = {**os.environ, "PYTHONPATH": str(checkout), "OMP_NUM_THREADS": "1"}
+    environment["GLOG_vmodule"] = "api=0"  # Without it, a log line that was once off stays off.
     done = subprocess.run(words, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"The run on {checkout} failed:\n{done.stderr[-3000:]}")

@@ -7,6 +7,7 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from support import (
+    ON_DEVICE,
     RANK,
     WORLD,
     one_warning,
@@ -56,6 +57,16 @@ def test_each_collective_compares_a_new_config(call, is_first):
         call(paddle.ones([256]), "bf16" if RANK else "fp16")
     with pytest.raises(ValueError, match=r"rank 0: bucket_mb = 1\.0; rank 1: bucket_mb = 2\.0"):
         call(paddle.ones([256]), {"bucket_mb": 1 + RANK})
+
+
+@pytest.mark.skipif(not ON_DEVICE, reason="on Gloo the two are the same size")
+@pytest.mark.usefixtures("no_known_config")
+def test_a_bucket_that_is_not_set_differs_from_one_of_25_mib():
+    config, message = {"bucket_mb": 25} if RANK else {}, "not set.*25"
+    with pytest.raises(ValueError, match=message):
+        qcomm.all_reduce(paddle.ones([256]), codec=config)
+    with pytest.raises(ValueError, match=message):
+        qcomm.GradSync(paddle.nn.Linear(4, 4), config)
 
 
 @pytest.mark.usefixtures("no_known_config")

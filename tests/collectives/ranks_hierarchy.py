@@ -6,7 +6,9 @@ import paddle.distributed as dist
 import pytest
 from ranks_collectives import mine, total
 from ranks_grad_sync import SHAPES, Weights, of_rank, worst_error
+from ranks_overlap import EACH_LAYER_A_BUCKET, Chain
 from support import (
+    OLD_PADDLE,
     ON_DEVICE,
     RANK,
     as_numpy,
@@ -23,7 +25,7 @@ import paddle_qcomm as qcomm
 from paddle_qcomm.codecs.catalog import get_codec
 from paddle_qcomm.codecs.packers import packer_for
 from paddle_qcomm.codecs.pieces import Matrix
-from paddle_qcomm.collectives.hierarchy import sum_to_owners
+from paddle_qcomm.collectives.hierarchy import sum_to_all, sum_to_owners
 from paddle_qcomm.collectives.pipeline import InFlight
 from paddle_qcomm.collectives.transport import Transport
 
@@ -149,3 +151,57 @@ def test_each_value_leaves_a_host_once(group, layout):
     shard = paddle.zeros([count // 4])
     sent = payloads_of_my_host(lambda: qcomm.reduce_scatter(shard, mine(count), group=group))
     assert sent == pytest.approx(once * (1 - layout.count(layout[RANK]) / 4), rel=0.02)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_16_bit_values_are_summed_in_fp32(group, layout, dtype):
+    """2,049 is no 16-bit value, so a host's sum in 16 bits would lose the 1."""
+    crowded = max(layout, key=layout.count)
+    first, second, *_ = (rank for rank in range(4) if layout[rank] == crowded)
+    other = next(rank for rank in range(4) if layout[rank] != crowded)
+    value = {first: 2048, second: 1, other: -2048}.get(RANK, 0)
+    values = paddle.full([1000], value, "float32").astype(dtype)
+    packer = packer_for(get_codec("none"), [values])
+    sum_to_all(packer, [Matrix(1, 1000)], Transport(group), 1.0, qcomm.Config())
+    assert set(as_numpy(values)) == {1}
+
+
+@pytest.mark.skipif(not ON_DEVICE, reason="Gloo has no reduce-scatter")
+@pytest.mark.parametrize(
+    ("dtype", "first", "size"),
+    [("float32", "reduce_scatter", 4), ("bfloat16", "alltoall_single", 2)],
+)
+def test_a_bucket_takes_two_calls_inside_a_host_in_its_own_dtype(dtype, first, size, monkeypatch):
+    def start(transport, collective, *args):
+        if transport is Transport(group).agreed.hosts.inside:
+            calls.append((collective.__name__, max(len(one) * one.element_size() for one in args)))
+        return stock(transport, collective, *args)
+
+    stock, calls, count = Transport._start, [], 1 << 12
+    config = {"bucket_mb": 4 * count / 2 / 2**20}
+    with on_hosts("aabb") as group:
+        qcomm.all_reduce(mine(count).astype(dtype), group=group, codec=config)
+        monkeypatch.setattr(Transport, "_start", start)
+        qcomm.all_reduce(mine(3 * count).astype(dtype), group=group, codec=config)
+    each = size * count
+    # The next bucket's sum is queued before this bucket's gather.
+    summing, gathering = (first, each), ("all_gather", each)
+    assert calls == [summing, summing, gathering, summing, gathering, gathering]
+
+
+@pytest.mark.parametrize("backend", ["cuda" if ON_DEVICE else "numba"], indirect=True)
+def test_overlap_gives_the_same_average(group, backend):
+    def run(overlap):
+        model = Chain()
+        sync = qcomm.GradSync(model, {**EACH_LAYER_A_BUCKET, "overlap": overlap}, group=group)
+        for seed in range(3):
+            model.clear()
+            # In the last step one rank skips a layer, and has to catch up.
+            model.backward(RANK, seed, (0, 1, 3) if (seed, RANK) == (2, 1) else (0, 1, 2, 3))
+            sync.wait()
+        sync.close()
+        assert str(sync).endswith(", overlap") == (overlap and not (ON_DEVICE and OLD_PADDLE))
+        assert_same_on_all_ranks(*model.gradients())
+        return np.concatenate([as_numpy(gradient).ravel() for gradient in model.gradients()])
+
+    assert relative_error(run(True), run(False)) < 1e-3

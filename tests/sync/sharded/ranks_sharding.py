@@ -82,6 +82,24 @@ def test_overlapped_sums_stay_on_the_wire_during_the_backward_pass(name, backend
     assert pending and all(pending)
 
 
+@pytest.mark.skipif(OLD_PADDLE, reason="its Trainer cannot set the size of a buffer")
+def test_split_param_starts_all_buffers_before_it_waits_for_one(backend, monkeypatch):
+    def noting(name):
+        def call(self, *args):
+            calls.append(name if name == "start" or not self.is_completed() else "")
+            return stock(self, *args)
+
+        stock = getattr(InFlight, name)
+        monkeypatch.setattr(InFlight, name, call)
+
+    calls = []
+    noting("start"), noting("wait")
+    options = mode(1, "split_param", sharding_comm_buffer_size_MB=1, max_steps=1)
+    run("callback", GRADIENTS_ONLY, options, sgd=0.05)
+    *starts, last = list(filter(None, calls))
+    assert len(starts) > 1 and set(starts) == {"start"} and last == "wait"
+
+
 @pytest.mark.parametrize("name", STAGES)
 def test_resume_is_bit_identical(name, backend):
     check_resume(STAGES[name], "adaptive" if name == "split_param" else "int4")

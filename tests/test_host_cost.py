@@ -1,0 +1,30 @@
+"""Counts, which do not depend on this machine's speed, from the benchmark of a 7B step."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+from launch import ROOT
+
+
+def counts(codecs):
+    command = [sys.executable, ROOT / "benchmarks/host_cost.py", "--measure", "--codecs", codecs]
+    command += ["--modes", "data parallel", "split_param"]
+    environment = {**os.environ, "GLOG_vmodule": "api=0"}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def test_a_step_makes_few_calls_and_waits_at_most_twice():
+    for step in counts("kernels"):
+        # 27 GB of gradients in buckets of under 1 GB cannot take fewer.
+        assert 100 < step["calls"] <= 600 and 1 <= step["waits"] <= 2
+
+
+@pytest.mark.thorough
+def test_paddle_ops_take_few_launches():
+    for step in counts("ops"):
+        assert 1000 < step["launches"] <= 8000
