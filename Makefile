@@ -63,6 +63,8 @@ bench: $(READY)
 	$(BIN)/python benchmarks/all_reduce.py
 	$(BIN)/python benchmarks/overlap.py
 	$(BIN)/python benchmarks/hosts.py
+	$(BIN)/python benchmarks/host_cost.py
+	$(BIN)/python benchmarks/step_prediction.py
 
 $(READY): PACKAGES = -r requirements-dev.txt -e ".[cpu,cuda,paddlenlp,plot]"
 $(READY): requirements-dev.txt

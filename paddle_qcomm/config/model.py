@@ -126,7 +126,7 @@ class Config(_Section):
         codec: A codec's name, or `auto`.
         bits: The budget of `adaptive`.
         error_feedback: Whether to resend what the codec lost. By default, below 8 bits.
-        bucket_mb: The most fp32 MiB that travel together.
+        bucket_mb: The most fp32 MiB that a rank encodes at once. Unset, devices take more than 25.
         warmup_steps: How many first steps are exact.
         overlap: Whether to send during the backward pass.
         hierarchy: Whether to sum exactly inside each host.
