@@ -5,31 +5,37 @@ from launch import RANK_FILES, fleetrun, run_on_ranks
 
 EVERYWHERE = "collectives one_way grad_sync every_codec feedback_and_rules"
 TRAINER = "trainer trainer_codecs checkpoints real_loops auto_codec diloco_trainer"
+DILOCO = "diloco diloco_sparse diloco_lag"
 RARER_CODECS = "float4 or uniform8bit or quantile8bit or fp8"
 ON_FOUR = (
     "hierarchy sharding_on_four weights_on_four other_groups pipeline_and_data tensor_and_data"
+    " diloco_sharded"
 )
 VARIANTS = "abab or abca or (quarter and sharding_on_four and (data or overlap))"
+VARIANTS += " or (diloco_sharded and (fusion or overlapped))"
 # Other jobs run the rest of these files. They come first, as they must run before `fleet.init`.
 NEED_FOUR = """
     collectives::test_subgroup
     one_way::test_dst_is_a_global_rank
     device_route::test_a_way_that_fails_on_one_rank_is_dropped_by_all
     diloco::test_islands
+    diloco::test_the_warm_up_is_exact_data_parallel
+    diloco::test_ranks_that_become_one_island_start_from_the_anchor
+    diloco_sparse::test_the_outer_steps_send_the_largest_of_what_is_owed
     grad_sync::test_a_sharded_model_is_refused
 """
-ON_THE_DEVICE = "device_itself device_route device_ops overlap second_stream diloco"
+ON_THE_DEVICE = f"device_itself device_route device_ops overlap second_stream {DILOCO}"
 ON_THE_DEVICE += " differing_configs mistakes wrapper check_steps device_trainer zeros"
 # Ranks; files; None for Gloo, or what the test device's CCL lacks; and which tests to take.
 JOBS = [
     (1, f"{EVERYWHERE} trainer_alone", None, f"not ({RARER_CODECS})"),
     (
         2,
-        f"{EVERYWHERE} overlap diloco differing_configs mistakes check_steps wrapper report",
+        f"{EVERYWHERE} overlap {DILOCO} differing_configs mistakes check_steps wrapper report",
         None,
         f"not ({RARER_CODECS})",
     ),
-    (3, "collectives one_way", None, ""),
+    (3, "collectives one_way diloco_resize", None, ""),
     (2, TRAINER, None, f"not ({RARER_CODECS})"),
     (2, "trainer_under_fleet", None, ""),
     (2, f"{ON_THE_DEVICE} precision sharding weights strategies released_state", "bool", ""),
@@ -40,7 +46,7 @@ JOBS = [
 THOROUGH_JOBS = [
     (2, "every_codec feedback_and_rules trainer_codecs", None, RARER_CODECS),
     (3, "grad_sync every_codec feedback_and_rules", None, ""),
-    (4, f"{EVERYWHERE} overlap hierarchy diloco", None, ""),
+    (4, f"{EVERYWHERE} overlap hierarchy {DILOCO}", None, ""),
     (3, f"{EVERYWHERE} device_ops overlap", "bool", ""),
     (4, ON_FOUR, "bool", VARIANTS),
     (4, "device_route device_trainer", "bool all_to_all", ""),
@@ -81,6 +87,11 @@ def test_a_few_tests_of_each_layer(tmp_path):
 @pytest.mark.thorough
 def test_zeros_after_fifty_steps(tmp_path):
     run_on_ranks(2, "zeros", tmp_path, "bool", ZERO_STEPS="50")
+
+
+@pytest.mark.thorough
+def test_a_rank_lags_by_a_minute(tmp_path):
+    run_on_ranks(4, "diloco_lag", tmp_path, None, "lag_delays", LAG_SECONDS="60")
 
 
 @pytest.mark.thorough

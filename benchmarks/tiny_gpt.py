@@ -1,0 +1,53 @@
+"""A byte-level GPT of 34,000 weights, in so few ops that thousands of steps take seconds."""
+
+from __future__ import annotations
+
+import numpy as np
+import paddle
+from paddle import Tensor, nn
+from paddle.nn import functional
+
+VOCABULARY, CONTEXT, WIDTH, HEADS, BLOCKS = 128, 32, 32, 2, 2
+
+
+def _normal(inputs: int) -> nn.initializer.Initializer:
+    return nn.initializer.Normal(std=0.5 / inputs**0.5)
+
+
+def _linear(inputs: int, outputs: int) -> nn.Linear:
+    return nn.Linear(inputs, outputs, _normal(inputs), bias_attr=False)
+
+
+def _normed(hidden: Tensor) -> Tensor:
+    return functional.layer_norm(hidden, WIDTH)
+
+
+class Block(nn.Layer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.attend, self.mix = _linear(WIDTH, 3 * WIDTH), _linear(WIDTH, WIDTH)
+        self.up, self.down = _linear(WIDTH, 4 * WIDTH), _linear(4 * WIDTH, WIDTH)
+
+    def forward(self, hidden: Tensor, mask: Tensor) -> Tensor:
+        heads = self.attend(_normed(hidden)).reshape([-1, CONTEXT, 3, HEADS, WIDTH // HEADS])
+        query, key, value = heads.transpose([2, 0, 3, 1, 4]).unbind()
+        scores = paddle.matmul(query * (WIDTH // HEADS) ** -0.5, key, transpose_y=True) + mask
+        seen = (functional.softmax(scores) @ value).transpose([0, 2, 1, 3])
+        hidden = hidden + self.mix(seen.reshape(hidden.shape))
+        return hidden + self.down(functional.relu(self.up(_normed(hidden))))
+
+
+class TinyGPT(nn.Layer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tokens = nn.Embedding(VOCABULARY, WIDTH, weight_attr=_normal(WIDTH))
+        self.positions = self.create_parameter([CONTEXT, WIDTH], _normal(WIDTH))
+        self.blocks = nn.LayerList(Block() for _ in range(BLOCKS))
+        self.lm_head = _linear(WIDTH, VOCABULARY)
+        self._mask = paddle.to_tensor(np.triu(np.full((CONTEXT, CONTEXT), -1e9, np.float32), 1))
+
+    def forward(self, input_ids: Tensor) -> Tensor:
+        hidden = self.tokens(input_ids) + self.positions
+        for block in self.blocks:
+            hidden = block(hidden, self._mask)
+        return self.lm_head(_normed(hidden))
