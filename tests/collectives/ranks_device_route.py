@@ -95,16 +95,22 @@ def test_reduce_with_whatever_the_ccl_has():
 
 
 @pytest.mark.parametrize("codec", ["int8", "int4", "quantile8bit", "none"])
-def test_a_steady_step_reads_only_its_flags(backend, codec):
-    model = Weights()
+def test_a_steady_step_reads_only_its_flags(backend, codec, monkeypatch):
+    def synchronize(stream, stock=paddle.device.Stream.synchronize):
+        stream_waits.append(("stream", 0))
+        stock(stream)
+
+    model, stream_waits = Weights(), []
+    monkeypatch.setattr(paddle.device.Stream, "synchronize", synchronize)
     rules = [{"match": "square", "codec": "fp32_max_grad"}]
     sync = qcomm.GradSync(model, {"codec": codec, "warmup_steps": 1, "rules": rules})
     for step in range(4):
         model.backward(**of_rank(RANK))
+        stream_waits.clear()
         with traced() as calls:
             sync.wait()
-        waits = [(call, size) for call, dtype, size in calls if dtype == "-"]
-        if step < 2:  # The first compares the ranks' states, and the next measures its error.
+        waits = [(call, size) for call, dtype, size in calls if dtype == "-"] + stream_waits
+        if step < 2:  # The first compares the ranks' states, and the next is measured.
             assert len(waits) > 1
         else:
             assert waits == [("to_host", 256)]  # The device's smallest allocation.

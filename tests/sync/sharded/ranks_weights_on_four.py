@@ -74,9 +74,9 @@ def test_stage_2_keeps_every_link_below_stocks(sizes, bucket_mb, options, backen
             stretches[-1][1].append(max(sum(sent) - sent[RANK], sum(received) - received[RANK]))
         return stock_call(incoming, outgoing, received, sent, **kwargs)
 
-    def reduce_to_owners(channel, parts, *args):
-        stretches.append((sum(part.values.shape[0] for part in parts), []))
-        stock(channel, parts, *args)
+    def reduce_to_owners(channel, groups, *args):
+        stretches.append((sum(len(values) for group in groups for values in group.values), []))
+        stock(channel, groups, *args)
 
     options = mode(2, options, make_model=functools.partial(Layers, sizes), max_steps=1)
     exact = run("stock", None, options, sgd=1.0)
