@@ -69,7 +69,10 @@ class Channel:
         """Only samples count towards a measured error. With `tasks`, wait for those afterwards."""
         nbytes = sum(tensors.nbytes_of(part.values) for part in parts)
         self.stats.stock_bytes += ring_bytes(nbytes, transport.size)
-        self.send(parts, transport, op, self.meter.error if is_sample else None, tasks)
+        error = self.meter.error
+        # The samples so far may all have been of tensors that travel exactly.
+        is_measured = error and (is_sample or not error.showings)
+        self.send(parts, transport, op, error if is_measured else None, tasks)
 
     def send(
         self,
