@@ -62,6 +62,10 @@ class Assassin(TrainerCallback):
 
 
 def main(settings: dict[str, Any], moment: list[Any] | None) -> None:
+    sys.path.append(str(Path(__file__).parents[1] / "examples"))
+    from cpu_stand_ins import separate_gloo_groups
+
+    separate_gloo_groups()
     args = TrainingArguments(device="cpu", report_to=["none"], disable_tqdm=True, **settings)
     if args.unified_checkpoint and not args.use_hybrid_parallel:
         paddle.distributed.fleet.init(is_collective=True)

@@ -5,6 +5,7 @@ Weights and their gradients are real bf16, with fp32 masters. Only the arithmeti
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -14,6 +15,7 @@ import paddle.distributed as dist
 from paddle import Tensor, nn
 from paddle.distributed.fleet.utils import tensor_fusion_helper
 
+from paddle_qcomm.collectives.groups import open_store
 from paddle_qcomm.collectives.tasks import Finished
 from paddle_qcomm.collectives.transport import Transport
 
@@ -96,3 +98,21 @@ def allow_split_param_on_gloo() -> None:
 
     dist.reduce_scatter = reduce_scatter
     tensor_fusion_helper.alignment["unknown"] = 256  # Its name for a CPU.
+
+
+def separate_gloo_groups() -> None:
+    """Call it before `fleet.init`. Gloo's groups share one store's keys, so a rank that comes early
+    reads its peer's address of an earlier group, and fails to connect."""
+    create = dist.collective._new_process_group_impl
+
+    def with_own_store(
+        backend: str, store: Any, rank: int, size: int, name: str, *args: Any, **kwargs: Any
+    ) -> Any:
+        if backend == "gloo" and rank == 0:
+            shared, (store, endpoint) = store, open_store()
+            shared.set(name, json.dumps(endpoint))
+        elif backend == "gloo":
+            store = paddle.base.core.TCPStore(*json.loads(store.get(name)), False, 1)
+        return create(backend, store, rank, size, name, *args, **kwargs)
+
+    dist.collective._new_process_group_impl = with_own_store

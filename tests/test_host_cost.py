@@ -20,8 +20,8 @@ def counts(codecs):
 
 def test_a_step_makes_few_calls_and_waits_at_most_twice():
     for step in counts("kernels"):
-        # 27 GB of gradients in buckets of under 1 GB cannot take fewer.
-        assert 100 < step["calls"] <= 600 and 1 <= step["waits"] <= 2
+        # 27 GB of gradients in buckets of under 1 GB, with two calls for each, cannot take fewer.
+        assert 54 < step["calls"] <= 600 and 1 <= step["waits"] <= 2
 
 
 @pytest.mark.thorough

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import socket
 from collections.abc import Sequence
+from typing import Any
 
 import paddle
 import paddle.distributed as dist
@@ -37,6 +38,18 @@ def describe_ranks(transport: Transport) -> str:
     return f"{transport.size} ranks on {len(sizes)} hosts ({each} on each)"
 
 
+def open_store() -> tuple[Any, tuple[str, int] | None]:
+    """A store on a free port, and its endpoint. Neither if this rank has no address to offer.
+
+    It listens before the others know of it, since one that comes early sleeps for 3 s.
+    """
+    if (address := store_address()) is None:
+        return None, None
+    with socket.create_server(("", 0)) as probe:
+        port = probe.getsockname()[1]
+    return paddle.base.core.TCPStore(address, port, True, 1), (address, port)
+
+
 def subgroup(parent: Transport, members: Sequence[int], inline: bool = False) -> Transport | None:
     """Every rank of `parent` calls it, with the ranks of its own new group. None for a lone rank.
 
@@ -45,24 +58,21 @@ def subgroup(parent: Transport, members: Sequence[int], inline: bool = False) ->
     """
     global _made
     is_gloo = parent.backend == "gloo"
-    with socket.socket() as reserved:
-        if is_gloo:
-            reserved.bind(("", 0))
-        address = store_address() if is_gloo else None
-        offers = gather_json([_made, address, reserved.getsockname()[1]], parent)
-    _made = max(made for made, _, _ in offers) + 1
+    is_first = len(members) > 1 and members[0] == parent.rank
+    store, endpoint = open_store() if is_gloo and is_first else (job_store(), None)
+    offers = gather_json([_made, endpoint], parent)
+    _made = max(made for made, _ in offers) + 1
     if len(members) < 2:
         return None
     rank, ranks = members.index(parent.rank), [parent.group.ranks[member] for member in members]
-    number, store = _FIRST_ID + _made * dist.get_world_size() + ranks[0], job_store()
+    number = _FIRST_ID + _made * dist.get_world_size() + ranks[0]
     if is_gloo:
-        _, address, port = offers[members[0]]
-        if address is None:
+        if (endpoint := offers[members[0]][1]) is None:
             raise RuntimeError(
                 f"qcomm finds no address at which other ranks can reach rank {ranks[0]}. Set "
                 "GLOO_SOCKET_IFNAME there to an interface that has an IPv4 address."
             )
-        store = paddle.base.core.TCPStore(address, port, rank == 0, len(ranks))
+        store = store if is_first else paddle.base.core.TCPStore(*endpoint, False, 1)
     made = Transport(new_group(parent.backend, store, rank, ranks, number))
     made.is_inline = made.agreed.is_inline = inline or parent.is_inline
     gather_json(None, made)  # A CCL connects at its first call, which blocks the host.

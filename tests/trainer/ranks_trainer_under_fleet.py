@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import paddle
 import pytest
+from cpu_stand_ins import separate_gloo_groups
 from fleets import init_fleet
 from paddle.distributed import fleet
 from paddlenlp.data import default_data_collator
@@ -15,6 +16,7 @@ from training import SAMPLES, TOKENS, Watch, build, llama, settings, train, weig
 
 from paddle_qcomm.paddlenlp import QCommArguments, QCommCallback, QCommMixin
 
+separate_gloo_groups()
 fleet.init(is_collective=True)
 
 
