@@ -26,7 +26,7 @@ TUNED_ARMS = [
     [str(CONFIGS / "diloco_pretraining.yaml"), "0.02"],
     [str(CONFIGS / "diloco_sparse.yaml"), "0.02"],
 ]
-HELD_OUT_WINDOWS, RISING_SHARE = 2048, 0.05
+HELD_OUT_WINDOWS, RISING_SHARE = 2048, 0.1
 
 
 class Arm(NamedTuple):
@@ -55,9 +55,9 @@ def loss_of(model: paddle.nn.Layer, windows: np.ndarray) -> paddle.Tensor:
     return paddle.nn.functional.cross_entropy(logits, paddle.to_tensor(windows[:, 1:]))
 
 
-def train(arm: Arm, batches: np.ndarray, held_out: np.ndarray) -> Result:
+def train(model: TinyGPT, arm: Arm, batches: np.ndarray, held_out: np.ndarray) -> Result:
     """Both arrays are this rank's. With `alone`, each rank trains a model of its own."""
-    model, steps = TinyGPT(), len(batches)
+    steps = len(batches)
 
     def share_of_rate(step: int) -> float:
         return min((step + 1) / RISING_SHARE, (steps - step) / (1 - RISING_SHARE)) / steps
@@ -65,7 +65,7 @@ def train(arm: Arm, batches: np.ndarray, held_out: np.ndarray) -> Result:
     schedule = paddle.optimizer.lr.LambdaDecay(arm.rate, share_of_rate)
     clip = paddle.nn.ClipGradByGlobalNorm(1.0)
     optimizer = paddle.optimizer.AdamW(
-        schedule, beta2=0.95, parameters=model.parameters(), grad_clip=clip
+        schedule, beta2=0.95, weight_decay=0.1, parameters=model.parameters(), grad_clip=clip
     )
     network = paddle.DataParallel(model) if arm.sync == STOCK else model
     has_qcomm = arm.sync not in (STOCK, ALONE)
@@ -116,22 +116,24 @@ def main() -> None:
         metavar=("SYNC", "RATE"),
         help="stock, alone or a config, and the learning rates to try. It can be repeated.",
     )
+    parser.add_argument("--width", type=int, default=64)
     parser.add_argument("--steps", type=int, default=2400)
     parser.add_argument("--batch", type=int, default=8, help=f"a rank's windows of {CONTEXT} bytes")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     options = parser.parse_args()
     arms = [Arm(sync, float(rate)) for sync, *rates in options.arm or TUNED_ARMS for rate in rates]
     let_mkl_use_avx2()
+    paddle.set_flags({"FLAGS_use_stride_kernel": False})  # Its copies take half of a step on a CPU.
     dist.init_parallel_env()
     rank, ranks = dist.get_rank(), dist.get_world_size()
     held_out, samples = np.split(windows_of_text(), [HELD_OUT_WINDOWS])
     results: dict[Arm, list[Result]] = {arm: [] for arm in arms}
-    for seed in range(options.seeds):
+    for seed in options.seeds:
         order = np.random.default_rng(seed).permutation(len(samples))
         batches = samples[np.resize(order, (options.steps, ranks, options.batch))[:, rank]]
         for arm, runs in results.items():
             paddle.seed(seed)
-            runs.append(train(arm, batches, held_out[rank::ranks]))
+            runs.append(train(TinyGPT(options.width), arm, batches, held_out[rank::ranks]))
             if rank == 0:
                 print(json.dumps({**arm._asdict(), "seed": seed, **runs[-1]._asdict()}), flush=True)
     if rank == 0:

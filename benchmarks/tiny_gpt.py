@@ -1,4 +1,4 @@
-"""A byte-level GPT of 34,000 weights, in so few ops that thousands of steps take seconds."""
+"""A byte-level GPT in so few ops that thousands of steps take seconds."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
-VOCABULARY, CONTEXT, WIDTH, HEADS, BLOCKS = 128, 32, 32, 2, 2
+VOCABULARY, CONTEXT, HEADS, BLOCKS = 128, 32, 2, 2
 
 
 def _normal(inputs: int) -> nn.initializer.Initializer:
@@ -19,31 +19,32 @@ def _linear(inputs: int, outputs: int) -> nn.Linear:
 
 
 def _normed(hidden: Tensor) -> Tensor:
-    return functional.layer_norm(hidden, WIDTH)
+    return functional.layer_norm(hidden, hidden.shape[-1])
 
 
 class Block(nn.Layer):
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.attend, self.mix = _linear(WIDTH, 3 * WIDTH), _linear(WIDTH, WIDTH)
-        self.up, self.down = _linear(WIDTH, 4 * WIDTH), _linear(4 * WIDTH, WIDTH)
+        self.attend, self.mix = _linear(width, 3 * width), _linear(width, width)
+        self.up, self.down = _linear(width, 4 * width), _linear(4 * width, width)
 
     def forward(self, hidden: Tensor, mask: Tensor) -> Tensor:
-        heads = self.attend(_normed(hidden)).reshape([-1, CONTEXT, 3, HEADS, WIDTH // HEADS])
+        size = hidden.shape[-1] // HEADS
+        heads = self.attend(_normed(hidden)).reshape([-1, CONTEXT, 3, HEADS, size])
         query, key, value = heads.transpose([2, 0, 3, 1, 4]).unbind()
-        scores = paddle.matmul(query * (WIDTH // HEADS) ** -0.5, key, transpose_y=True) + mask
+        scores = paddle.matmul(query * size**-0.5, key, transpose_y=True) + mask
         seen = (functional.softmax(scores) @ value).transpose([0, 2, 1, 3])
         hidden = hidden + self.mix(seen.reshape(hidden.shape))
         return hidden + self.down(functional.relu(self.up(_normed(hidden))))
 
 
 class TinyGPT(nn.Layer):
-    def __init__(self) -> None:
+    def __init__(self, width: int) -> None:
         super().__init__()
-        self.tokens = nn.Embedding(VOCABULARY, WIDTH, weight_attr=_normal(WIDTH))
-        self.positions = self.create_parameter([CONTEXT, WIDTH], _normal(WIDTH))
-        self.blocks = nn.LayerList(Block() for _ in range(BLOCKS))
-        self.lm_head = _linear(WIDTH, VOCABULARY)
+        self.tokens = nn.Embedding(VOCABULARY, width, weight_attr=_normal(width))
+        self.positions = self.create_parameter([CONTEXT, width], _normal(width))
+        self.blocks = nn.LayerList(Block(width) for _ in range(BLOCKS))
+        self.lm_head = _linear(width, VOCABULARY)
         self._mask = paddle.to_tensor(np.triu(np.full((CONTEXT, CONTEXT), -1e9, np.float32), 1))
 
     def forward(self, input_ids: Tensor) -> Tensor:
