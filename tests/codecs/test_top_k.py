@@ -54,4 +54,4 @@ def test_each_chunks_largest_values_arrive_and_zeros_stay(count, density, zeros,
 
 
 def test_three_percent_take_under_three_tenths_of_a_bit():
-    assert 8 * TopK(1 << 20, 0.03).nbytes / (1 << 20) == pytest.approx(0.289, abs=0.001)
+    assert TopK(4096, 0.03).nbytes == 8 + (250 + 123 * 7 + 7) // 8 < 0.3 * 4096 / 8

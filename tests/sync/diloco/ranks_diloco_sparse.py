@@ -77,8 +77,9 @@ def test_the_golden_state_of_version_2():
     shapes = {"first": (200,), "second": (200,)}
     state, job = qcomm.unpack(GOLDEN.read_bytes(), "numpy"), Job(config, shapes, adam=True)
     job.sync.set_state_dict(state)
-    loaded, saved = job.sync.state_dict()["diloco"], state["diloco"]
-    assert qcomm.pack(loaded, "none") == qcomm.pack(saved, "none")
+    loaded = job.sync.state_dict()["diloco"]
+    saved = {**state["diloco"], "ranks": WORLD, "island_number": RANK}
+    np.testing.assert_equal(qcomm.unpack(qcomm.pack(loaded, "none"), "numpy"), saved)
     assert (saved["started_at"], saved["in_flight"], len(saved["errors"])) == (1, ["first"], 2)
     job.run(1).sync.close()
     expected = saved["anchors"]["first"] - 0.9 * saved["averages"]["first"]
