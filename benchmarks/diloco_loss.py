@@ -21,10 +21,9 @@ import paddle_qcomm as qcomm
 STOCK, ALONE = "stock", "alone"
 CONFIGS = Path(__file__).parents[1] / "configs"
 TUNED_ARMS = [
-    [STOCK, "0.02"],
-    [ALONE, "0.01"],
-    [str(CONFIGS / "diloco_pretraining.yaml"), "0.02"],
-    [str(CONFIGS / "diloco_sparse.yaml"), "0.02"],
+    [STOCK, "0.005"],
+    [ALONE, "0.0035"],
+    [str(CONFIGS / "diloco_pretraining.yaml"), "0.005"],
 ]
 HELD_OUT_WINDOWS, RISING_SHARE = 2048, 0.1
 
