@@ -27,7 +27,7 @@ def measure() -> list[tuple[str, bool, float, float]]:
     ]:
         for hierarchy in (True, False):
             runs = []
-            for _ in range(3):
+            for _ in range(9):
                 dist.barrier()
                 before, start = bytes_sent(), time.perf_counter()
                 dist.barrier()

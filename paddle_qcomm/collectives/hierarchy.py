@@ -51,8 +51,9 @@ def arranged(transport: Transport, members: list[list[int]]) -> Hosts:
     local_rank = members[host].index(transport.rank)
     group = [ranks[local_rank] for ranks in members] if local_rank < min(map(len, members)) else []
     inside, between = subgroup(transport, members[host]), subgroup(transport, group)
-    if inside and inside.is_inline:
-        inside.own_stream = paddle.device.Stream()
+    if inside:
+        inside.is_inside_host = True
+        inside.own_stream = paddle.device.Stream() if inside.is_inline else None
     return Hosts(members, host, local_rank, inside, between)
 
 

@@ -89,6 +89,8 @@ class Transport:
         """For an inline group: where started calls go, so that they run beside other groups'."""
         self.shares_cores = False
         """Whether the caller computes meanwhile, so that processor time counts before latency."""
+        self.is_inside_host = False
+        """Then a copy costs as much as a transfer."""
 
     @classmethod
     def of(cls, group: Any = None) -> Transport | None:
@@ -275,7 +277,8 @@ class Transport:
     def _swap_in_pairs(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> None:
         process_group, even_size = self.group.process_group, self.size + self.size % 2
         incoming[self.rank].copy_(outgoing[self.rank], self.blocks)
-        if self.blocks and self.size == 2 and self._swap_by_gathering(outgoing, incoming):
+        is_slow_pair = self.blocks and self.size == 2 and not self.is_inside_host
+        if is_slow_pair and self._swap_by_gathering(outgoing, incoming):
             return
         for turn in range(even_size - 1):
             if (peer := round_robin_peer(self.rank, even_size, turn)) == self.size:
