@@ -25,7 +25,7 @@ class Parameter:
     token_axis: int | None
     """0 for an embedding, and 1 for an output head."""
 
-    @property
+    @cached_property
     def name(self) -> str:
         return self.names[0]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from itertools import accumulate
 from typing import Any
 
@@ -247,11 +247,14 @@ def has_views() -> bool:
 
 @contextmanager
 def _views(are_on: bool) -> Iterator[None]:
-    with ExitStack() as stack:
-        if has_views() != are_on:
-            paddle.set_flags({_VIEWS: are_on})
-            stack.callback(paddle.set_flags, {_VIEWS: not are_on})
+    if has_views() == are_on:
         yield
+        return
+    paddle.set_flags({_VIEWS: are_on})
+    try:
+        yield
+    finally:
+        paddle.set_flags({_VIEWS: not are_on})
 
 
 @contextmanager
@@ -261,9 +264,6 @@ def plain_ops() -> Iterator[None]:
     Turn on views where they work, since launch scripts for XPUs and NPUs may turn them off.
     """
     casting = paddle.base.framework._dygraph_tracer()._amp_level != paddle.base.core.AmpLevel.O0
-    with ExitStack() as stack:
-        stack.enter_context(paddle.no_grad())
-        if casting:
-            stack.enter_context(paddle.amp.auto_cast(enable=False))
-        stack.enter_context(_views(can_compute_on_views()))
+    no_casts = paddle.amp.auto_cast(enable=False) if casting else nullcontext()
+    with paddle.no_grad(), no_casts, _views(can_compute_on_views()):
         yield
