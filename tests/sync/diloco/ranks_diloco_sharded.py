@@ -140,10 +140,9 @@ def test_nothing_crosses_between_the_islands_in_a_local_step(backend):
     options = mode(1, **TWO, make_model=of(Given, gradient=noise), max_steps=4, logging_steps=4)
     options.update(fp16=True, scale_loss=16.0)
     config = {"codec": "none", "diloco": {"local_steps": 4, "outer_lr": 1, "outer_momentum": 0}}
-    ours, stock = (
-        run("mixin", config, options, None, 1.0, [Hold()]),
-        run("stock", 0, options, None, 1.0),
-    )
+    # The usual watch gathers from all ranks in every step.
+    ours = run("mixin", config, options, None, 1.0, [Hold()], lambda t: t.remove_callback(t.watch))
+    stock = run("stock", 0, options, None, 1.0)
     assert relative_error(ours.weights, stock.weights) < 1e-5
 
 
@@ -200,6 +199,10 @@ class Loop:
         self.optimizer = fleet.distributed_optimizer(optimizer)
         self.sync = qcomm.GradSync(self.wrapped, config, optimizer=self.optimizer)
 
+    def load(self, state):
+        with paddle.utils.unique_name.guard():  # Masters get the names of a new process.
+            self.sync.set_state_dict(qcomm.unpack(state))
+
     def run(self, first, last, counts=True, spoil=1.0):
         for step in range(first, last):
             sample = {
@@ -227,12 +230,12 @@ def test_a_loop_of_its_own_resumes_and_takes_in_a_new_island(backend):
     state = qcomm.pack(unbroken.sync.state_dict(), "none")
     expected = unbroken.run(3, 6).end()
     resumed = Loop(CONFIGS["int4"])
-    resumed.sync.set_state_dict(qcomm.unpack(state))
+    resumed.load(state)
     with silence():
         assert resumed.run(3, 6).end() == expected
     joined = Loop(CONFIGS["int4"])
     if RANK >= 2:
-        joined.sync.set_state_dict(qcomm.unpack(state))
+        joined.load(state)
     with pytest.warns(UserWarning, match="starts ranks 0, 1 from the anchor"):
         joined.run(3, 4, counts=False)
     anchors = joined.sync.state_dict()["diloco"]["anchors"]
