@@ -146,7 +146,11 @@ def _predict(
     if transport.rank == 0:
         print("Timing the links, the kernels and the host for your job", flush=True)
     costs = FleetCosts(job.params, transport)
-    fleet, by_codec = costs.fleet(), {name: costs.codec(name, dtype) for name in codecs}
+    fleet, by_codec = costs.fleet(), {}
+    for name in codecs:
+        if transport.rank == 0:
+            print(f"Timing {name} on a bucket", flush=True)
+        by_codec[name] = costs.codec(name, dtype)
     bits = next((result.bits for result in weights if result.codec == LOSSLESS), None)
     return predict(job, fleet, 4 if dtype == "float32" else 2, by_codec, bits, STOCK)
 

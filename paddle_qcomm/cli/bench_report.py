@@ -70,7 +70,13 @@ class Report:
         Console().print(_table(self.weights, "Sharding's bf16 weights, at a learning rate of 1e-5"))
         print("Recommended: --qcomm {}. {}".format(*self.recommendation()), flush=True)
         if self.prediction:
-            self.prediction.show(self.recommendation()[0])
+            self.prediction.show(
+                self._codecs_within(_HARMLESS_ERROR)
+                or self._codecs_within(_ERROR_THAT_FEEDBACK_MENDS)
+            )
+
+    def _codecs_within(self, error: float) -> set[str]:
+        return {result.codec for result in self.results if result.error <= error} - {STOCK}
 
     def write_json(self, path: Path) -> None:
         data = {"version": FORMAT_VERSION, **asdict(self), "recommended": self.recommendation()[0]}

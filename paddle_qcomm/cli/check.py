@@ -16,6 +16,7 @@ from paddle.distributed import ReduceOp
 from ..codecs import backends
 from ..codecs.base import FlatCodec
 from ..codecs.catalog import get_codec
+from ..collectives.bucket_size import bucket_mb_for, chosen_bucket_mb
 from ..collectives.flags import by_rank, gather_json, largest
 from ..collectives.hierarchy import hosts_of
 from ..collectives.public import all_reduce
@@ -31,7 +32,7 @@ from ..sync.agreement import agree_on_setup
 from ..sync.sharded.weights import way_for
 from ..version import __version__
 from .check_report import CheckReport
-from .passes import all_reduce_seconds
+from .passes import all_reduce_seconds, timed_bucket
 from .steps import DataParallelSteps, sharded_step
 from .timing import seconds_for
 from .trials import Trial, round_trip_trial, setting_for, trials_on_ranks
@@ -109,6 +110,8 @@ def _describe_setup(
 ) -> None:
     device_of = paddle.zeros([1])
     unused = set() if any(codec.name in WITH_A_BUDGET for codec in codecs) else {"bits"}
+    if transport and not chosen_bucket_mb(config, transport):
+        unused.add("bucket_mb")
     report.fact("config", config.model_dump_json(exclude_none=True, exclude=unused))
     is_gpu = device_of.place.is_gpu_place()
     model = paddle.device.cuda.get_device_name() if is_gpu else f"{platform.machine()} host"
@@ -213,13 +216,21 @@ def _describe_break_even(
 ) -> str:
     hosts = transport and hosts_of(transport, config)
     ranks = len(hosts.members) if hosts else transport.size if transport else _RANKS_IF_ALONE
-    bucket = _noise(bucket_tiles(config.bucket_mb) * TILE, dtype)
-    seconds = all_reduce_seconds(codec, bucket, ranks, takes_feedback(config, codec), transport)
-    speed = ring_bytes(int(len(bucket) * (8 * bucket.element_size() - codec.bits)), ranks) / seconds
+    bucket_mb = config.bucket_mb
+    if transport:
+        bucket_mb = bucket_mb_for(config, transport, hosts.group_count if hosts else 1)
+
+    def seconds_of(count: int) -> float:
+        feedback = takes_feedback(config, codec)
+        return all_reduce_seconds(codec, _noise(count, dtype), ranks, feedback, transport)
+
+    count, seconds = timed_bucket(seconds_of, bucket_tiles(bucket_mb) * TILE)
+    sample = _noise(TILE, dtype)
+    speed = ring_bytes(int(count * (8 * sample.element_size() - codec.bits)), ranks) / seconds
     return (
         f"{codec.name} stops paying at about {speed / 1e9:.3g} Gbit/s for each rank: its "
-        f"{codec.backend_for(bucket)} take {seconds * 1e3:.1f} ms for a bucket of "
-        f"{len(bucket):,} values between {ranks} {'hosts' if hosts else 'ranks'}"
+        f"{codec.backend_for(sample)} take {seconds * 1e3:.1f} ms for a bucket of "
+        f"{count:,} values between {ranks} {'hosts' if hosts else 'ranks'}"
     )
 
 

@@ -22,7 +22,7 @@ from ..config import Config
 from ..kernels.formats import TILE
 from ..paddle_compat import tensors
 from .cost_model import BUFFER_VALUES, CodecCost, Fleet
-from .passes import to_owners_seconds
+from .passes import timed_bucket, to_owners_seconds
 from .timing import seconds_for
 from .weight_updates import WeightUpdates
 
@@ -60,13 +60,15 @@ class FleetCosts:
 
     def codec(self, name: str, dtype: str) -> CodecCost:
         codec = get_codec(name)
-        # Under a hierarchy, the codec gets the host's sum.
-        bucket = paddle.randn([self._bucket_values(codec)]).astype(
-            "float32" if self._hosts else dtype
-        )
         feedback = takes_feedback(self._config, codec)
-        seconds = to_owners_seconds(codec, bucket, self._peers, feedback, self._world)
-        return CodecCost(codec.bits, seconds / len(bucket))
+
+        def seconds_of(count: int) -> float:
+            # Under a hierarchy, the codec gets the host's sum.
+            bucket = paddle.randn([count]).astype("float32" if self._hosts else dtype)
+            return to_owners_seconds(codec, bucket, self._peers, feedback, self._world)
+
+        count, seconds = timed_bucket(seconds_of, self._bucket_values(codec))
+        return CodecCost(codec.bits, seconds / count)
 
     def _bucket_values(self, codec: FlatCodec) -> int:
         bucket_mb = bucket_mb_for(self._config, self._world, self._shares, self._hosts is not None)

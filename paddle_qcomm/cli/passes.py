@@ -17,6 +17,16 @@ from ..kernels.formats import tiles_for
 from ..paddle_compat import tensors
 from .timing import seconds_for
 
+_FIRST_VALUES, _LONG_ENOUGH = 1 << 20, 0.05
+
+
+def timed_bucket(seconds_of: Callable[[int], float], most: int) -> tuple[int, float]:
+    """Its values and seconds. It grows to `most` only while it is so quick that launches count."""
+    count = min(most, _FIRST_VALUES)
+    while (seconds := seconds_of(count)) < _LONG_ENOUGH and count < most:
+        count = min(most, 4 * count)
+    return count, seconds
+
 
 def all_reduce_seconds(
     codec: FlatCodec, bucket: Tensor, ranks: int, feedback: bool, transport: Transport | None

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from .cost_model import CodecCost, Fleet, Sync, compressed_sync, stock_sync
 
@@ -32,6 +32,13 @@ class Step:
     speed_up: float
     speed_up_with_stock_weights: float
 
+    @property
+    def best(self) -> tuple[float, str]:
+        """The speed-up with the better way to send weights, and how to ask for it."""
+        if self.speed_up_with_stock_weights > _WORTHWHILE * self.speed_up:
+            return self.speed_up_with_stock_weights, f"{self.codec} and `weights: none`"
+        return self.speed_up, self.codec
+
 
 @dataclass(frozen=True)
 class Prediction:
@@ -42,18 +49,19 @@ class Prediction:
     steps: list[Step]
     """Stock's comes first."""
 
-    def show(self, recommended: str) -> None:
+    def show(self, usable: Collection[str]) -> None:
         title = f"Predicted step of {self.params:.3g} bf16 weights, sharded with split_param"
         columns = "Gradients s", "Weights s", "Host s", "Step s", "Speed-up", "With stock's weights"
-        table = Table("Codec", *columns, title=title)
+        table = Table(Column("Codec", no_wrap=True), *columns, title=title)
         for step in self.steps:
             times = step.gradient_seconds, step.weight_seconds, step.host_seconds, step.seconds
             gains = step.speed_up, step.speed_up_with_stock_weights
             table.add_row(step.codec, *map("{:.3g}".format, times), *map("{:.2f}x".format, gains))
         Console().print(table)
-        print(self.verdict(recommended), flush=True)
+        print(self.verdict(usable), flush=True)
 
-    def verdict(self, recommended: str) -> str:
+    def verdict(self, usable: Collection[str]) -> str:
+        """It names the fastest of the `usable` codecs."""
         stock, *others = self.steps
         sync = stock.seconds - self.compute_seconds
         text = f"Of your step's {self.step_seconds:g} s, about {sync:.3g} s is sync."
@@ -62,12 +70,17 @@ class Prediction:
                 f"Stock's sync alone takes {sync:.3g} s on these links, so a step cannot take "
                 f"{self.step_seconds:g} s here. The table takes that as the computation alone."
             )
-        best = max(others, key=lambda step: (step.codec == recommended, step.speed_up))
-        if best.speed_up < _WORTHWHILE:
-            return f"{text} {best.codec} would not make it faster."
+        elif _TOLERANCE * sync > self.step_seconds:
+            text += (
+                " That leaves so little for the computation that your job may overlap the two, "
+                "and then it gains much less than this."
+            )
+        gain, choice = max((step.best for step in others if step.codec in usable), default=(0, ""))
+        if gain < _WORTHWHILE:
+            return f"{text} No codec with a usable error would make it faster."
         return (
-            f"{text} With {best.codec}, a step would take about {best.seconds:.3g} s in place of "
-            f"{stock.seconds:.3g} s, which is {best.speed_up:.2f}x as fast."
+            f"{text} With {choice}, a step would take about {stock.seconds / gain:.3g} s in place "
+            f"of {stock.seconds:.3g} s, which is {gain:.2f}x as fast."
         )
 
 

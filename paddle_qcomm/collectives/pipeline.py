@@ -35,10 +35,16 @@ class InFlight(Finished):
 
     def __init__(self) -> None:
         self._waiting: list[tuple[Job, Any]] = []
+        self.joins_last_start = False
+        """Whether the next `start` leaves the earlier jobs be, as they have only just started."""
 
     def start(self, jobs: Sequence[Job]) -> None:
+        left_alone: list[tuple[Job, Any]] = []
+        if self.joins_last_start:
+            left_alone, self._waiting, self.joins_last_start = self._waiting, [], False
         self._waiting[:0] = [(job, Finished()) for job in jobs]
         self._advance()
+        self._waiting += left_alone
 
     def wait(self, timeout: object = None) -> bool:
         with tensors.plain_ops():

@@ -100,7 +100,9 @@ class Channel:
     ) -> None:
         """In each group, the owners are in rising order."""
         weight = 1 / transport.size if op == ReduceOp.AVG else 1.0
-        for group in groups:
+        for number, group in enumerate(groups):
+            if tasks:  # Or the backward pass would wait for the call of the group before.
+                tasks.joins_last_start = number > 0
             self.stats.bytes_sent += sum_to_owners(
                 self._packer(group, kept_by=transport.rank),
                 *(group.matrices, group.owners, transport, weight, self.config, self.meter.error),

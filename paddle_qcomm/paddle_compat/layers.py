@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+import paddle
 from paddle import Tensor, nn
 
 from .versions import require
@@ -13,6 +14,12 @@ def gradient_of(parameter: Tensor) -> Tensor | None:
     """The master gradient where the parameter keeps one, else the plain one."""
     master = getattr(parameter, "main_grad", None)
     return parameter.grad if master is None else master
+
+
+def widen_gradient(parameter: Tensor) -> None:
+    """To fp32, as `amp.decorate(master_grad=True)` does after each backward pass."""
+    require(paddle.base.core.eager, "set_master_grads")
+    paddle.base.core.eager.set_master_grads([parameter])
 
 
 def inside_wrapper(wrapper: nn.Layer) -> nn.Layer:

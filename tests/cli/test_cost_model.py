@@ -39,16 +39,28 @@ def test_the_host_counts_for_each_buffer():
 @pytest.mark.parametrize(
     ("step", "compute", "words"),
     [
-        (50, 8, "about 42 s is sync. With int8, a step would take about 15.8 s in place of 50 s"),
-        (40, 0, "about 7.75 s in place of 42 s, which is 5.42x as fast"),
+        (60, 18, "about 42 s is sync. With int8, a step would take about 25.8 s in place of 60 s"),
+        (
+            40,
+            0,
+            "much less than this. With int8, a step would take about 7.75 s in place of 42 s, which is 5.42x as fast",
+        ),
         (2, 2, "a step cannot take 2 s here. The table takes that as the computation alone"),
-        (5000, 4958, "int8 would not make it faster"),
+        (5000, 4958, "No codec with a usable error would make it faster"),
     ],
 )
 def test_the_step_that_the_user_gives(step, compute, words):
     codecs = {"int4": CodecCost(4, 0), "int8": INT8}
     prediction = predict(Job(8e9, step), LINKS_ONLY, 4, codecs, 2, "Paddle")
     assert prediction.compute_seconds == pytest.approx(compute)
-    assert words in prediction.verdict("int8")
+    assert words in prediction.verdict({"int8"})
     int8 = prediction.steps[-1]
     assert int8.speed_up_with_stock_weights == pytest.approx((compute + 42) / (compute + 20))
+
+
+def test_the_verdict_leaves_weights_alone_where_their_kernels_are_too_slow():
+    fleet = replace(LINKS_ONLY, weight_buffer=1)
+    prediction = predict(Job(8e9, 60), fleet, 4, {"int8": INT8}, 2, "Paddle")
+    assert "With int8 and `weights: none`, a step would take about 38 s" in prediction.verdict(
+        {"int8"}
+    )

@@ -205,3 +205,16 @@ def test_overlap_gives_the_same_average(group, backend):
         return np.concatenate([as_numpy(gradient).ravel() for gradient in model.gradients()])
 
     assert relative_error(run(True), run(False)) < 1e-3
+
+
+@pytest.mark.parametrize("size", [3, 40_000])
+def test_a_rank_without_a_batch_joins_a_sum_of_master_gradients(size, group):
+    model = Weights({"big": (size,)}, "bfloat16")
+    sync = qcomm.GradSync(model, group=group)
+    if RANK != 1:
+        model.big.astype("float32").sum().backward()
+        paddle.base.core.eager.set_master_grads([model.big])  # As Paddle's AMP does.
+    sync.wait()
+    sync.close()
+    assert model.big.grad.dtype == paddle.float32
+    np.testing.assert_allclose(as_numpy(model.big.grad), 0.75, rtol=0.03)

@@ -22,12 +22,13 @@ from ...hooks.backward_end import BACKWARD_END
 from ...hooks.swap import swapped
 from ...kernels.formats import TILE
 from ...paddle_compat import tensors
+from ...paddle_compat.layers import widen_gradient
 from ...paddle_compat.topology import Topology
 from .call_order import CallOrder
 from .overlap import Overlap, bucket_values
 from .sparse import average_sparse, make_dense
 
-_UNUSED, _SPARSE, _DENSE, _NEW_MAXIMUM = range(4)
+_UNUSED, _SPARSE, _DENSE, _WIDER_THAN_WEIGHT, _NEW_MAXIMUM = range(5)
 _BUCKETS_PER_SAMPLE = 4
 
 
@@ -75,8 +76,12 @@ class Averager:
             used = [weight for weight in self._parameters if uses[weight.name] >= _DENSE]
             sparse = [weight.tensor for weight in self._parameters if uses[weight.name] == _SPARSE]
             for parameter in used:
-                if self._use_of(parameter) == _SPARSE:
+                if (use := self._use_of(parameter)) == _SPARSE:
                     make_dense(parameter.tensor)
+                # A bucket's dtype decides its calls, so zeros must have that of the other ranks.
+                if use < _DENSE and uses[parameter.name] == _WIDER_THAN_WEIGHT:
+                    parameter.dense_gradient()
+                    widen_gradient(parameter.tensor)
             # Tells a repeated `wait()` from gradients that were changed without a backward pass.
             gradients = map(Parameter.dense_gradient, used)
             if not is_new and same_on_all_ranks(gradients, self.transport):
@@ -175,7 +180,9 @@ class Averager:
         if gradient.is_selected_rows():
             return _SPARSE
         maximum = self._maxima.get(parameter.name)
-        return _NEW_MAXIMUM if maximum and maximum.value is not None else _DENSE
+        if maximum and maximum.value is not None:
+            return _NEW_MAXIMUM
+        return _DENSE if gradient.dtype == parameter.tensor.dtype else _WIDER_THAN_WEIGHT
 
     def _agree_on_use(self, transport: Transport) -> tuple[dict[str, int], bool, list[int]]:
         """The most that any rank has for each parameter, whether any gradient may be new, and the

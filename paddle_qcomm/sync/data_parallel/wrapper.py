@@ -104,7 +104,10 @@ class DataParallel(ReducerWrapper):
     @property
     def qcomm_stats(self) -> Stats:
         """This rank's bytes, time and error so far."""
-        return self._qcomm.strategy.channel.stats if self._qcomm else Stats()
+        if not self._qcomm:
+            return Stats()
+        self._qcomm.strategy.channel.meter.settle()
+        return self._qcomm.strategy.channel.stats
 
     def qcomm_state_dict(self) -> dict[str, Any]:
         """What `state_dict()` leaves out, so that it has Paddle's keys.
