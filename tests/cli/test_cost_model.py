@@ -40,11 +40,8 @@ def test_the_host_counts_for_each_buffer():
     ("step", "compute", "words"),
     [
         (60, 18, "about 42 s is sync. With int8, a step would take about 25.8 s in place of 60 s"),
-        (
-            40,
-            0,
-            "much less than this. With int8, a step would take about 7.75 s in place of 42 s, which is 5.42x as fast",
-        ),
+        (40, 0, "about 7.75 s in place of 42 s, which is 5.42x as fast"),
+        (43, 1, "your job may overlap the two, and then it gains much less than this."),
         (2, 2, "a step cannot take 2 s here. The table takes that as the computation alone"),
         (5000, 4958, "No codec with a usable error would make it faster"),
     ],
