@@ -1,4 +1,4 @@
-# Under a thousandth of stock's bytes on 4 islands, for runs of several hundred outer steps.
+# For runs of several hundred outer steps. 4 islands send a thousandth of fp32 gradients' bytes.
 codec: int8
 diloco:
   local_steps: 30

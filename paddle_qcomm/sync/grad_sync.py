@@ -131,7 +131,7 @@ class GradSync:
         return self._strategy.state_dict()
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Resume. Call it on every rank or on none.
+        """Resume. Call it on every rank or on none. With `diloco`, a whole island may leave it out.
 
         Args:
             state: What `state_dict()` returned on this rank. With `diloco`, a rank that the saved

@@ -15,6 +15,7 @@ import paddle
 from paddle import Tensor
 
 from ...collectives.background import Background, why_no_background
+from ...collectives.bucket_size import bucket_mb_for
 from ...collectives.flags import checksum_of
 from ...collectives.quantized import ring_bytes
 from ...compression.channel import Channel
@@ -192,6 +193,8 @@ class OuterLoop:
                 values = loaded(state.averages), loaded(state.departures)
                 self._pending = _PendingFragment(state.due, state.in_flight, *values)
         self.steps, self.started_at, self._moved = state.steps, state.started_at, set(state.moved)
+        if self.is_warming_up and not self.channel.config.warmup_steps:
+            self.started_at = self.steps
 
     @contextmanager
     def working(self) -> Iterator[None]:
@@ -263,7 +266,8 @@ class OuterLoop:
 
     def _sync_now(self, parameters: Sequence[Parameter], is_plain: bool) -> None:
         self._meet()
-        for bucket in in_buckets(parameters, self.channel.config.bucket_mb * 2**18):
+        bucket_mb = bucket_mb_for(self.channel.config, self.islands.peers)
+        for bucket in in_buckets(parameters, bucket_mb * 2**18):
             self._apply(self._start_sync(bucket, self.steps, is_plain), is_plain)
         self._moved.difference_update(weight.name for weight in parameters)
 

@@ -44,7 +44,12 @@ def make_plan(outer: OuterLoop, origin: str) -> Plan:
         found = {tuple(getattr(status, field) for status in replicas[at]) for at in numbers}
         return len(found) > 1
 
-    whole = [at for at, replica in enumerate(replicas) if all(status.steps for status in replica)]
+    # Shards of different origins would differ in their loss scale, and not fit together.
+    whole = [
+        at
+        for at, replica in enumerate(replicas)
+        if all(status.steps and status.origin == replica[0].origin for status in replica)
+    ]
     if not whole:
         is_partial = any(status.steps for status in told)
         return Plan(None, [], is_partial or differ(range(len(replicas)), "fingerprint"))

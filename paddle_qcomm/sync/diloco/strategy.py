@@ -60,6 +60,7 @@ class DiLoCoStrategy(Strategy):
             )
         self._agree(has_updated=True)
         self._after_inner_update()
+        self._updates = 0
         was_warming_up = self.outer.is_warming_up
         self.outer.step()
         self._follow_warm_up()

@@ -147,6 +147,23 @@ def test_a_resume_in_or_after_the_warm_up(stop):
     assert_resumes({**diloco("int4", fragments=2), "warmup_steps": 3}, stop)
 
 
+def test_a_warm_up_that_is_dropped_on_resuming_has_ended():
+    expected = Job({**diloco(), "warmup_steps": 2}).run(7).end()
+    saved, job = Job({**diloco(), "warmup_steps": 100}).run(2), Job(diloco())
+    job.sync.set_state_dict(saved.sync.state_dict())
+    job.steps = 2
+    assert digest(*job.run(5).end().model.parameters()) == digest(*expected.model.parameters())
+
+
+def test_ranks_that_drift_in_the_warm_up_go_on_from_the_first_ranks_weights():
+    job = Job({**diloco(), "warmup_steps": 5}).run(4)
+    job.model.big.set_value(job.model.big + 1e-3 * RANK)
+    with pytest.warns(UserWarning, match="starts anew, from the first rank's weights"):
+        assert_same_on_all_ranks(*job.run(1).model.parameters())
+    assert_same_on_all_ranks(*job.run(4).model.parameters())
+    job.end()
+
+
 def test_a_longer_warm_up_does_not_begin_again():
     saved = Job(diloco("int8")).run(2)
     job = Job({**diloco("int8"), "warmup_steps": 100})

@@ -160,6 +160,25 @@ def test_an_overflow_skips_the_step_in_its_island_alone(backend):
     assert relative_error(-trainer.weights, sum(map(np.concatenate, steps)) / 4) < 1e-5
 
 
+def test_an_island_that_lacks_one_file_starts_from_the_anchor_as_a_whole(backend):
+    def gradient(call, shape):
+        return noise(call, shape) * np.float32(1e37 if (call, RANK) == (1, 1) else 1)
+
+    options = mode(1, **TWO, gradient_accumulation_steps=1, fp16=True, scale_loss=16.0)
+    config, saving = {"diloco": {"local_steps": 8}}, {"save_strategy": "steps", "save_steps": 2}
+    saving["make_model"] = of(Given, gradient=gradient)
+    first = run("mixin", config, {**options, **saving}, sgd=1.0)
+    assert gather(float(first.scaler._scale)) == [8, 8, 16, 16]
+    folder = Path(first.args.output_dir, "checkpoint-2")
+    if RANK == 0:
+        (folder / "qcomm_rank3_of_4.safetensors").unlink()
+    dist.barrier()
+    options["make_model"] = of(Given, gradient=noise)
+    with pytest.warns(UserWarning, match="starts ranks 2, 3 from the anchor"):
+        resumed = run("mixin", config, options, str(folder), sgd=1.0)
+    assert gather(float(resumed.scaler._scale)) == [8] * 4
+
+
 def test_a_state_of_other_shards_is_refused_on_every_rank(backend):
     ours, whole, folder = sharded("stage 1", "exact"), unsharded(), "with-another-state"
     if RANK == 0:

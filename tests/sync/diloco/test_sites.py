@@ -21,7 +21,9 @@ def test_two_sites_then_three_then_two_keep_the_anchor_and_momentum(shards, tmp_
         assert code == 0, logs[0][-3000:] + logs[-1][-3000:]
         assert ("has no state of its own" in logs[-1]) == (sites == 3)
         checkpoint = [folder / "output" / f"checkpoint-{step}"]
-        files = [checkpoint[0] / f"qcomm_rank{rank}_of_{ranks}.safetensors" for rank in range(ranks)]
+        files = [
+            checkpoint[0] / f"qcomm_rank{rank}_of_{ranks}.safetensors" for rank in range(ranks)
+        ]
         states.append([qcomm.unpack(file.read_bytes(), "numpy")["diloco"] for file in files])
     for step, by_rank in enumerate(states, 5):
         for rank, state in enumerate(by_rank):
