@@ -5,7 +5,7 @@ from launch import RANK_FILES, fleetrun, run_on_ranks
 
 EVERYWHERE = "collectives one_way grad_sync every_codec feedback_and_rules"
 TRAINER = "trainer trainer_codecs checkpoints real_loops auto_codec diloco_trainer"
-DILOCO = "diloco diloco_sparse diloco_lag"
+DILOCO = "diloco diloco_lag"
 RARER_CODECS = "float4 or uniform8bit or quantile8bit or fp8"
 ON_FOUR = (
     "hierarchy sharding_on_four weights_on_four other_groups pipeline_and_data tensor_and_data"
@@ -21,7 +21,6 @@ NEED_FOUR = """
     diloco::test_islands
     diloco::test_the_warm_up_is_exact_data_parallel
     diloco::test_ranks_that_become_one_island_start_from_the_anchor
-    diloco_sparse::test_the_outer_steps_send_the_largest_of_what_is_owed
     grad_sync::test_a_sharded_model_is_refused
 """
 ON_THE_DEVICE = f"device_itself device_route device_ops overlap second_stream {DILOCO}"

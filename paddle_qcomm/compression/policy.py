@@ -5,7 +5,6 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 from paddle import Tensor
 
@@ -96,10 +95,6 @@ class Policy:
     @property
     def is_tuning(self) -> bool:
         return self.is_undecided and not self.is_warming_up
-
-    @cached_property
-    def matched_by_rules(self) -> set[str]:
-        return {weight.name for weight, rule in zip(self.parameters, self._rule_targets) if rule}
 
     def resume(self, step: int, chosen: str | None) -> None:
         self.step, self.tuner = step, CodecTuner(chosen) if self.tuner else None

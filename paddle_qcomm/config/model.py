@@ -99,8 +99,6 @@ class DiLoCo(_Section):
     island: Annotated[Union[int, str], BeforeValidator(_island)] = 1
     island_codec: Annotated[str, BeforeValidator(canonical_name)] = "none"
     offload: bool = False
-    density: Annotated[Optional[float], Field(gt=0, le=0.5), _Number] = None
-    error_decay: Annotated[float, Field(ge=0, le=1), _Number] = 0.95
     timeout: Annotated[float, Field(gt=0, le=10**7), _Number] = 1800.0
 
     @property

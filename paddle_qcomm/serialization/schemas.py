@@ -72,7 +72,6 @@ class DiLoCoState(_Schema):
     moved: list[str]
     anchors: dict[str, Array]
     momenta: dict[str, Array]
-    errors: dict[str, Array]
     due: int
     in_flight: list[str]
     averages: dict[str, Array]
@@ -83,13 +82,13 @@ class DiLoCoState(_Schema):
     @model_validator(mode="before")
     @classmethod
     def _from_version_1(cls, state: Any) -> Any:
-        """It knew no warm-up, sharding or sparse steps, and did not say who had saved it."""
+        """It knew no warm-up or sharding, and did not say who had saved it."""
         if not isinstance(state, Mapping) or state.get("version") != 1:
             return state
         averages = state.get("averages")
         added = {"started_at": 0, "ranks": None, "island_number": None, "sharding": ""}
         in_flight = list(averages) if isinstance(averages, Mapping) else []
-        return {**state, **added, "offsets": {}, "errors": {}, "in_flight": in_flight}
+        return {**state, **added, "offsets": {}, "in_flight": in_flight}
 
     def at_the_anchor(self) -> DiLoCoState:
         """For another island: without what this one has learned since its last outer steps."""
@@ -98,7 +97,6 @@ class DiLoCoState(_Schema):
             "departures": {
                 name: self.anchors[name] for name in self.anchors if name in self.averages
             },
-            "errors": {},
             "island": {**self.island, "error_feedback": {}},
         }
         return self.model_copy(update=changes)

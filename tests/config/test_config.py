@@ -61,7 +61,6 @@ def test_files_as_people_save_them(saved, content):
         ("diloco: {fragments: 4, delay: 26}", "more than local_steps / fragments = 25"),
         ("diloco: {island_codec: int8}", "island_codec has no effect"),
         ("diloco: true\ncodec: auto", "cannot take codec: auto"),
-        ("diloco: {density: 3}", "diloco.density = 3.0: should be less than or equal to 0.5"),
         ("diloco: {timeout: 0}", "diloco.timeout = 0.0: should be greater than 0"),
         ("bucket_mb: 0", "bucket_mb = 0.0: should be greater than 0"),
         ("bucket_mb: 1e9", "less than or equal to 4096"),

@@ -26,10 +26,9 @@ from ...config import Config
 from ...paddle_compat import tensors
 from ...paddle_compat.optimizer_shards import OptimizerShard
 from ...serialization.schemas import DiLoCoState, Layout
-from .dense import DenseAverage
+from .average import MoveAverage
 from .islands import Islands
 from .replica import Replica
-from .sparse import SparseAverage
 from .store import Store
 
 
@@ -62,12 +61,8 @@ class OuterLoop:
         self.roll_call = islands.roll_call(islands.world)
         # On a device, a call that waits for a lost rank would hold up the host at its next copy.
         self._thread_roll_call = islands.roll_call(wire) if is_streaming and wire.blocks else None
-        self._anchors, self._momenta, self._errors = (
-            Store(replica.shards, settings.offload) for _ in range(3)
-        )
-        self._dense, self._sparse = DenseAverage(self.channel, replica), None
-        if settings.density:
-            self._sparse = SparseAverage(self.channel, replica, islands, settings, self._errors)
+        self._anchors, self._momenta = (Store(replica.shards, settings.offload) for _ in range(2))
+        self._average = MoveAverage(self.channel, replica)
         gradients = sum(map(_gradient_bytes, replica.shards.values()))
         self._stock_bytes = ring_bytes(gradients, peers.size)
         self._pending: _PendingFragment | None = None
@@ -81,7 +76,7 @@ class OuterLoop:
         """The weights that may differ between islands."""
         with self.working():
             self._drop_pending()
-            self._momenta.kept, self._errors.kept = {}, {}
+            self._momenta.kept = {}
             self._take_anchors()
 
     @property
@@ -103,8 +98,6 @@ class OuterLoop:
         if settings.fragments > 1:
             text += f" in {len(self._fragments)} fragments"
         text += f" (and wait for each, as {self._why_waiting})" * bool(self._why_waiting)
-        if settings.density:
-            text += f", sending the largest {100 * settings.density:g}% of the changes in 2 bits"
         return f"{describe(self.channel, 'diloco')}, {text}"
 
     def step(self) -> None:
@@ -156,7 +149,6 @@ class OuterLoop:
                 "moved": sorted(self._moved),
                 "anchors": self._anchors.state_dict(),
                 "momenta": self._momenta.state_dict(),
-                "errors": self._errors.state_dict(),
                 "due": pending.due,
                 "in_flight": pending.names,
                 "averages": copies(pending.averages),
@@ -174,21 +166,11 @@ class OuterLoop:
             }
 
         self._refuse_other_shards(state)
-        errors = state.errors
-        if unused := errors.keys() - (self._sparse.formats if self._sparse else {}):
-            warnings.warn(
-                f"DiLoCo drops the changes that it has not yet sent of {len(unused)} weights, such "
-                f"as {min(unused)}, since `density` no longer applies to them",
-                stacklevel=5,
-            )
         with self.working():
             self._drop_pending()
             self.replica.set_state_dict(state.replica)
             self._anchors.set_state_dict(state.anchors)
             self._momenta.set_state_dict(state.momenta)
-            self._errors.set_state_dict(
-                {name: errors[name] for name in errors if name not in unused}
-            )
             if state.in_flight:
                 values = loaded(state.averages), loaded(state.departures)
                 self._pending = _PendingFragment(state.due, state.in_flight, *values)
@@ -228,8 +210,6 @@ class OuterLoop:
     def _drop_pending(self) -> None:
         if self._background:
             self._background.join()
-        if self._sparse:
-            self._sparse.forget()
         self._pending = None
 
     def _sync_what_is_due(self, steps: int) -> None:
@@ -245,7 +225,7 @@ class OuterLoop:
             self._finish_sync()
             if delay := settings.steps_in_flight:
                 self._meet()
-                self._pending = self._start_sync(fragment, self.steps + delay, is_plain=False)
+                self._pending = self._start_sync(fragment, self.steps + delay)
             else:
                 self._sync_now(fragment, is_plain=False)
 
@@ -268,26 +248,19 @@ class OuterLoop:
         self._meet()
         bucket_mb = bucket_mb_for(self.channel.config, self.islands.peers)
         for bucket in in_buckets(parameters, bucket_mb * 2**18):
-            self._apply(self._start_sync(bucket, self.steps, is_plain), is_plain)
+            self._apply(self._start_sync(bucket, self.steps), is_plain)
         self._moved.difference_update(weight.name for weight in parameters)
 
-    def _start_sync(
-        self, parameters: Sequence[Parameter], due: int, is_plain: bool
-    ) -> _PendingFragment:
+    def _start_sync(self, parameters: Sequence[Parameter], due: int) -> _PendingFragment:
         replica, names = self.replica, [weight.name for weight in parameters]
         weights = {name: replica.weights(name) for name in names if name in replica.shards}
         if replica.on_any_rank(not all(map(tensors.all_finite, weights.values()))):
             self._start_over()
             weights = {name: replica.weights(name) for name in weights}
         moves = {name: self._anchors[name] - own for name, own in weights.items()}
-        formats = self._sparse.formats if self._sparse and not is_plain else {}
-        if self._sparse and (sparse := {name: moves[name] for name in moves if name in formats}):
-            self._run(self._sparse.prepare(sparse))
         policy = self.channel.policy  # A resumed run may name a longer warm-up than it has had.
         policy.step = max(policy.step, policy.config.warmup_steps)
-        self._run(
-            *self._dense.prepare({name: moves[name] for name in moves if name not in formats})
-        )
+        self._run(*self._average.prepare(moves))
         return _PendingFragment(due, names, moves, weights if due > self.steps else {})
 
     def _finish_sync(self) -> None:
@@ -300,12 +273,8 @@ class OuterLoop:
         """Whether it is finite, which is the same on all peers."""
         if self._background:
             self._background.join()
-        if self._sparse:
-            self._sparse.collect(pending.averages)
         is_finite = all(map(tensors.all_finite, pending.averages.values()))
-        self._dense.settle(is_finite)
-        if not is_finite:
-            self._errors.kept = {}
+        self._average.settle(is_finite)
         return is_finite
 
     def _apply(self, pending: _PendingFragment, is_plain: bool) -> None:

@@ -147,7 +147,7 @@ class DiLoCoStrategy(Strategy):
         peers, data = self.outer.islands.peers, b""
         if peers.rank == source:
             state = self.state_dict()
-            outer = {**state["diloco"], "errors": {}, "departures": {}}
+            outer = {**state["diloco"], "departures": {}}
             outer["replica"] = {**outer["replica"], "weights": {}}
             data = pack({**state, "error_feedback": {}, "diloco": outer}, "none")
         self.wait_for_all_ranks("the start of a new island")

@@ -228,6 +228,18 @@ def test_the_golden_state():
         Job(diloco()).sync.set_state_dict({**state, "error_feedback": {}})
 
 
+def test_the_golden_state_of_version_2():
+    config = {**diloco("int4", fragments=2), "warmup_steps": 1}
+    job = Job(config, {"first": (200,), "second": (200,)}, adam=True)
+    state = qcomm.unpack(GOLDEN.with_stem("diloco_state_v2").read_bytes(), "numpy")
+    job.sync.set_state_dict(state)
+    loaded = qcomm.unpack(qcomm.pack(job.sync.state_dict()["diloco"], "none"), "numpy")
+    saved = {**state["diloco"], "ranks": WORLD, "island_number": RANK}
+    np.testing.assert_equal(loaded, saved)
+    assert (saved["started_at"], saved["in_flight"], saved["due"]) == (1, ["first"], 8)
+    assert job.run(2).end().sync.stats.steps == 9
+
+
 @pytest.mark.parametrize("fragments", [1, 2])
 def test_non_finite_weights_never_reach_the_anchor(fragments):
     job = Job(diloco("int4", fragments=fragments), adam=True).run(1)

@@ -46,7 +46,6 @@ CONFIGS = {
         "weights": "int8",
         "diloco": {**STREAMING, "island": 2, "island_codec": "int4"},
     },
-    "sparse": {"weights": "lossless", "diloco": {**STREAMING, "density": 0.03}},
 }
 
 
@@ -106,7 +105,6 @@ def test_it_matches_the_unsharded_run_with_half_the_state(name, backend):
     [
         *((name, "exact") for name in MODES),
         ("split_param", "int4"),
-        ("split_param", "sparse"),
         ("stage 1", "int4"),
     ],
 )

@@ -1,4 +1,4 @@
-"""Averages the ranks' moves whole, in the config's codec."""
+"""Averages the ranks' moves, in the config's codec."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from ...paddle_compat import tensors
 from .replica import Replica, run_of
 
 
-class DenseAverage:
+class MoveAverage:
     def __init__(self, channel: Channel, replica: Replica) -> None:
         self._channel, self._shards = channel, replica.shards
         self._parameters = {weight.name: weight for weight in replica.parameters}
