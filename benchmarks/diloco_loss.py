@@ -90,7 +90,7 @@ def show(results: dict[Arm, list[Result]]) -> None:
     """Against the best arm with `stock`, and the best with `alone`."""
     means = {arm: np.mean([run.loss for run in runs]) for arm, runs in results.items()}
     stock, alone = (
-        min((loss for arm, loss in means.items() if arm.sync == name), default=np.nan)
+        min((loss for arm, loss in means.items() if arm.sync == name), default=0)
         for name in (STOCK, ALONE)
     )
     table = Table("Sync", "Rate", "Loss", "Against stock", "Gap closed", "Bytes", "By seed")
@@ -98,8 +98,9 @@ def show(results: dict[Arm, list[Result]]) -> None:
         loss, ratio = means[arm], runs[0].ratio
         table.add_row(
             arm.sync.removeprefix(f"{CONFIGS}/"),
-            *(f"{arm.rate:g}", f"{loss:.4f}", f"{loss / stock - 1:+.2%}"),
-            f"{(alone - loss) / (alone - stock):.0%}",
+            *(f"{arm.rate:g}", f"{loss:.4f}"),
+            f"{loss / stock - 1:+.2%}" if stock else "",
+            f"{(alone - loss) / (alone - stock):.0%}" if stock and alone else "",
             f"1/{ratio:.0f}" if ratio else "",
             " ".join(f"{run.loss:.4f}" for run in runs),
         )

@@ -59,7 +59,7 @@ def step_seconds(hosts: int, gbit: float, codec: str) -> tuple[float, float]:
 def predict(plot: Path | None) -> Table:
     rates, sweep = (10, 25, 100, 200, 400, 800), np.geomspace(10, 3200, 300)
     title = f"Predicted step of 7B weights, of which {COMPUTE_SECONDS:g} s is computation"
-    table = Table("Ranks", "Sync", *map("{} Gbit".format, rates), "1x at", "Host ms", title=title)
+    table = Table("Ranks", "Sync", *map("{} Gbit".format, rates), "1.1x at", "Host ms", title=title)
     figure = Figure(figsize=(6, 3.4), layout="constrained")
     axes = figure.subplots()
     for number, hosts in enumerate((2, 8, 32)):
@@ -70,7 +70,8 @@ def predict(plot: Path | None) -> Table:
             curve = np.array([np.divide(*step_seconds(hosts, gbit, codec)) for gbit in sweep])
             cells = [f"{np.divide(*step_seconds(hosts, gbit, codec)):.2f}x" for gbit in rates]
             host = buffer_seconds(hosts, codec) * math.ceil(PARAMS / BUFFER_VALUES)
-            table.add_row("", codec, *cells, f"{sweep[curve >= 1].max():.0f}", f"{host * 1e3:.0f}")
+            limit = f"{sweep[curve >= 1.1].max():.0f}"
+            table.add_row("", codec, *cells, limit, f"{host * 1e3:.0f}")
             axes.semilogx(sweep, curve, style + f"C{number}", label=f"{codec}, {ranks} ranks")
     axes.axhline(1, color="gray", linestyle="--")
     axes.set(xlabel="Gbit for each host", ylabel="Speed-up of the step", title=title)

@@ -6,10 +6,9 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
-import paddle
 import paddle.distributed as dist
 
-from ..paddle_compat.process_groups import job_store, new_group
+from ..paddle_compat.process_groups import job_store, new_group, tcp_store
 from .flags import gather_json
 from .network import host_id, store_address
 from .transport import Transport
@@ -47,7 +46,7 @@ def open_store() -> tuple[Any, tuple[str, int] | None]:
         return None, None
     with socket.create_server(("", 0)) as probe:
         port = probe.getsockname()[1]
-    return paddle.base.core.TCPStore(address, port, True, 1), (address, port)
+    return tcp_store(address, port, True), (address, port)
 
 
 def subgroup(parent: Transport, members: Sequence[int], inline: bool = False) -> Transport | None:
@@ -72,7 +71,7 @@ def subgroup(parent: Transport, members: Sequence[int], inline: bool = False) ->
                 f"qcomm finds no address at which other ranks can reach rank {ranks[0]}. Set "
                 "GLOO_SOCKET_IFNAME there to an interface that has an IPv4 address."
             )
-        store = store if is_first else paddle.base.core.TCPStore(*endpoint, False, 1)
+        store = store if is_first else tcp_store(endpoint[0], endpoint[1], False)
     made = Transport(new_group(parent.backend, store, rank, ranks, number))
     made.is_inline = made.agreed.is_inline = inline or parent.is_inline
     made.agreed.store = store if is_gloo else None

@@ -14,7 +14,7 @@ from .transport import Transport
 _numbers = itertools.count()
 _GIVEN_UP = -(1 << 40)
 """Added to the count of arrivals, which then stays negative."""
-_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.25
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.002, 0.25
 
 
 class RollCall:

@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
+import os
+import socket
+import sys
+from functools import cache
 from typing import Any
 
+import paddle
 from paddle.distributed import collective
 from paddle.distributed.communication.group import Group, _get_global_group
 
@@ -14,7 +20,36 @@ global_group = _get_global_group
 
 def job_store() -> Any:
     require(collective, "_default_store")
-    return collective._default_store
+    return _prepared(collective._default_store)
+
+
+@cache
+def _prepared(store: Any) -> Any:
+    endpoints = os.environ.get("PADDLE_MASTER") or os.environ.get("PADDLE_TRAINER_ENDPOINTS", "")
+    if (port := endpoints.split(",")[0].rpartition(":")[2]).isdigit():
+        _turn_off_nagle(int(port))
+    return store
+
+
+def tcp_store(address: str, port: int, is_server: bool) -> Any:
+    """The server does not wait for its clients."""
+    store = paddle.base.core.TCPStore(address, port, is_server, 1)
+    _turn_off_nagle(port)
+    return store
+
+
+def _turn_off_nagle(port: int) -> None:
+    """A store's client writes a request in pieces, and TCP would hold the second for 40 ms.
+
+    Paddle hides the socket. Python's wrapper around it could make it non-blocking.
+    """
+    libc, peer = ctypes.CDLL(None), ctypes.create_string_buffer(128)
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if libc.getpeername(descriptor, peer, ctypes.byref(ctypes.c_uint(len(peer)))) == 0:
+            is_ip = int.from_bytes(peer.raw[:2], sys.byteorder) in (socket.AF_INET, socket.AF_INET6)
+            if is_ip and int.from_bytes(peer.raw[2:4], "big") == port:
+                on = ctypes.byref(ctypes.c_int(1))
+                libc.setsockopt(descriptor, socket.IPPROTO_TCP, socket.TCP_NODELAY, on, 4)
 
 
 def new_group(backend: str, store: Any, rank: int, ranks: list[int], number: int) -> Group:

@@ -1,7 +1,9 @@
 """A rank that falls behind. With LAG_SECONDS above 30, it outlasts Gloo's own timeout."""
 
 import os
+import socket
 import time
+from contextlib import suppress
 
 import paddle.distributed as dist
 import pytest
@@ -49,3 +51,16 @@ def test_every_rank_learns_whom_the_outer_step_waited_for(settings, steps):
     names = "rank 1" if WORLD == 2 else f"ranks 1, {LAST}"
     expected = f"qcomm waited 0.2 s for {names} at DiLoCo's outer step after {steps} steps."
     assert all(text.startswith(expected) for text in gather(str(caught.value)))
+
+
+def test_requests_to_the_jobs_store_are_not_held_back():
+    Job(diloco()).end()
+    port, options = int(os.environ["PADDLE_MASTER"].rpartition(":")[2]), []
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        with (
+            suppress(OSError),
+            socket.fromfd(descriptor, socket.AF_INET, socket.SOCK_STREAM) as own,
+        ):
+            if own.getpeername()[1:2] == (port,):
+                options.append(own.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY))
+    assert options == [1]
