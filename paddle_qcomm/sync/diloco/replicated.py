@@ -33,16 +33,16 @@ class ReplicatedDiLoCo(DiLoCoStrategy):
         super().finish()
         self._island.guard.counts_updates = False  # A rank may now go on alone.
 
-    def _before_inner_update(self) -> None:
+    def before_inner_update(self) -> None:
         self._island.before_update()
-        self._drop_stale_gradients()
+        self.drop_stale_gradients()
         if self._warm_up and self.outer.is_warming_up:
             # Sparse gradients are averaged by backward passes, which the island must not send.
             with self.outer.working(), self._island.no_sync(), self._island.guard.averaging():
                 self._warm_up.average()
             self._has_averaged = True
 
-    def _after_inner_update(self) -> None:
+    def after_inner_update(self) -> None:
         if self.outer.is_warming_up and not self._has_averaged:
             raise RuntimeError("with `warmup_steps`, call sync.wait() before each optimizer step")
         self._has_averaged = False

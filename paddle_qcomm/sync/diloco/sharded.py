@@ -55,7 +55,7 @@ class ShardedDiLoCo(DiLoCoStrategy):
                 inner.channel.open(islands.own)
             replica = ShardedReplica(inner, optimizer, scaler, world)
             super().__init__(inner, OuterLoop(config, replica, islands))
-            self._follow_warm_up()
+            self.follow_warm_up()
             if scaler is not None:
                 self._track(scaler)
             on_error.pop_all()
@@ -63,15 +63,15 @@ class ShardedDiLoCo(DiLoCoStrategy):
     def describe(self) -> str:
         return f"{super().describe()}. Inside each island: {self._sharding.describe()}"
 
-    def _before_inner_update(self) -> None:
-        self._drop_stale_gradients()
+    def before_inner_update(self) -> None:
+        self.drop_stale_gradients()
         self._sharding.before_update()
 
-    def _after_inner_update(self) -> None:
+    def after_inner_update(self) -> None:
         self._sharding.after_update()
 
-    def _follow_warm_up(self) -> None:
-        super()._follow_warm_up()
+    def follow_warm_up(self) -> None:
+        super().follow_warm_up()
         islands = self.outer.islands
         self._sharding.data_transport = islands.peers if self.outer.is_warming_up else islands.own
 
@@ -82,8 +82,8 @@ class ShardedDiLoCo(DiLoCoStrategy):
             island = subgroup(islands.world, islands.ranks[islands.number]) or island
 
         def skipping_together() -> Transport:
-            self._agree(has_gradients=True)
-            self._drop_stale_gradients()
+            self.agree_on_state(has_gradients=True)
+            self.drop_stale_gradients()
             return islands.world if self.outer.is_warming_up else island
 
         channel = self._sharding.channel
@@ -101,7 +101,7 @@ class SelfDrivenShardedDiLoCo(ShardedDiLoCo):
         self.undo.enter_context(around_updates(optimizer, self._update))
 
     def state_dict(self) -> dict[str, Any]:
-        self._inner.before_saving()
+        self._sharding.before_saving()
         return super().state_dict()
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -126,14 +126,14 @@ class SelfDrivenShardedDiLoCo(ShardedDiLoCo):
         self._uncounted += 1
         if self._uncounted > STEPS_WITHOUT_A_COUNT:
             raise RuntimeError("with `diloco`, call sync.step() after each optimizer step")
-        self._agree(has_gradients=True)
-        self._drop_stale_gradients()
+        self.agree_on_state(has_gradients=True)
+        self.drop_stale_gradients()
         return stock(*args, **kwargs)
 
-    def _before_inner_update(self) -> None:
-        self._drop_stale_gradients()
+    def before_inner_update(self) -> None:
+        self.drop_stale_gradients()
 
-    def _after_inner_update(self) -> None:
+    def after_inner_update(self) -> None:
         self._uncounted = 0
 
 

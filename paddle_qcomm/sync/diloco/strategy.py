@@ -34,14 +34,14 @@ class DiLoCoStrategy(Strategy):
         self.undo.callback(outer.close)
 
     @abstractmethod
-    def _before_inner_update(self) -> None: ...
+    def before_inner_update(self) -> None: ...
 
     @abstractmethod
-    def _after_inner_update(self) -> None: ...
+    def after_inner_update(self) -> None: ...
 
     @contextmanager
     def micro_batch(self, is_last: bool) -> Iterator[None]:
-        self._agree()
+        self.agree_on_state()
         with self._inner.micro_batch(is_last):
             yield
 
@@ -49,8 +49,8 @@ class DiLoCoStrategy(Strategy):
         self._updates += 1
         if not self.outer.steps and self._updates > STEPS_WITHOUT_A_COUNT:
             raise RuntimeError("with `diloco`, call sync.step() after each optimizer step")
-        self._agree(has_gradients=True)
-        self._before_inner_update()
+        self.agree_on_state(has_gradients=True)
+        self.before_inner_update()
 
     def after_update(self) -> None:
         if any(weight.is_trainable for weight in self._frozen):
@@ -58,26 +58,26 @@ class DiLoCoStrategy(Strategy):
                 "a weight was unfrozen, and DiLoCo has no anchor for it. Call finish() and close() "
                 "before you unfreeze it, and then make a new GradSync."
             )
-        self._agree(has_updated=True)
-        self._after_inner_update()
+        self.agree_on_state(has_updated=True)
+        self.after_inner_update()
         self._updates = 0
         was_warming_up = self.outer.is_warming_up
         self.outer.step()
-        self._follow_warm_up()
+        self.follow_warm_up()
         if was_warming_up and not self.outer.is_warming_up:
             self._is_agreed = False  # Anchors that differ would stay so.
-            self._agree()
+            self.agree_on_state()
 
     def wait_for_all_ranks(self, occasion: str) -> None:
         with self.outer.working():
             self.outer.roll_call.meet(occasion)
 
     def before_saving(self) -> None:
-        self._agree()
+        self.agree_on_state()
         self._inner.before_saving()
 
     def finish(self) -> None:
-        self._agree()
+        self.agree_on_state()
         self.outer.finish()
         self._inner.finish()
 
@@ -121,7 +121,7 @@ class DiLoCoStrategy(Strategy):
         self._inner.set_state_dict(saved.island)
         self._origin, self._is_agreed = origin, False
 
-    def _agree(self, has_gradients: bool = False, has_updated: bool = False) -> None:
+    def agree_on_state(self, has_gradients: bool = False, has_updated: bool = False) -> None:
         """At the first step, since only then is it sure that all has been loaded."""
         if self._is_agreed:
             return
@@ -141,7 +141,7 @@ class DiLoCoStrategy(Strategy):
         with tensors.plain_ops():
             replica.share({weight.name for weight in replica.parameters})
         self._is_agreed, self._origin = True, f"island {outer.islands.number}"
-        self._follow_warm_up()
+        self.follow_warm_up()
 
     def _send_state(self, source: int, is_joining: bool) -> None:
         peers, data = self.outer.islands.peers, b""
@@ -154,7 +154,7 @@ class DiLoCoStrategy(Strategy):
         if data := resume.broadcast_bytes(data, source, peers, is_joining):
             self.start_from(unpack(data, "numpy"))
 
-    def _drop_stale_gradients(self) -> None:
+    def drop_stale_gradients(self) -> None:
         """They were computed before this rank took the anchor."""
         if self._has_stale_gradients:
             self._has_stale_gradients = False
@@ -162,7 +162,7 @@ class DiLoCoStrategy(Strategy):
                 for weight in self.outer.replica.parameters:
                     _zero_gradient(weight)
 
-    def _follow_warm_up(self) -> None:
+    def follow_warm_up(self) -> None:
         """The inner sync is exact for as long as the warm-up lasts."""
         policy = self._inner.channel.policy
         policy.step = (
