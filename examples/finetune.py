@@ -142,7 +142,13 @@ def main() -> None:
     if words and words[0].endswith(".json"):
         words = parser.read_json(words[0]) + words[1:]
     parser.set_defaults(**DEFAULTS)
-    options, args = parser.parse_args_into_dataclasses(["--output_dir", "output", *words])
+    words = ["--output_dir", "output", *words]
+    given, _ = parser.parse_known_args(words)
+    if needs_stand_ins := given.device == "cpu" and given.bf16:
+        import cpu_stand_ins
+
+        cpu_stand_ins.separate_gloo_groups()  # Making the arguments calls `fleet.init`.
+    options, args = parser.parse_args_into_dataclasses(words)
     paddle.set_device(args.device)
     set_seed(args.seed)
 
@@ -156,9 +162,7 @@ def main() -> None:
         eval_dataset=held_out,
         callbacks=[Report(options.report)] if options.report else None,
     )
-    if args.device == "cpu" and args.bf16:
-        import cpu_stand_ins
-
+    if needs_stand_ins:
         cpu_stand_ins.adapt(trainer)
     # A job that is started again goes on by itself, as in PaddleNLP's own scripts.
     may_go_on = Path(args.output_dir).is_dir() and not args.overwrite_output_dir
