@@ -92,7 +92,7 @@ class Background:
 
     def start_largest(self, number: int) -> Callable[[], int]:
         """The maximum over the ranks, in turn with the other work. Only reading it waits."""
-        result = paddle.full([1], number, "int32")
+        result = tensors.one_int32(number)
         self.submit(lambda: self.transport.all_reduce(result, ReduceOp.MAX))
 
         def read() -> int:

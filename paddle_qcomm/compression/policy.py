@@ -101,14 +101,15 @@ class Policy:
 
     def slice_of(self, parameter: Parameter, values: Tensor) -> GradientSlice:
         """How a parameter's whole gradient travels in this step."""
-        route, flat = self.routes.get(parameter.name), Matrix.flat(values)
+        route = self.routes.get(parameter.name)
         key = f"{parameter.name}|{self._layout}" if self._layout else parameter.name
         if route is None or self.is_warming_up:
+            flat = Matrix.flat(values)
             return GradientSlice(key, values, choose_codec(get_codec("none"), values, flat), flat)
         codec = choose_codec(route.codec, values, route.matrix)
         if codec is route.codec:
             return GradientSlice(key, values, codec, route.matrix, route.feedback)
-        return GradientSlice(key, values, codec, flat)
+        return GradientSlice(key, values, codec, Matrix.flat(values))
 
     def still_fits(self, key: str, matrix: Matrix) -> bool:
         """Whether a residual can be used again."""

@@ -152,6 +152,11 @@ def zeros(count: int, dtype: Any, device_of: Tensor) -> Tensor:
     return paddle._C_ops.full([count], 0, dtype, device_of.place)
 
 
+def one_int32(number: int) -> Tensor:
+    """On the default device. The checks of paddle.full take longer than its launch."""
+    return paddle._C_ops.full([1], number, paddle.int32, paddle.framework._current_expected_place())
+
+
 def cast(values: Tensor, dtype: Any) -> Tensor:
     """Unlike astype(), it copies nothing if the dtype is right. 16 bits go through fp32."""
     if values.dtype == dtype:
