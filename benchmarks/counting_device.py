@@ -105,6 +105,7 @@ class CountingDevice:
                 (tensors, {"empty": self._empty, "zeros": self._zeros, "copy_into": self._op}),
                 (tensors, {"all_finite": self._all_finite, "as_numpy": self._to_be_zeroed}),
                 (Tensor, {"scale_": lambda tensor, _: self._op(tensor)}),
+                (paddle, {"concat": self._concat}),
             ]
         with ExitStack() as stack:
             for owner, attributes in replacements:
@@ -184,6 +185,12 @@ class CountingDevice:
 
     def _zeros(self, count: int, dtype: Any, device_of: Tensor) -> Tensor:
         return self._op(self._empty(count, dtype, device_of))
+
+    def _concat(self, parts: Sequence[Tensor]) -> Tensor:
+        count = sum(part.shape[0] for part in parts)
+        if count <= _REAL_BYTES:
+            return self._op(paddle._C_ops.concat(parts, 0))
+        return self._op(self._empty(count, parts[0].dtype, parts[0]))
 
     def _to_be_zeroed(self, tensor: Tensor) -> np.ndarray:
         """The package zeroes a CPU tensor through NumPy, where it would launch a kernel."""
