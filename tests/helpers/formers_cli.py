@@ -122,6 +122,8 @@ def train(folder, before=(), shape=DENSE, ranks=2, has_kernels=True, **changes):
         PATH=f"{BIN}{os.pathsep}{os.environ['PATH']}",
         PYTHONPATH=os.pathsep.join(map(str, paths)),
         TESTDEV_HAS_KERNELS="1" * has_kernels,
+        # Its Trainer would add this at the first step, which can crash another thread's getenv.
+        TRAINER_GLOBAL_STEP="0",
     )
     assert code == 0, "\n".join(log[-3000:] for log in logs)
     losses = [float(loss) for loss in re.findall(r" loss: ([^,]+),", logs[0])]
