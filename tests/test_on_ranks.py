@@ -21,6 +21,7 @@ NEED_FOUR = """
     diloco::test_islands
     diloco::test_the_warm_up_is_exact_data_parallel
     diloco::test_ranks_that_become_one_island_start_from_the_anchor
+    diloco_lag::test_lag_delays_the_others_and_changes_nothing
     grad_sync::test_a_sharded_model_is_refused
 """
 ON_THE_DEVICE = f"device_itself device_route device_ops overlap second_stream {DILOCO}"
