@@ -235,9 +235,11 @@ def test_the_golden_state_of_version_2():
     job.sync.set_state_dict(state)
     loaded = qcomm.unpack(qcomm.pack(job.sync.state_dict()["diloco"], "none"), "numpy")
     saved = {**state["diloco"], "ranks": WORLD, "island_number": RANK}
-    is_new_island = state["diloco"]["ranks"] <= RANK
-    for key in ("anchors", "momenta", "averages", "steps") if is_new_island else saved:
-        np.testing.assert_equal(loaded[key], saved[key])
+    if state["diloco"]["ranks"] > RANK:
+        np.testing.assert_equal(loaded, saved)
+    else:  # A new island, which starts from the anchor.
+        for key in ("anchors", "momenta", "averages", "steps"):
+            np.testing.assert_equal(loaded[key], saved[key])
     assert (saved["started_at"], saved["in_flight"], saved["due"]) == (1, ["first"], 8)
     assert job.run(2).end().sync.stats.steps == 9
 
