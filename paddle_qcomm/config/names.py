@@ -32,6 +32,10 @@ LOSSLESS = "lossless"
 
 AUTO, AUTO_CANDIDATES = "auto", ("none", "bf16", "int8")
 
+OFF_WORDS = ("off", "false", "no", "f", "n", "0", "null")
+ON_WORDS = ("on", "true", "yes", "t", "y", "1")
+"""What the argument `qcomm` takes in place of a config: the words of YAML and of Trainer flags."""
+
 ALIASES = {"float16": "fp16", "blockwise8": "blockwise8bit"}
 NOT_CODECS = {
     "fm32": f"'fm32' is now called {MAX_GRAD!r}, and is given in a rule.",

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import copy
-import json
-import os
 import warnings
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Optional
 
 import paddle.distributed as dist
 
-from ..config import Config, ConfigLike, names_file, to_config
+from ..config import ConfigLike, as_text, names_file, to_config
 from ..paddle_compat.frames import trainer_in_train
 
 
@@ -81,19 +78,6 @@ class PickledAsStock:
         twin = object.__new__(type(self))
         twin.__dict__.update(copy.deepcopy(vars(self), memo))
         return twin
-
-
-def as_text(setting: object) -> str | None:
-    """A config in any form as a string, or None for each way to say `off`."""
-    if isinstance(setting, Config):
-        return setting.model_dump_json(exclude_unset=True)
-    if isinstance(setting, Mapping):
-        return json.dumps(to_config(setting).model_dump(exclude_unset=True))
-    text = os.fspath(setting) if isinstance(setting, os.PathLike) else str(setting).strip()
-    # PaddleNLP's parser hands JSON's null, false and true over as 'None', 'False' and 'True'.
-    if text == "None" or text.lower() in ("", "off", "false"):
-        return None
-    return Config().codec if text.lower() == "true" else text
 
 
 def mean_the_same(source: str, other: str | None) -> bool:

@@ -10,6 +10,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ..config import as_text
 from ..hooks.imports import after_import
 from ..hooks.trainer import Wrapper, wrap_methods
 from ..paddle_compat.versions import TESTED, has_option
@@ -58,7 +59,6 @@ class Injection:
     def _build_trainer(
         self, package: str, stock: Any, trainer: Any, *args: Any, **kwargs: Any
     ) -> None:
-        from .arguments import as_text
         from .callback import add_callback
 
         self.has_seen_trainer = True
