@@ -87,8 +87,8 @@ def register_codec(codec: Codec) -> None:
             f"{type(codec).__name__} needs a `name` of lower-case letters, digits, - and _, "
             f"not {name!r}"
         )
-    # The last three mean something to the trainer argument or in YAML.
-    reserved = {*names.BUILT_IN, *names.ALIASES, *names.NOT_CODECS, "true", "false", "null"}
+    reserved = {*names.BUILT_IN, *names.ALIASES, *names.NOT_CODECS}
+    reserved.update(names.OFF_WORDS, names.ON_WORDS)
     reserved.remove(names.LOSSLESS)  # A codec of that name was allowed before `weights` had it.
     earlier = names.USER_CODECS.get(name)
     # The same class may come again, as when a notebook's cell is run twice.
