@@ -3,25 +3,24 @@
 from __future__ import annotations
 
 import atexit
-import json
 import os
-import runpy
 import sys
+from functools import cache
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
+from ..config import as_text
 from ..hooks.imports import after_import
 from ..trainer.injection import Injection
-
-VARIABLE = "QCOMM_RUN"
-"""JSON with the config, the codec file, and the folder in which each process leaves a note."""
-BOOTSTRAP = str(Path(__file__).with_name("bootstrap"))
+from .notes import NO_TRAINING, Note, leave_note, own_rank
+from .settings import Settings, python_path, run_codec_file
 
 
 class Activation:
     def __init__(self, source: str | None, codec_file: str | None) -> None:
-        self._source, self._codec_file = source, codec_file
+        self._codec_file = codec_file
+        self._source = as_text(True if source is None else source)
+        """The config for loops without a Trainer. None if `--qcomm` has turned qcomm off."""
         self._injection = Injection(source, _callback_class)
         self._loops: Any = None
 
@@ -31,52 +30,46 @@ class Activation:
 
     @property
     def why_not(self) -> str:
-        """Empty if it has compressed, or was told not to by the script's own arguments."""
+        """Why nothing was compressed. Empty if something was, or if qcomm was turned off."""
+        if self._source is None:
+            return ""
         is_on = self._injection.has_seen_trainer or (self._loops and self._loops.has_taken_over)
         transports = sys.modules.get("paddle_qcomm.collectives.transport")
         if not (is_on or (transports and transports.has_been_used())):  # By the script's own calls.
-            return (
-                "built no Trainer of PaddleNLP or PaddleFormers, and synced no gradients through "
-                "DataParallel, fleet or sharding"
-            )
+            return NO_TRAINING
         return "" if sys.modules["paddle"].distributed.get_world_size() > 1 else "ran on one rank"
 
     def _on_paddle(self) -> None:
         from ..sync.takeover import Takeover
-        from ..trainer.arguments import as_text
 
         if self._codec_file:
-            runpy.run_path(self._codec_file)
-        if source := as_text(self._source or True):
-            self._loops = Takeover(source, is_on=lambda: not self._injection.has_seen_trainer)
+            run_codec_file(self._codec_file)
+        if self._source is not None:
+            self._loops = Takeover(self._source, is_on=lambda: not self._injection.has_seen_trainer)
 
 
+@cache  # Nested runs from two installs have a bootstrap folder each.
 def activate_from_environment() -> None:
-    if VARIABLE not in os.environ:
+    if (settings := Settings.inherited()) is None:
         return
-    settings, process = json.loads(os.environ[VARIABLE]), os.getpid()
-    activation = Activation(settings["source"], settings["codec_file"])
+    activation, process = Activation(settings.source, settings.codec_file), os.getpid()
     activation.install()
     after_import("paddleformers.cli.cli", _put_bootstrap_first)
-    rank = os.environ.get("PADDLE_TRAINER_ID")
 
-    def leave_note(has_exited: bool) -> None:
+    def note(has_exited: bool) -> None:
         error = getattr(sys, "last_value", None)
         failure = f"{type(error).__name__}: {' '.join(str(error).split())[:500]}" if error else ""
-        note = {"rank": rank, "has_exited": has_exited, "failure": failure}
-        note["why_not"] = activation.why_not
-        # A forked worker has this function too, and `qcomm run` may have ended before us.
-        if os.getpid() == process and Path(settings["notes"]).is_dir():
-            Path(settings["notes"], f"{process}.json").write_text(json.dumps(note))
+        why_not = activation.why_not if has_exited else ""
+        if os.getpid() == process:  # A forked worker has this function too.
+            leave_note(settings.notes, Note(own_rank(), why_not, failure, has_exited))
 
-    leave_note(False)
-    atexit.register(leave_note, True)
+    note(False)
+    atexit.register(note, True)
 
 
 def _put_bootstrap_first() -> None:
-    """PaddleFormers' command puts site-packages first, where a sitecustomize would hide ours."""
-    paths = filter(None, [BOOTSTRAP, os.environ.get("PYTHONPATH")])
-    os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+    """PaddleFormers' command puts site-packages first, which may hide all our bootstrap folder."""
+    os.environ["PYTHONPATH"] = python_path()
 
 
 def _callback_class(package: str) -> type:

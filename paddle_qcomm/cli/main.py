@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import re
 import runpy
 import sys
@@ -64,7 +65,9 @@ def main(words: Sequence[str] | None = None) -> int:
         "starts, with a Trainer or without.",
         allow_abbrev=False,
     )
-    run.add_argument("--qcomm", help="a config; else the script's `qcomm` argument, or int8")
+    run.add_argument(
+        "--qcomm", help="a config or `off`; else the script's `qcomm` argument, or int8"
+    )
     run.add_argument(
         "script", nargs=argparse.PARSER, help="a script or `-- COMMAND`, and its arguments"
     )
@@ -74,15 +77,17 @@ def main(words: Sequence[str] | None = None) -> int:
     if options.command == "bench" and (options.params is None) != (options.step_seconds is None):
         bench.error("a prediction needs both --params and --step-seconds")
     try:
-        require_paddle()
+        if options.codec_file and not os.path.isfile(options.codec_file):
+            raise ValueError(f"--codec-file {options.codec_file}: no such file")
         if options.command == "run":
             from .run import run as run_words
 
             given = list(sys.argv[1:] if words is None else words)
             # Whether argparse keeps a leading `--` depends on Python's version.
             ours = options.script[options.script[0] == "--" :]
-            is_command = "--" in given[: given.index(ours[0], 1)]
+            is_command = given[-len(ours) - 1] == "--"
             return run_words(ours, is_command, options.qcomm, options.codec_file)
+        require_paddle()
         if options.codec_file:
             runpy.run_path(options.codec_file)
         if options.command == "bench":

@@ -8,6 +8,8 @@ from pathlib import Path
 import pytest
 from launch import ROOT, fleetrun
 
+from paddle_qcomm.config import as_text
+
 QCOMM = Path(sys.executable).with_name("qcomm")
 INTROSPECTING = """
 import atexit, sys
@@ -52,6 +54,18 @@ def test_the_script_sees_what_python_shows_it(code, tmp_path):
     assert ("built no Trainer" in ours.stderr) == (code == 0)
 
 
+@pytest.mark.parametrize(
+    ("words", "meaning"),
+    [
+        (["off", "OFF", " False ", "no", "n", "f", "0", "null", "None", "", None, False, 0], None),
+        (["on", "True", "YES", "y", "t", "1", "\uff4f\uff4e", True, 1], "int8"),
+        (["none"], "none"),
+    ],
+)
+def test_each_spelling_of_on_and_off(words, meaning):
+    assert [as_text(word) for word in words] == [meaning] * len(words)
+
+
 def test_signals_reach_the_script(tmp_path):
     (tmp_path / "script.py").write_text("import time; print('up'); time.sleep(60)")
     with subprocess.Popen(
@@ -76,8 +90,9 @@ def test_bad_input(words, message, tmp_path):
     [
         ([], ["int8", "int4"]),
         pytest.param(["--qcomm", "bf16"], ["bf16"] * 3, marks=pytest.mark.thorough),
+        pytest.param(["--qcomm", "false"], [], marks=pytest.mark.thorough),
     ],
-    ids=["file", "command line"],
+    ids=["file", "command line", "off"],
 )
 def test_an_unmodified_script_trains_compressed(ours, codecs, tmp_path):
     job = {"output_dir": "out", "device": "cpu", "report_to": ["none"], "qcomm": {"codec": "int4"}}

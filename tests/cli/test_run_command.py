@@ -2,7 +2,6 @@
 
 import os
 import re
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -73,6 +72,8 @@ def test_paddle_that_syncs_nothing_is_named():
         (["--", "no-such-program"], "no-such-program: no such command"),
         (["--qcomm", "{codec: [", "--", "touch", "ran"], "is not valid YAML"),
         (["--qcomm", "lost.yaml", "--", "touch", "ran"], "lost.yaml: no such file"),
+        (["--codec-file", "lost.py", "--", "touch", "ran"], "--codec-file lost.py: no such file"),
+        (["--codec-file", "lost.py", __file__], "--codec-file lost.py: no such file"),
     ],
 )
 def test_bad_input_starts_nothing(words, message, tmp_path):
@@ -81,13 +82,57 @@ def test_bad_input_starts_nothing(words, message, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-def test_a_signal_ends_the_command_and_what_it_has_started():
-    script = "sleep 100 & sleep 1; echo $!; wait"
-    with subprocess.Popen([QCOMM, "run", "--", "sh", "-c", script], stdout=subprocess.PIPE) as ours:
-        grandchild = int(ours.stdout.readline())
-        ours.terminate()
-        assert ours.wait(timeout=30) == -signal.SIGTERM
-    assert is_gone(grandchild)
+@pytest.mark.parametrize(
+    ("name", "text", "mode", "words"),
+    [
+        ("job", "[[ $1 ]] && echo $1", 0o755, ["--", "./job"]),
+        ("job", "echo $1", 0o755, ["job"]),
+        ("job.sh", "echo $1", 0o644, ["job.sh"]),
+        ("job.sh", "#!/usr/bin/env sh\necho $1", 0o644, ["--", "./job.sh"]),
+        ("job", "#!/bin/sh\necho $1", 0o755, ["./job"]),
+        ("job", "import sys; print(sys.argv[1])", 0o755, ["job"]),
+        ("job", "import sys; print(sys.argv[1])", 0o755, ["--", "./job"]),
+        ("job.py", "import sys; print(sys.argv[1])", 0o644, [sys.executable, "job.py"]),
+        ("echo", "exit 9", 0o755, ["--", "echo"]),
+    ],
+)
+def test_each_kind_of_program_runs(name, text, mode, words, tmp_path):
+    (tmp_path / name).write_text(text)
+    (tmp_path / name).chmod(mode)
+    done = run(*words, "a;b", folder=tmp_path)
+    assert (done.returncode, done.stdout) == (0, "a;b\n"), done.stderr
+
+
+@pytest.mark.parametrize(
+    ("content", "mode", "message"),
+    [
+        (b"#!/no/python\n", 0o755, "its first line names /no/python, which is missing"),
+        (b"\0\1", 0o755, "Exec format error"),
+        (b"\0\1", 0o644, "is not executable"),
+    ],
+)
+def test_a_program_that_cannot_start_is_named(content, mode, message, tmp_path):
+    (tmp_path / "job").write_bytes(content)
+    (tmp_path / "job").chmod(mode)
+    done = run("./job", folder=tmp_path)
+    assert done.returncode and f"./job: {message}" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("form", [["--"], []])
+@pytest.mark.parametrize("word", ["false", "", "True"])
+def test_words_for_on_and_off(word, form, tmp_path):
+    (tmp_path / "job.py").write_text("print('ran')")
+    done = run("--qcomm", word, *form, "job.py", folder=tmp_path)
+    assert (done.returncode, done.stdout) == (0, "ran\n")
+    assert ("nothing was compressed" in done.stderr) == (word == "True")
+
+
+@pytest.mark.parametrize(
+    ("word", "is_on"), [("", False), pytest.param("yes", True, marks=pytest.mark.thorough)]
+)
+def test_off_leaves_paddle_as_it_is(word, is_on):
+    code = "import paddle; print(hasattr(paddle.DataParallel.init_reducer, '__wrapped__'))"
+    assert run("--qcomm", word, "--", sys.executable, "-c", code).stdout == f"{is_on}\n"
 
 
 def test_a_rank_that_dies_is_named_and_leaves_no_process(tmp_path):

@@ -1,4 +1,4 @@
-"""Python runs this at its start in each process under `qcomm run -- COMMAND`.
+"""Python runs this at its start in each process under `qcomm run`.
 
 It imports nothing of ours until the process imports Paddle or a trainer.
 """
@@ -14,20 +14,40 @@ class _OnFirstImport:
         from importlib.util import find_spec
 
         sys.meta_path.remove(self)  # type: ignore[arg-type]
-        if find_spec("paddle_qcomm") is None:
-            problem = f"{sys.executable} has Paddle but not paddle_qcomm. Install it there too."
-            print(f"[qcomm] nothing is compressed: {problem}", file=sys.stderr)
-        else:
+        if find_spec("paddle_qcomm") is not None:
             from paddle_qcomm.cli.activation import activate_from_environment
 
             activate_from_environment()
+        elif find_spec(name) is not None:
+            _note_that_we_are_missing()
         return find_spec(name)
 
 
+def _note_that_we_are_missing() -> None:
+    """Leaves a note as `notes.py` does, which this Python cannot import."""
+    import json
+    from contextlib import suppress
+
+    why_not = f"ran {sys.executable}, which has Paddle but not paddle_qcomm. Install it there too"
+    note = {"rank": os.environ.get("PADDLE_TRAINER_ID"), "why_not": why_not, "is_reached": False}
+    with suppress(OSError, KeyError, ValueError):  # A note must never fail a job.
+        folder = json.loads(os.environ["QCOMM_RUN"])["notes"]
+        with open(os.path.join(folder, f"{os.getpid()}.json"), "w") as file:
+            json.dump(note, file)
+    print(f"[qcomm] nothing is compressed: the command {why_not}.", file=sys.stderr)
+
+
+def install() -> None:
+    """Waits for Paddle's import, and takes this folder off the path."""
+    here = os.path.dirname(__file__)
+    sys.path[:] = [folder for folder in sys.path if os.path.normpath(folder) != here]
+    if os.environ.get("QCOMM_RUN"):
+        sys.meta_path.insert(0, _OnFirstImport())  # type: ignore[arg-type]
+
+
 def _run_the_users_own() -> None:
-    """This file hides any other of its name."""
-    here, ours = os.path.dirname(__file__), sys.modules.pop("sitecustomize")
-    sys.path[:] = [folder for folder in sys.path if folder != here]
+    """Imports the sitecustomize that this file hides, if there is one."""
+    ours = sys.modules.pop("sitecustomize")
     try:
         import sitecustomize  # noqa: F401
     except ModuleNotFoundError as error:
@@ -38,5 +58,5 @@ def _run_the_users_own() -> None:
 
 
 if __name__ == "sitecustomize":
-    sys.meta_path.insert(0, _OnFirstImport())  # type: ignore[arg-type]
+    install()
     _run_the_users_own()

@@ -1,0 +1,50 @@
+"""What `qcomm run` hands down to the processes below it, through their environment."""
+
+from __future__ import annotations
+
+import json
+import os
+import runpy
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+VARIABLE = "QCOMM_RUN"
+"""Holds `Settings` as JSON. It is empty in a process that qcomm is to leave alone."""
+BOOTSTRAP = str(Path(__file__).with_name("bootstrap"))
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The options of one `qcomm run`. Paths are absolute, since a command may change its folder."""
+
+    source: str | None
+    codec_file: str | None
+    notes: str
+    """The folder in which each process leaves a note."""
+
+    @classmethod
+    def inherited(cls) -> Settings | None:
+        """Those of the `qcomm run` above this process, if there is one."""
+        text = os.environ.get(VARIABLE)
+        return cls(**json.loads(text)) if text else None
+
+    def variables(self) -> dict[str, str]:
+        return {
+            VARIABLE: json.dumps(asdict(self)),
+            "QCOMM_RUN_BOOTSTRAP": BOOTSTRAP,  # For paddle_qcomm.pth.
+            "PYTHONPATH": python_path(),
+        }
+
+
+def python_path() -> str:
+    """This process's PYTHONPATH, with the bootstrap folder in front."""
+    return os.pathsep.join(filter(None, [BOOTSTRAP, os.environ.get("PYTHONPATH")]))
+
+
+def run_codec_file(path: str) -> None:
+    """Runs it outside of `qcomm run`, or else each Python that it starts would run it again."""
+    settings, os.environ[VARIABLE] = os.environ.get(VARIABLE, ""), ""
+    try:
+        runpy.run_path(path)
+    finally:
+        os.environ[VARIABLE] = settings
