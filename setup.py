@@ -2,8 +2,21 @@ from pathlib import Path
 from runpy import run_path
 
 from setuptools import find_packages, setup
+from setuptools.command.build_py import build_py
 
 HERE = Path(__file__).parent
+
+
+class BuildWithStartupFile(build_py):
+    """Also installs the .pth file, which has to lie at the top of site-packages."""
+
+    def run(self):
+        super().run()
+        # An editable wheel holds nothing from the build folder.
+        install = self.get_finalized_command("install")
+        folder = install.install_lib if self.editable_mode else self.build_lib
+        self.copy_file(str(HERE / "paddle_qcomm/cli/paddle_qcomm.pth"), folder)
+
 
 setup(
     name="paddle_qcomm",
@@ -12,7 +25,10 @@ setup(
     long_description=(HERE / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
     packages=find_packages(include=["paddle_qcomm*"]),
-    package_data={"paddle_qcomm": ["py.typed", "kernels/cuda/*.cu", "kernels/cuda/*.cuh"]},
+    package_data={
+        "paddle_qcomm": ["py.typed", "cli/*.pth", "kernels/cuda/*.cu", "kernels/cuda/*.cuh"]
+    },
+    cmdclass={"build_py": BuildWithStartupFile},
     entry_points={"console_scripts": ["qcomm = paddle_qcomm.cli.main:main"]},
     python_requires=">=3.9",
     # Paddle is not listed: its builds have different names, and the user's must stay.
