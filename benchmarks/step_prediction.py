@@ -18,7 +18,8 @@ UNLIMITED = Link("1000gbit", "32mb")
 
 
 def step_seconds(qcomm: str, ranks: int, link: Link) -> float:
-    return summarize(reported(qcomm, 30, ranks, link, JOBS["sharded"])).seconds_per_step
+    job = f"{JOBS['sharded']} --piece_mib 1024"  # Whole buffers, as `qcomm bench` times them.
+    return summarize(reported(qcomm, 30, ranks, link, job)).seconds_per_step
 
 
 def prediction(codecs: list[str], stock_seconds: float, ranks: int, link: Link) -> dict[str, Any]:
