@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import argparse
-import sys
+import json
 import tempfile
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
-from links import Link, add_link_options, run_on_hosts
+from links import Link, add_link_options, run_on_hosts, run_without_links
 from rich.console import Console
 from rich.table import Table
 
-sys.path.append(str(Path(__file__).parents[1] / "examples"))
-from demo import EXAMPLE, STOCK_JOB, Result, read_report, summarize
-
+EXAMPLE = Path(__file__).parents[1] / "examples/finetune.py"
+STOCK_JOB = (
+    "--bf16 true --fp16_opt_level O2 --amp_master_grad true --sharding stage1 "
+    "--sharding_parallel_config split_param"
+)
+"""PaddleFormers' default, and what most real jobs look like."""
 MOSTLY_SYNC = "--layers 2 --width 512 --tokens 64 --per_device_train_batch_size 1"
 PARAMS = 2 * (4 * 512 + 3 * 1408 + 2) * 512 + (2 * 256 + 1) * 512
 """Of that model: its layers, its embedding and its head."""
@@ -30,16 +33,44 @@ CONFIGS = {
 }
 
 
+class Result(NamedTuple):
+    loss: float
+    bytes_per_step: float
+    seconds_per_step: float
+
+
+def train(qcomm: str, steps: int, ranks: int, link: Link | None, job: str, report: Path) -> None:
+    """Runs finetune.py on a host for each rank, or without a link on this host alone."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = [str(EXAMPLE), *job.split(), "--device", "cpu", "--qcomm", qcomm]
+        command += ["--max_steps", str(steps), "--output_dir", folder, "--report", str(report)]
+        timeout = 900 + 5 * steps
+        if link:
+            run_on_hosts(command, ranks, link, timeout=timeout)
+        else:
+            run_without_links(command, ranks, timeout)
+
+
+def read_report(report: Path) -> list[dict[str, Any]]:
+    # What follows the last newline is still being written.
+    return [json.loads(line) for line in report.read_text().split("\n")[:-1]]
+
+
 def reported(
     qcomm: str, steps: int, ranks: int, link: Link, job: str = JOBS["data-parallel"]
 ) -> list[dict[str, Any]]:
-    with tempfile.TemporaryDirectory() as folder:
-        report = Path(folder, "report.jsonl")
-        command = [str(EXAMPLE), *job.split(), "--device", "cpu", "--qcomm", qcomm]
-        command += ["--max_steps", str(steps)]
-        command += ["--output_dir", folder, "--report", str(report)]
-        run_on_hosts(command, ranks, link)
-        return read_report(report)
+    with tempfile.NamedTemporaryFile() as file:
+        train(qcomm, steps, ranks, link, job, Path(file.name))
+        return read_report(Path(file.name))
+
+
+def summarize(records: list[dict[str, Any]]) -> Result:
+    *steps, evaluation = records
+    per_step = [
+        median(after[key] - before[key] for before, after in zip(steps, steps[1:]))
+        for key in ("bytes", "clock")
+    ]
+    return Result(evaluation["loss"], *per_step)
 
 
 def main() -> None:
@@ -73,7 +104,7 @@ def main() -> None:
             f"{stock.seconds_per_step / result.seconds_per_step:.2f}x",
             f"{result.bytes_per_step / stock.bytes_per_step:.3f}",
             f"{result.loss:.4f}",
-            f"{median(estimates[qcomm]):.0f}" * (qcomm != "off"),
+            f"{median(estimates[qcomm]):.0f}" if qcomm != "off" else "",
         )
     Console().print(table)
 

@@ -18,6 +18,7 @@ from paddle.distributed.fleet.utils import tensor_fusion_helper
 from paddle_qcomm.collectives.groups import open_store
 from paddle_qcomm.collectives.tasks import Finished
 from paddle_qcomm.collectives.transport import Transport
+from paddle_qcomm.paddle_compat.tensors import narrow
 
 
 def with_bf16_weights(model: nn.Layer, dtype: str = "bfloat16") -> nn.Layer:
@@ -67,11 +68,11 @@ class MasterAdamW(paddle.optimizer.AdamW):
         weight.copy_(master.astype(weight.dtype), False)
 
 
-def adapt(trainer: Any) -> None:
+def adapt(trainer: Any, piece_mib: int) -> None:
     """Call it before `train()`."""
     with_bf16_weights(trainer.model)
     use_master_adamw(trainer)
-    allow_split_param_on_gloo()
+    allow_split_param_on_gloo(piece_mib)
 
 
 def use_master_adamw(trainer: Any) -> None:
@@ -86,18 +87,46 @@ def use_master_adamw(trainer: Any) -> None:
     trainer.create_optimizer = create_optimizer
 
 
-def allow_split_param_on_gloo() -> None:
-    """Gloo has no reduce-scatter. This one sends the bytes that NCCL's would."""
+def allow_split_param_on_gloo(piece_mib: int) -> None:
+    """Gives stock the two collectives of `split_param`, with NCCL's bytes and at the link's speed.
+
+    Gloo has no reduce-scatter, and its all-gather fills a link only with pieces of about 1 MiB.
+    """
+    gloo = paddle.base.core.ProcessGroupGloo
+    stock_gather = gloo.all_gather
+
+    def pieces_of(shard: Tensor) -> list[tuple[int, int]]:
+        count, step = shard.shape[0], (piece_mib << 20) // shard.element_size()
+        return [(start, min(count, start + step)) for start in range(0, count, step)]
 
     def reduce_scatter(shard: Tensor, whole: Tensor, op: Any, group: Any, sync_op: bool) -> Any:
-        transport = Transport(group)
-        received, _ = transport.all_to_all(whole)
-        for rank in set(range(transport.size)) - {transport.rank}:
-            shard.add_(transport.shard(received, rank))  # Paddle asks for a sum, in place.
+        transport, shards = Transport(group), _views(whole, group.nranks)
+        for piece in pieces_of(shard):
+            outgoing = paddle.concat([narrow(one, *piece) for one in shards])
+            received, _ = transport.all_to_all(outgoing)
+            for rank in set(range(transport.size)) - {transport.rank}:
+                # Paddle asks for a sum, in place.
+                narrow(shard, *piece).add_(transport.shard(received, rank))
         return Finished()
 
-    dist.reduce_scatter = reduce_scatter
+    def all_gather(group: Any, shard: Any, whole: Any, *args: Any, **kwargs: Any) -> Any:
+        if args or kwargs:  # Another function of the same name.
+            return stock_gather(group, shard, whole, *args, **kwargs)
+        shards = _views(whole, group.size())
+        for start, stop in pieces_of(shard):
+            gathered = paddle.empty([len(shards) * (stop - start)], shard.dtype)
+            stock_gather(group, narrow(shard, start, stop), gathered).wait()
+            for target, part in zip(shards, _views(gathered, len(shards))):
+                narrow(target, start, stop).copy_(part, True)
+        return Finished()
+
+    dist.reduce_scatter, gloo.all_gather = reduce_scatter, all_gather
     tensor_fusion_helper.alignment["unknown"] = 256  # Its name for a CPU.
+
+
+def _views(whole: Tensor, count: int) -> list[Tensor]:
+    size = whole.shape[0] // count
+    return [narrow(whole, start, start + size) for start in range(0, count * size, size)]
 
 
 def separate_gloo_groups() -> None:

@@ -1,117 +1,107 @@
-"""Train finetune.py on two CPU ranks, stock and then quantized, and compare the runs."""
+"""Train finetune.py on two CPU ranks behind a slow link, stock and with int8, and compare."""
 
 from __future__ import annotations
 
 import argparse
-import json
-import os
-import subprocess
 import sys
 import tempfile
-import time
+import threading
 from pathlib import Path
-from statistics import median
-from typing import Any, NamedTuple
 
 from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
-EXAMPLE = Path(__file__).with_name("finetune.py")
-TIMEOUT_S = 1800
-ON_ONE_MACHINE = {
-    "PADDLE_DISTRI_BACKEND": "gloo",
-    "POD_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-    "FLAGS_tcp_store_using_libuv": "0",  # With libuv, rank 0 sometimes aborts at exit.
-    "OMP_NUM_THREADS": "1",
-}
+sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
+from links import Link, why_no_links
+from trainer_step import JOBS, PARAMS, Result, read_report, summarize, train
+
+RANKS = 2
+LINK, BITS_PER_SECOND = Link("1gbit"), 1e9
+SAME_LOSS = 0.005
+"""The relative difference up to which two losses count as the same."""
 
 
-STOCK_JOB = (
-    "--bf16 true --fp16_opt_level O2 --amp_master_grad true --sharding stage1 "
-    "--sharding_parallel_config split_param"
-)
-"""PaddleFormers' default, and what most real jobs look like."""
-JOBS = {
-    "sharded bf16": f"{STOCK_JOB} --learning_rate 1e-5",
-    "data parallel": "--learning_rate 1e-3",
-}
+def measure(qcomm: str, job: str, steps: int, link: Link | None, progress: Progress) -> Result:
+    """Trains once, and prints what qcomm has logged. The bytes are one rank's."""
+    bar, has_ended = progress.add_task(f"--qcomm {qcomm}", total=steps), threading.Event()
+    with tempfile.NamedTemporaryFile() as file:
+        report = Path(file.name)
+
+        def follow() -> None:
+            while not has_ended.wait(1):
+                progress.update(bar, completed=min(steps, len(read_report(report))), refresh=True)
+
+        follower = threading.Thread(target=follow)
+        follower.start()
+        try:
+            train(qcomm, steps, RANKS, link, job, report)
+        finally:
+            has_ended.set()
+            follower.join()
+        records = read_report(report)
+    progress.update(bar, completed=steps, refresh=True)
+    result = summarize(records)
+    if link is None:  # The ranks share one counter, and qcomm's estimate is of the loopback.
+        return result._replace(bytes_per_step=result.bytes_per_step / RANKS)
+    for line in records[-1]["lines"]:
+        progress.console.print(f"[qcomm] {line}", markup=False)
+    return result
 
 
-class Result(NamedTuple):
-    loss: float
-    bytes_per_step: float
-    seconds_per_step: float
+def table_of(stock: Result, ours: Result, has_link: bool) -> Table:
+    columns = ["Sync", "Held-out loss", "Sent per rank and step"]
+    table = Table(*columns, *(["Those bytes need", "Step time"] if has_link else []))
+    for name, (loss, sent, seconds) in (("stock", stock), ("int8", ours)):
+        times = [f"{8e3 * sent / BITS_PER_SECOND:.0f} ms", f"{seconds * 1e3:.0f} ms"]
+        table.add_row(name, f"{loss:.4f}", f"{sent / 1e6:.1f} MB", *(times if has_link else []))
+    return table
 
 
-def read_report(report: Path) -> list[dict[str, Any]]:
-    # What follows the last newline is still being written.
-    return [json.loads(line) for line in report.read_text().split("\n")[:-1]]
-
-
-def summarize(records: list[dict[str, Any]]) -> Result:
-    *steps, evaluation = records
-    per_step = [
-        median(after[key] - before[key] for before, after in zip(steps, steps[1:]))
-        for key in ("bytes", "clock")
-    ]
-    return Result(evaluation["loss"], *per_step)
-
-
-def train(job: str, qcomm: str, steps: int, folder: Path, progress: Progress) -> Result:
-    report, log = folder / f"{qcomm}.jsonl", folder / f"{qcomm}.log"
-    report.write_text("")
-    command = [sys.executable, "-m", "paddle.distributed.launch", "--nproc_per_node", "2"]
-    command += ["--log_dir", str(folder / qcomm), str(EXAMPLE), "--qcomm", qcomm, "--device", "cpu"]
-    command += ["--max_steps", str(steps), *JOBS[job].split(), "--warmup_steps", "10"]
-    command += ["--output_dir", str(folder / "output"), "--report", str(report)]
-    bar = progress.add_task(f"{job}, --qcomm {qcomm}", total=steps)
-    deadline = time.monotonic() + TIMEOUT_S
-    environment = {**os.environ, **ON_ONE_MACHINE}
-    with log.open("w") as output:
-        launcher = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
-    try:
-        while launcher.poll() is None and time.monotonic() < deadline:
-            time.sleep(0.2)
-            progress.update(bar, completed=min(steps, len(read_report(report))))
-    finally:
-        launcher.terminate()
-    lines = log.read_text(errors="replace").splitlines()
-    if launcher.wait() or len(read_report(report)) <= steps:
-        raise SystemExit("\n".join([*lines[-40:], f"The run with --qcomm {qcomm} did not finish."]))
-    for line in lines:
-        if "[qcomm]" in line:
-            progress.console.out(line[line.index("[qcomm]") :], highlight=False)
-    return summarize(read_report(report))
+def verdict(stock: Result, ours: Result, has_link: bool) -> str:
+    change = ours.loss / stock.loss - 1
+    loss = "the same loss" if abs(change) <= SAME_LOSS else "a different loss"
+    gains = []
+    if has_link:
+        gains.append(f"is {stock.seconds_per_step / ours.seconds_per_step:.2f}x as fast")
+    if ours.bytes_per_step:  # Some sandboxes count no bytes.
+        gains.append(f"sends {stock.bytes_per_step / ours.bytes_per_step:.2f}x fewer bytes")
+    gain = " and ".join(gains) or "sends bytes that this system does not count"
+    return f"With int8 a step {gain}, with {loss} ({change:+.3%})."
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=150)
-    steps = parser.parse_args().steps
-    if steps < 2:
+    parser.add_argument("--job", choices=JOBS, default="data-parallel")
+    parser.add_argument("--steps", type=int, default=120)
+    options = parser.parse_args()
+    if options.steps < 2:
         parser.error("--steps must be at least 2")
-    console = Console()
-    console.print(f"Training a small Llama on Python's language reference, {steps} steps a run.")
-    with tempfile.TemporaryDirectory() as folder, Progress(console=console) as progress:
-        runs = {
-            job: [train(job, way, steps, Path(folder), progress) for way in ("off", "int8")]
-            for job in JOBS
-        }
-    table = Table("Job", "Sync", "Held-out loss", "Bytes per step", "Step time")
-    for job, (stock, quantized) in runs.items():
-        for name, (loss, sent, seconds) in (("stock", stock), ("int8", quantized)):
-            cells = f"{loss:.4f}", f"{sent / 1e6:.2f} MB", f"{seconds * 1e3:.0f} ms"
-            table.add_row(job * (name == "stock"), name, *cells)
-        ratios = (f"{new / old:.3f}" for new, old in zip(quantized, stock))
-        table.add_row("", "int8 / stock", *ratios, end_section=True)
-    console.print(table)
+    console = Console(highlight=False, soft_wrap=True)
     console.print(
-        "Bytes are this machine's network counter, for both ranks. Ranks on one machine save bytes "
-        "but not time, as no slow link lies between them. `make bench` puts one there."
+        f"Training a Llama of {PARAMS / 1e6:.1f}M weights on Python's language reference: "
+        f"{options.job}, {RANKS} CPU ranks, {options.steps} steps a run."
     )
+    if problem := why_no_links():
+        console.print(f"No link can be simulated here: {problem}.", markup=False)
+        console.print("So this run compares the bytes and the loss, and not the time.")
+    else:
+        console.print(
+            "A simulated 1 Gbit link joins the ranks. Each takes one sample a step, so that the "
+            "link limits the step, as it does in the jobs that compression is for."
+        )
+    link = None if problem else LINK
+    with Progress(console=console, auto_refresh=False) as progress:
+        stock, ours = (
+            measure(qcomm, JOBS[options.job], options.steps, link, progress)
+            for qcomm in ("off", "int8")
+        )
+    console.print(table_of(stock, ours, has_link=not problem), soft_wrap=False)
+    console.print(verdict(stock, ours, has_link=not problem))
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -8,6 +8,7 @@ Takes every argument of PaddleNLP's Trainer, on the command line or in a JSON fi
 
 import json
 import logging
+import os
 import re
 import sys
 import time
@@ -56,6 +57,7 @@ class Options:
     tokens: int = option(64, "Tokens in each sample.")
     layers: int = option(2, "Layers of the new Llama.")
     width: int = option(128, "Width of the new Llama.")
+    piece_mib: int = option(1, "With bf16 on CPUs, the most that a stock collective sends at once.")
     report: Optional[str] = option(None, "A file for one JSON line of measurements per step.")
 
 
@@ -105,26 +107,30 @@ def split(ids: list[int], tokens: int) -> tuple[Samples, Samples]:
 
 
 class Report(TrainerCallback, logging.Filter):
-    """Records the clock, this machine's network counter, and what qcomm has logged of its time."""
+    """Records the clock, the network counter of Gloo's interface, and what qcomm has logged."""
 
     def __init__(self, path: str) -> None:
         self.path = path
         self.sync_ms: list[float] = []
         self.estimate_ms = 0.0
+        self.lines: list[str] = []
         logging.getLogger("paddle_qcomm").addFilter(self)
 
     def filter(self, record: logging.LogRecord) -> bool:
+        self.lines.append(record.getMessage())
         if found := re.search(r"stock's would take about (\d+) ms", record.getMessage()):
             self.estimate_ms = float(found[1])
         return True
 
-    def write(self, state: Any, **record: float) -> None:
+    def write(self, state: Any, **record: object) -> None:
         if state.is_world_process_zero:
             with open(self.path, "a") as file:
                 print(json.dumps(record), file=file)
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.write(state, clock=time.perf_counter(), bytes=psutil.net_io_counters().bytes_sent)
+        interface = psutil.net_io_counters(pernic=True).get(os.getenv("GLOO_SOCKET_IFNAME", ""))
+        sent = (interface or psutil.net_io_counters()).bytes_sent
+        self.write(state, clock=time.perf_counter(), bytes=sent)
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if "loss" in kwargs["logs"]:
@@ -133,7 +139,9 @@ class Report(TrainerCallback, logging.Filter):
     def on_evaluate(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         sync_ms = sum(self.sync_ms) / max(1, len(self.sync_ms))
         loss = kwargs["metrics"]["eval_loss"]
-        self.write(state, loss=loss, sync_ms=sync_ms, estimate_ms=self.estimate_ms)
+        self.write(
+            state, loss=loss, sync_ms=sync_ms, estimate_ms=self.estimate_ms, lines=self.lines
+        )
 
 
 def main() -> None:
@@ -163,7 +171,7 @@ def main() -> None:
         callbacks=[Report(options.report)] if options.report else None,
     )
     if needs_stand_ins:
-        cpu_stand_ins.adapt(trainer)
+        cpu_stand_ins.adapt(trainer, options.piece_mib)
     # A job that is started again goes on by itself, as in PaddleNLP's own scripts.
     may_go_on = Path(args.output_dir).is_dir() and not args.overwrite_output_dir
     newest = get_last_checkpoint(args.output_dir) if may_go_on else None
