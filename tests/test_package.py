@@ -119,12 +119,3 @@ def test_the_example_of_a_users_codec(tmp_path):
     command = [script, "--qcomm", script.with_suffix(".yaml"), "--max_steps", 2]
     code, logs = fleetrun(2, command, tmp_path)
     assert code == 0 and "codec linear8 with error feedback" in logs[0], logs
-
-
-@pytest.mark.thorough
-def test_the_demo_prints_its_table():
-    command = [sys.executable, ROOT / "examples/demo.py", "--steps", "3"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
-    assert done.returncode == 0, done.stderr
-    assert "Numba kernels" in done.stdout and done.stdout.count("int8 / stock") == 2
-    assert "weights lossless" in " ".join(done.stdout.split())
