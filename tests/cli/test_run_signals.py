@@ -114,7 +114,8 @@ def test_a_command_that_takes_a_signal_well_leaves_no_ranks_either():
 def test_a_command_may_handle_signals_and_go_on(codec_file, tmp_path):
     (tmp_path / "codec.py").write_text("import paddle")
     options = ["--codec-file", tmp_path / "codec.py"] if codec_file else []
-    script = "trap 'echo heard' QUIT 40; trap 'exit 5' TERM; echo $$; while :; do sleep 0.05; done"
+    script = "trap 'echo heard' QUIT 40; trap 'exit 5' TERM; echo $$"
+    script += "; for _ in $(seq 400); do sleep 0.05; done"
     with started(script, 1, options=options) as (ours, _):
         for number in (signal.SIGQUIT, 40):
             ours.send_signal(number)
