@@ -30,7 +30,8 @@ def foreign_private_names(source):
 
 def _names_used_by(node):
     if isinstance(node, ast.Attribute):
-        return [node.attr]
+        is_public = ast.unparse(node) == "os._exit"  # Despite its name.
+        return [] if is_public else [node.attr]
     if isinstance(node, ast.ImportFrom):
         return [*(node.module or "").split("."), *(alias.name for alias in node.names)]
     if isinstance(node, ast.Import):
