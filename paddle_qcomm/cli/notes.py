@@ -6,8 +6,8 @@ import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 NO_TRAINING = (
     "built no Trainer of PaddleNLP or PaddleFormers, and synced no gradients through DataParallel, "
@@ -15,7 +15,8 @@ NO_TRAINING = (
 )
 
 
-class Note(NamedTuple):
+@dataclass(frozen=True)
+class Note:
     """What became of one process that imported Paddle."""
 
     rank: str | None
@@ -36,7 +37,7 @@ def leave_note(folder: str, note: Note) -> None:
     # A note must never fail a job. `qcomm run` may have ended, or may be another user's.
     with suppress(OSError):
         draft = Path(folder, str(os.getpid()))
-        draft.write_text(json.dumps(note._asdict()))
+        draft.write_text(json.dumps(asdict(note)))
         draft.replace(draft.with_suffix(".json"))
 
 

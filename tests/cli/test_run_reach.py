@@ -141,10 +141,10 @@ def test_a_script_passes_qcomm_on_to_the_processes_it_starts(wrapper, monkeypatc
         ("{python} -uI", "ran Python with -I"),
         ("env -i {python}", "cleared the environment"),
         ("PYTHONPATH= {python}", "replaced PYTHONPATH, and {python} lacks"),
-        ("PYTHONPATH={packages} {python} -S", "ran Python with -S"),
+        ("PYTHONPATH='{packages}' {python} -S", "ran Python with -S"),
         pytest.param("{python} -W ignore -E", "ran Python with -E", marks=thorough),
         pytest.param(
-            "PYTHONPATH={own}:{packages}:$PYTHONPATH {python}",
+            'PYTHONPATH="{own}:{packages}:$PYTHONPATH" {python}',
             "put a sitecustomize and Paddle first",
             marks=thorough,
         ),
@@ -160,7 +160,7 @@ def test_the_closing_line_names_what_kept_qcomm_out(shell, cause, checkout, wrap
 @pytest.mark.parametrize("code", [0, pytest.param(3, marks=thorough)])
 def test_ranks_out_of_reach_are_named_although_their_launcher_was_reached(code, tmp_path):
     rank = f"import paddle, time; time.sleep(1); exit({code})"
-    (tmp_path / "rank.sh").write_text(f"#!/bin/sh\n{sys.executable} -E -c '{rank}'")
+    (tmp_path / "rank.sh").write_text(f"#!/bin/sh\n'{sys.executable}' -E -c '{rank}'")
     (tmp_path / "rank.sh").chmod(0o755)
     fleetrun(2, ["./rank.sh"], tmp_path, timeout=100, under=[QCOMM, "run", "--"])
     told = (tmp_path / "launcher.err").read_text()
