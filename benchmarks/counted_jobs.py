@@ -58,8 +58,7 @@ def step_of(mode: str, device: CountingDevice, settings: dict[str, Any], shrink:
         with strategy.micro_batch(is_last=True):
             send_gradients()
         strategy.before_update()
-        strategy.weights.before_update()
-        with strategy.weights.batch():
+        with strategy.weights.updating(), strategy.weights.batch():
             send_weights()
         strategy.after_update()
 

@@ -109,6 +109,11 @@ class Channel:
                 in_flight=None if transport.blocks else tasks,
             )
 
+    def reopen_step(self) -> None:
+        """Count the coming sync as a part of the last step, whose gradients still accumulate."""
+        self.policy.step -= 1
+        self.meter.reopen_step()
+
     def end_step(self) -> None:
         policy, stopwatch = self.policy, self.meter.end_step()
         if policy.tuner and policy.decision_group and policy.is_tuning:

@@ -101,6 +101,7 @@ class StepMeter:
         self._stopwatch: Stopwatch | None = None
         self._unread: list[Callable[[], None]] = []
         self._showings = 0
+        self._is_reopened = self._was_timed = False
 
     @property
     def is_timing(self) -> bool:
@@ -121,10 +122,15 @@ class StepMeter:
             self._stopwatch = Stopwatch(on_device)
         return self._stopwatch.running() if self._stopwatch else nullcontext()
 
+    def reopen_step(self) -> None:
+        self._is_reopened = True
+
     def end_step(self) -> Stopwatch | None:
         """Returns what has timed the step."""
         stats, stopwatch, error = self._stats, self._stopwatch, self.error
-        stats.steps += 1
+        was_timed = self._is_reopened and self._was_timed
+        stats.steps += not self._is_reopened
+        self._is_reopened, self._was_timed = False, was_timed or stopwatch is not None
         self.error = self._stopwatch = None
         if error:
             self.is_requested, self._has_measured = False, not self._policy.is_warming_up
@@ -135,7 +141,7 @@ class StepMeter:
                 stats.error = error.relative_error()
             if stopwatch:
                 own = error.stopwatch.seconds() if error and error.stopwatch else 0.0
-                stats.timed_steps += 1
+                stats.timed_steps += not was_timed
                 stats.seconds += stopwatch.seconds() - own
 
         self.once_finished(read, stopwatch)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, Protocol
 
 import paddle.distributed as dist
@@ -13,8 +13,9 @@ from paddle.distributed import ReduceOp
 
 from ..collectives.tasks import Finished
 from ..compression.channel import Channel
+from ..paddle_compat.frames import object_of_caller
 from ..paddle_compat.sharding_buffers import Gradient, in_storage
-from .swap import swapped
+from .swap import SharedHook, swapped
 from .weight_adapters import WeightSender
 
 Locate = Callable[[Tensor], Sequence[Gradient]]
@@ -94,6 +95,26 @@ class DistProxy:
             for name in ("reduce", "reduce_scatter", "all_reduce"):
                 stack.enter_context(swapped(dist, name, getattr(self, name)))
             yield
+
+
+class _ByModel:
+    """Stands in for `paddle.distributed` in a module that serves many models, ours and others."""
+
+    def __init__(self, module: Any) -> None:
+        self.hook = SharedHook(lambda: swapped(module, "dist", self))
+
+    def __getattr__(self, name: str) -> Any:
+        caller = object_of_caller()
+        proxies = (proxy for model, proxy in self.hook.listeners if model is caller)
+        return getattr(next(proxies, dist), name)
+
+
+_dispatcher_in = functools.cache(_ByModel)
+
+
+def proxy_for_model(module: Any, model: Any, proxy: DistProxy) -> AbstractContextManager[None]:
+    """Gives the proxy the calls that this one model's methods make in Paddle's module."""
+    return _dispatcher_in(module).hook.listening((model, proxy))
 
 
 class BatchingProxy(DistProxy):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import paddle
@@ -23,7 +23,7 @@ def before_each_update(
     return preceded(innermost, "_apply_optimize", lambda *args, **kwargs: callback())
 
 
-def preceded(owner: object, name: str, notice: Callable[..., None]) -> AbstractContextManager[None]:
+def preceded(owner: object, name: str, notice: Callable[..., Any]) -> AbstractContextManager[None]:
     def wrapper(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         notice(*args, **kwargs)
         return stock(*args, **kwargs)
@@ -44,6 +44,51 @@ def _install() -> Iterator[None]:
 
 OPTIMIZER_EVENTS = SharedHook(_install)
 """A listener has `before_update(weights)` and `before_clearing(weight)`."""
+
+
+@contextmanager
+def _install_step_starts() -> Iterator[None]:
+    scaler, kinds = paddle.amp.GradScaler, [Optimizer]
+    for kind in kinds:
+        kinds += [child for child in kind.__subclasses__() if child not in kinds]
+    with ExitStack() as stack:
+        for kind in (*kinds, MixPrecisionOptimizer):
+            for name in {"step", "minimize"} & vars(kind).keys():
+                stack.enter_context(wrapped(kind, name, _start_step))
+        for name in ("step", "minimize", "unscale_"):
+            stack.enter_context(wrapped(scaler, name, _start_scaled_step))
+        yield
+
+
+STEP_STARTS = SharedHook(_install_step_starts)
+"""A listener gets the optimizer, before that or its loss scaler has looked at any gradient."""
+_is_stepping = False
+
+
+def _start_step(stock: Callable[..., Any], optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    with _stepping(optimizer):
+        return stock(optimizer, *args, **kwargs)
+
+
+def _start_scaled_step(
+    stock: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any
+) -> Any:
+    with _stepping(optimizer):
+        return stock(scaler, optimizer, *args, **kwargs)
+
+
+@contextmanager
+def _stepping(optimizer: Any) -> Iterator[None]:
+    """A scaler calls its optimizer, which may call another, all in one step."""
+    global _is_stepping
+    was_stepping, _is_stepping = _is_stepping, True
+    try:
+        if not was_stepping and paddle.in_dynamic_mode():
+            for listener in list(STEP_STARTS.listeners):
+                listener(optimizer)
+        yield
+    finally:
+        _is_stepping = was_stepping
 
 
 def _notice_update(

@@ -25,8 +25,8 @@ from ..paddle_compat.sharding_buffers import (
 )
 from ..paddle_compat.versions import paddle_module, require
 from ..serialization.schemas import Layout
-from .dist_proxy import BatchingProxy, DistProxy, Sender, Stage2Proxy, Stage3Proxy
-from .swap import swapped, wrapped
+from .dist_proxy import BatchingProxy, DistProxy, Sender, Stage2Proxy, Stage3Proxy, proxy_for_model
+from .swap import wrapped
 from .weight_adapters import (
     broadcasts_taken_over,
     buffer_gathers_taken_over,
@@ -163,7 +163,7 @@ def _stage_2(sync: Sender, model: Any, optimizer: Any) -> None:
         return [Gradient(candidates[index], tensor.contiguous(), 0)]
 
     # With offload, the owner moves its sum to the host as soon as the call returns.
-    _install_proxy(sync, "stage2", Stage2Proxy(sync, locate, may_be_late=not model._offload))
+    _install_proxy(sync, "stage2", model, Stage2Proxy(sync, locate, not model._offload))
     for sharding in model._sharding_optimizers:
         hooks = broadcasts_taken_over(sync.weights, sharding, "_broadcast_params", ["_step"])
         sync.undo.enter_context(hooks)
@@ -173,7 +173,7 @@ def _stage_2(sync: Sender, model: Any, optimizer: Any) -> None:
 
 def _stage_3(sync: Sender, model: Any, optimizer: Any) -> None:
     require(model, "_grad_storages", "_task_flow", "_group", "_offload", "_get_allreduce_fn")
-    module = _install_proxy(sync, "stage3", Stage3Proxy(sync, model))
+    module = _install_proxy(sync, "stage3", model, Stage3Proxy(sync, model))
     sync.undo.enter_context(layer_gathers_taken_over(sync.weights, model, module))
     _refuse_maxima(sync, "offload", lambda parameter: model._offload)
     _refuse_maxima(sync, "stage 3's slicing", lambda parameter: hasattr(parameter, "fw_storage"))
@@ -188,9 +188,9 @@ _ADAPTERS = {
 """By the name of Paddle's class. The first that fits counts."""
 
 
-def _install_proxy(sync: Sender, stage: str, collectives: DistProxy) -> Any:
+def _install_proxy(sync: Sender, stage: str, model: Any, collectives: DistProxy) -> Any:
     module = paddle_module(f"{_FLEET}.meta_parallel.sharding.group_sharded_{stage}")
-    sync.undo.enter_context(swapped(module, "dist", collectives))
+    sync.undo.enter_context(proxy_for_model(module, model, collectives))
     return module
 
 

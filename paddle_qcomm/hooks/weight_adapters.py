@@ -15,7 +15,6 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from ..paddle_compat.versions import require
-from .optimizers import preceded
 from .swap import swapped, wrapped
 
 
@@ -23,7 +22,7 @@ class WeightSender(Protocol):
     """`stock` makes Paddle's own call."""
 
     def batch(self) -> AbstractContextManager[None]: ...
-    def before_update(self) -> None: ...
+    def updating(self) -> AbstractContextManager[None]: ...
     def broadcast(self, tensor: Tensor, owner: int, group: Any, stock: Any) -> Any: ...
     def all_gather(self, buffer: Tensor, group: Any, stock: Any) -> Any: ...
     def gather_layer(self, weight: Tensor, own: Tensor, group: Any, stock: Any) -> Any: ...
@@ -82,9 +81,12 @@ def buffer_gathers_taken_over(sender: WeightSender, optimizer: Any, kind: type) 
 def layer_gathers_taken_over(sender: WeightSender, model: Any, module: Any) -> Iterator[None]:
     """Stage 3. `module` is Paddle's, whose functions gather a layer's weights."""
     require(module, "_all_gather")
-    stock_gather_layer = module._allgather_buffer
+    ours, state = set(map(id, model.parameters())), SimpleNamespace(is_saving=False)
 
     def gather_layer(stock: Any, weights: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
+        if state.is_saving or not ours.issuperset(map(id, weights)):
+            return stock(weights, *args, **kwargs)
+
         def all_gather(stock: Any, own: Tensor, size: int, group: Any) -> Any:
             weight = next(weight for weight in weights if weight.fw_storage is own)
             return sender.gather_layer(weight, own, group, partial(stock, own, size, group))
@@ -93,7 +95,7 @@ def layer_gathers_taken_over(sender: WeightSender, model: Any, module: Any) -> I
             return stock(weights, *args, **kwargs)
 
     def gather_for_saving(stock: Any, *args: Any, **kwargs: Any) -> Any:
-        with swapped(module, "_allgather_buffer", stock_gather_layer):
+        with swapped(state, "is_saving", True):
             return stock(*args, **kwargs)
 
     with (
@@ -105,7 +107,11 @@ def layer_gathers_taken_over(sender: WeightSender, model: Any, module: Any) -> I
 
 @contextmanager
 def _told_of_updates(sender: WeightSender, optimizer: Any, names: Sequence[str]) -> Iterator[None]:
+    def update(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with sender.updating():
+            return stock(*args, **kwargs)
+
     with ExitStack() as stack:
         for name in names:
-            stack.enter_context(preceded(optimizer, name, lambda *_, **__: sender.before_update()))
+            stack.enter_context(wrapped(optimizer, name, update))
         yield

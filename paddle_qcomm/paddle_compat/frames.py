@@ -1,4 +1,4 @@
-"""Finds the Trainer on the call stack, since it does not hand itself to its callbacks."""
+"""Finds on the call stack the Trainer or model that calls us without handing itself over."""
 
 from __future__ import annotations
 
@@ -33,3 +33,8 @@ def trainer_in_train() -> Any:
 
 def is_running(frame: FrameType) -> bool:
     return any(frame in _callers(top) for top in sys._current_frames().values())
+
+
+def object_of_caller() -> Any:
+    """The `self` of the method, or of the method's closure, that has called the caller."""
+    return sys._getframe(2).f_locals.get("self")

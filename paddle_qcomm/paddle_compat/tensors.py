@@ -27,6 +27,7 @@ ELEMENTS = {
 # Paddle reads a uint16 array as bf16.
 _IN_NUMPY = {paddle.uint8: "u1", paddle.float32: "f4", paddle.float16: "f2", paddle.bfloat16: "u2"}
 _IN_NUMPY[paddle.int32] = "i4"
+_CPU = paddle.CPUPlace()
 _VIEWS = "FLAGS_use_stride_kernel"
 _CONSTANTS: dict[Hashable, Tensor] = {}
 
@@ -50,7 +51,15 @@ def has_memory(tensor: Tensor) -> bool:
 
 def narrow(tensor: Tensor, start: int, stop: int) -> Tensor:
     """A view along the first axis, whether or not Paddle's views are on."""
-    return tensor._slice(start, stop)
+    view = _blank()
+    view.get_tensor()._share_data_with(tensor.get_tensor()._slice(start, stop))
+    return view
+
+
+def _blank() -> Tensor:
+    """A new tensor without memory. In Paddle 3.3.1 the constructor leaks a list at each call, and
+    with it `Tensor._slice` and `paddle.to_tensor`."""
+    return paddle._C_ops.empty([0], paddle.uint8, _CPU)
 
 
 def cut(buffer: Tensor, sizes: Sequence[int]) -> list[Tensor]:
@@ -78,7 +87,9 @@ def empty(count: int, dtype: Any, device_of: Tensor) -> Tensor:
 
 def from_numpy(array: np.ndarray) -> Tensor:
     """A CPU tensor that shares the array's memory and keeps it alive."""
-    return paddle.base.core.eager.Tensor(value=array, place=paddle.CPUPlace(), zero_copy=True)
+    tensor = _blank()
+    tensor.get_tensor().set(array, _CPU, True)
+    return tensor
 
 
 def as_numpy(tensor: Tensor) -> np.ndarray:
@@ -102,7 +113,7 @@ def to_device(array: np.ndarray, device_of: Tensor | None = None) -> Tensor:
     """A copy where `device_of` is, or else on the current device."""
     place = paddle.framework._current_expected_place() if device_of is None else device_of.place
     _finish_gpu_stream(place)
-    return paddle.to_tensor(array, place=place)
+    return moved_to(from_numpy(array), place)
 
 
 def _finish_gpu_stream(place: Any) -> None:

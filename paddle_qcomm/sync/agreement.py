@@ -6,6 +6,7 @@ import hashlib
 import json
 import warnings
 import zlib
+from collections.abc import Sequence
 from itertools import zip_longest
 
 from paddle import Tensor, nn
@@ -13,6 +14,7 @@ from paddle import Tensor, nn
 from ..collectives.bucket_size import chosen_bucket_mb
 from ..collectives.flags import by_rank, gather_json
 from ..collectives.transport import Transport
+from ..compression.parameters import Parameter
 from ..compression.policy import Policy
 from ..config import Config, ConfigLike, to_config
 from ..paddle_compat import tensors
@@ -62,24 +64,40 @@ def agree_on_state(policy: Policy, transport: Transport) -> None:
     position = f"{max(0, policy.config.warmup_steps - policy.step)} steps of warm-up left"
     if policy.tuner:
         position += f", auto has chosen {policy.tuner.chosen or 'nothing'}"
-    with tensors.plain_ops():
-        checksums = [_checksum(weight.tensor) for weight in policy.parameters]
-    positions, digests = zip(*gather_json([position, _digest(checksums)], transport))
-    ranks = transport.group.ranks
+    positions = gather_json(position, transport)
     if len(set(positions)) > 1:
+        told = by_rank(positions, transport.group.ranks)
         raise ValueError(
-            f"qcomm needs the same state on all ranks. {by_rank(positions, ranks)}. "
+            f"qcomm needs the same state on all ranks. {told}. "
             "Call set_state_dict() on every rank, with states of the same step, or on none."
         )
-    if len(set(digests)) > 1:
-        rows = zip(policy.parameters, zip(*gather_json(checksums, transport)))
-        name, row = next((weight.name, row) for weight, row in rows if len(set(row)) > 1)
+    if difference := first_difference(policy.parameters, transport):
         warnings.warn(
-            f"ranks start from different weights, which averaged gradients never mend. {name} "
-            f"has these checksums: {by_rank([f'{crc:08x}' for crc in row], ranks)}. Load the "
-            "weights on every rank, or before GradSync copies the first rank's.",
+            f"ranks start from different weights, which averaged gradients never mend. {difference}"
+            ". Load the weights on every rank, or before GradSync copies the first rank's.",
             stacklevel=4,
         )
+
+
+def first_difference(parameters: Sequence[Parameter], transport: Transport) -> str:
+    """Names the first weight that differs between the ranks, if any does."""
+    weights = [weight for weight in parameters if not _is_statistic(weight)]
+    with tensors.plain_ops():
+        checksums = [_checksum(weight.tensor) for weight in weights]
+    if len(set(gather_json(_digest(checksums), transport))) == 1:
+        return ""
+    rows = zip(weights, zip(*gather_json(checksums, transport)))
+    name, row = next((weight.name, row) for weight, row in rows if len(set(row)) > 1)
+    told = by_rank([f"{checksum:08x}" for checksum in row], transport.group.ranks)
+    return f"{name} has these checksums: {told}"
+
+
+def _is_statistic(parameter: Parameter) -> bool:
+    """Whether a forward pass updates it from the rank's own batch, as BatchNorm's `_mean` is.
+
+    Paddle's layers keep such values as frozen parameters with private names.
+    """
+    return not parameter.is_trainable and parameter.name.rpartition(".")[2].startswith("_")
 
 
 def _checksum(weight: Tensor) -> int:

@@ -38,6 +38,7 @@ def replicated(
     scaler: Any,
     optimizer: Any,
     driver: str = "GradSync",
+    why_no_overlap: str = "",
 ) -> tuple[Strategy, DataParallelStrategy]:
     """The strategy, and the part of it that averages in each step. Without DiLoCo, they are one.
 
@@ -65,7 +66,9 @@ def replicated(
             for tensor in shared_state(model).values():
                 exact_broadcast(tensor.detach(), world)
     strategy: Strategy
-    strategy = island = DataParallelStrategy(model, inner, topology, inside, driver == "Trainer")
+    strategy = island = DataParallelStrategy(
+        model, inner, topology, inside, driver == "Trainer", why_no_overlap
+    )
     undo = island.undo
     with ExitStack() as on_error:
         on_error.callback(island.close)

@@ -19,7 +19,7 @@ from ..hooks.wrappers import watch_wrappers
 from ..paddle_compat.optimizers import unfused_parameters_in
 from ..paddle_compat.topology import Topology
 from .agreement import agree_on_setup
-from .data_parallel.wrapper import Reducer
+from .data_parallel.reducer import Reducer
 from .replicated import replicated
 from .report import RunReport
 from .sharded.self_driven import SelfDrivenSharding

@@ -13,6 +13,7 @@ from ..hooks.loss_scale import track_loss_scale
 from ..hooks.manual_all_reduce import redirect_data_all_reduce
 from ..hooks.wrappers import pipeline_all_reduces_turned_off
 from ..paddle_compat.topology import Topology
+from ..paddle_compat.versions import is_trainer_class
 from ..sync.agreement import agree_on_job
 from ..sync.diloco.sharded import ShardedDiLoCo
 from ..sync.replicated import replicated
@@ -56,15 +57,22 @@ def strategy_for(
             f"{type(trainer).__name__} trains a {type(model).__name__}, whose own sync "
             "it cannot turn off."
         )
-    if is_hybrid and topology.pipeline == 1 and hasattr(model, "train_batch"):
-        # NoPipelineParallel runs all micro-batches in one call, as a pipeline does.
-        config = agree_on_job(trainer.model, config, topology).model_copy(update={"overlap": False})
+    why_no_overlap = ""
+    if is_hybrid and hasattr(model, "train_batch"):
+        why_no_overlap = "the model runs all its micro-batches in one call"
+    elif not _has_stock_training_step(trainer):
+        why_no_overlap = "this Trainer's own training_step may read the gradients"
     inner, group = trainer.model if is_hybrid else model, topology.replica_group
     strategy, island = replicated(
-        inner, config, group, broadcast, scaler, trainer.optimizer, "Trainer"
+        inner, config, group, broadcast, scaler, trainer.optimizer, "Trainer", why_no_overlap
     )
     strategy.undo.enter_context(pipeline_all_reduces_turned_off(model))
     if trainer.args.world_size > 1:
         ours = [parameter.tensor for parameter in island.parameters]
         strategy.undo.enter_context(redirect_data_all_reduce(group, ours, on_manual_all_reduce))
     return strategy
+
+
+def _has_stock_training_step(trainer: Any) -> bool:
+    stock: Any = next(filter(is_trainer_class, reversed(type(trainer).__mro__)))
+    return getattr(trainer.training_step, "__func__", None) is stock.training_step

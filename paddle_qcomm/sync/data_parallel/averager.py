@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import islice
+from typing import NamedTuple
 
 from paddle import Tensor
 from paddle.distributed import ReduceOp
@@ -24,16 +26,32 @@ from ...kernels.formats import TILE
 from ...paddle_compat import tensors
 from ...paddle_compat.layers import widen_gradient
 from ...paddle_compat.topology import Topology
-from .call_order import CallOrder
+from .call_order import CallOrder, OtherCalls
 from .overlap import Overlap, bucket_values
 from .sparse import average_sparse, make_dense
+from .step_boundary import StepBoundary
 
 _UNUSED, _SPARSE, _DENSE, _WIDER_THAN_WEIGHT, _NEW_MAXIMUM = range(5)
 _BUCKETS_PER_SAMPLE = 4
 
 
+class _Agreement(NamedTuple):
+    """What the ranks tell each other before a sum. Of each number, the largest counts."""
+
+    uses: dict[str, int]
+    may_be_new: bool
+    is_new_step: bool
+    had_other_calls: bool
+    overlap_report: list[int]
+    votes: list[int]
+
+
 class Averager:
-    """`exact` has the ids of parameters that must travel without loss. `undo` gets the hooks."""
+    """Averages the gradients, as far as possible during the backward pass.
+
+    `exact` has the ids of parameters that must travel without loss. `undo` gets the hooks.
+    `why_no_overlap` is the caller's reason against overlap, if it has one.
+    """
 
     def __init__(
         self,
@@ -42,6 +60,8 @@ class Averager:
         transport: Transport | None,
         topology: Topology,
         undo: ExitStack,
+        boundary: StepBoundary | None = None,
+        why_no_overlap: str = "",
     ) -> None:
         self.channel, self._policy, self.transport = channel, channel.policy, transport
         self._parameters, self._maxima = self._policy.parameters, self._policy.maxima
@@ -54,7 +74,10 @@ class Averager:
         self._background: Background | None = None
         self._unfinished = InFlight()
         """On a device, a bucket's steps inside the host run beside the next bucket's link."""
-        self.why_no_overlap = ""
+        self._boundary = boundary or StepBoundary((), is_watching=False)
+        self._other_calls: OtherCalls | None = None
+        self._had_other_calls = False
+        self._why_no_overlap, self._could_overlap = why_no_overlap, False
         self._meetings: dict[Transport, Callable[[], None]] = {}
         for maximum in self._maxima.values():
             undo.callback(maximum.register().remove)
@@ -65,25 +88,48 @@ class Averager:
     def may_overlap(self) -> bool:
         return self._overlap is not None
 
+    @property
+    def why_no_overlap(self) -> str:
+        """Empty also where the config or the model's size leaves nothing to overlap."""
+        if self._other_calls and not self._other_calls.is_newest:
+            return "a later model on the same ranks overlaps"
+        return self._why_no_overlap if self._could_overlap else ""
+
+    @property
+    def _may_send(self) -> bool:
+        """Whether a bucket may start now. Peers that decide otherwise catch up."""
+        policy = self._policy
+        # Only the sync will tell whether the last exact step is over on all ranks.
+        is_codec_known = not (policy.is_tuning or 0 < policy.config.warmup_steps == policy.step)
+        is_in_order = self._other_calls is None or self._other_calls.allows_buckets
+        return is_codec_known and is_in_order and not self._boundary.is_first_step
+
     def meet_before_sums(self, meeting_of: Callable[[Transport], Callable[[], None]]) -> None:
         """On Gloo, whose own calls give up on a rank after 30 s. All ranks call it."""
         if self.transport and self.transport.blocks:
             groups = dict.fromkeys([self.transport, self.channel.transport])
             self._meetings = {group: meeting_of(group) for group in groups}
 
-    def average(self) -> None:
+    def average(self, votes: Sequence[int] = (), is_new: bool | None = None) -> list[int]:
+        """Returns the largest of each vote, which travels with the ranks' other flags.
+
+        A caller that knows whether this rank has new gradients spares us comparing their values.
+        """
         self._is_in_backward = False
         with tensors.plain_ops(), swapped(self, "_is_syncing", True):
             if self.transport is None:
                 for maximum in self._maxima.values():
                     if maximum.value is not None:
                         maximum.store_in(maximum.parameter.dense_gradient(), False)
-                return
+                return list(votes)
             if self._meetings:
                 self._meetings[self.transport]()
-            uses, is_new, report = self._agree_on_use(self.transport)
+            agreed = self._agree(self.transport, votes, is_new)
+            if is_new is not None and not agreed.may_be_new:
+                return agreed.votes
+            uses = agreed.uses
             used = [weight for weight in self._parameters if uses[weight.name] >= _DENSE]
-            sparse = [weight.tensor for weight in self._parameters if uses[weight.name] == _SPARSE]
+            sparse = [weight for weight in self._parameters if uses[weight.name] == _SPARSE]
             for parameter in used:
                 if (use := self._use_of(parameter)) == _SPARSE:
                     make_dense(parameter.tensor)
@@ -93,15 +139,21 @@ class Averager:
                     widen_gradient(parameter.tensor)
             # Tells a repeated `wait()` from gradients that were changed without a backward pass.
             gradients = map(Parameter.dense_gradient, used)
-            if not is_new and same_on_all_ranks(gradients, self.transport):
-                return
+            if not agreed.may_be_new and same_on_all_ranks(gradients, self.transport):
+                return agreed.votes
             for parameter in used:
                 if parameter.name in self._maxima:
                     is_fresh = uses[parameter.name] == _NEW_MAXIMUM
                     self._maxima[parameter.name].store_in(parameter.dense_gradient(), is_fresh)
-            self._combine(used, sparse, report)
+            if not agreed.is_new_step:
+                self.channel.reopen_step()
+            if self._overlap and agreed.had_other_calls:
+                self._overlap.turn_off("that pass also runs collectives, or waits for the device")
+            self._combine(used, [weight.tensor for weight in sparse], agreed.overlap_report)
+            self._boundary.after_sync(used, agreed.is_new_step)
         if self._ran_backward:
             self._ran_backward = False
+        return agreed.votes
 
     def _watch_gradients(self, exact: set[int], transport: Transport) -> None:
         trainable = [weight for weight in self._parameters if weight.is_trainable]
@@ -117,7 +169,7 @@ class Averager:
         self._policy.decision_group = transport
         self.channel.open(self._background.transport if self._background else transport)
         for parameter in trainable:
-            hook = partial(self._on_gradient, early.get(parameter.name))
+            hook = partial(self._on_gradient, parameter, parameter.name in early)
             self._undo.callback(parameter.tensor.register_hook(hook).remove)
 
     def _set_up_overlap(self, early: Sequence[Parameter], transport: Transport) -> None:
@@ -126,11 +178,12 @@ class Averager:
         most = shares * bucket_tiles(bucket_mb_for(config, transport, shares)) * TILE
         if not (config.overlap and bucket_values(early, most)):
             return
+        self._could_overlap = True
         if self._topology.pipeline > 1:
-            self.why_no_overlap = "a pipeline's schedule may change gradients after their hooks"
-        else:
-            self.why_no_overlap = why_no_background(transport, self._policy.codecs, early[0].tensor)
-        if self.why_no_overlap:
+            self._why_no_overlap = "a pipeline's schedule may change gradients after their hooks"
+        elif reason := why_no_background(transport, self._policy.codecs, early[0].tensor):
+            self._why_no_overlap = reason
+        if self._why_no_overlap:
             return
         self._background = Background(transport)
         # Gloo's two groups run on two threads, so their calls may come in any order.
@@ -139,25 +192,39 @@ class Averager:
         self._undo.callback(self._overlap.reattach_gradients)
         self._undo.callback(self._background.close)
         if order:
-            self._undo.enter_context(BACKWARD_END.listening(self._on_backward_end))
+            self._other_calls = OtherCalls(self._background, self._before_other_call)
+            self._undo.enter_context(self._other_calls.watching())
+            # Before another model's listener starts a collective.
+            self._undo.enter_context(BACKWARD_END.listening(self._on_backward_end, goes_first=True))
 
-    def _on_gradient(self, early: Parameter | None, gradient: Tensor) -> None:
+    def _on_gradient(self, parameter: Parameter, is_early: bool, gradient: Tensor) -> None:
         if self._is_syncing:  # Sparse gradients take backward passes of our own.
             return
         self._ran_backward, self._is_in_backward = True, not self.is_accumulating
-        if self._overlap and early:
-            may_send = not self._policy.is_tuning
-            self._overlap.before_contribution(early, not self.is_accumulating, may_send)
+        self._boundary.on_gradient(parameter)
+        if self._overlap and is_early:
+            self._overlap.is_on_trial = self._boundary.is_first_step
+            self._overlap.before_contribution(parameter, not self.is_accumulating, self._may_send)
+
+    def _before_other_call(self, is_on_all_ranks: bool) -> None:
+        assert self._overlap is not None
+        if self._is_in_backward or (is_on_all_ranks and not self.is_accumulating):
+            with swapped(self, "_is_syncing", True):
+                self._overlap.level_inside_backward_pass()
 
     def _on_backward_end(self) -> None:
+        assert self._other_calls is not None
         was_ours, self._is_in_backward = self._is_in_backward, False
         if was_ours:
+            other = self._other_calls
+            self._had_other_calls |= other.in_this_pass or other.has_stock_reducer
             with swapped(self, "_is_syncing", True):
                 self._start_missing_buckets(is_waiting=False)
+        self._other_calls.end_pass()
 
     def _start_missing_buckets(self, is_waiting: bool) -> None:
         assert self._overlap is not None
-        self._overlap.note_arrival(not self._policy.is_tuning)
+        self._overlap.note_arrival(self._may_send)
         if not self._policy.is_tuning:
             self._overlap.start_missing_buckets(is_waiting)
 
@@ -195,22 +262,29 @@ class Averager:
             return _NEW_MAXIMUM
         return _DENSE if gradient.dtype == parameter.tensor.dtype else _WIDER_THAN_WEIGHT
 
-    def _agree_on_use(self, transport: Transport) -> tuple[dict[str, int], bool, list[int]]:
-        """The most that any rank has for each parameter, whether any gradient may be new, and the
-        overlap's report."""
+    def _agree(self, transport: Transport, votes: Sequence[int], is_new: bool | None) -> _Agreement:
         feedback, report = self.channel.feedback, []
         if self._overlap:
             feedback.settle_alone()
             self._start_missing_buckets(is_waiting=True)
             report = self._overlap.report()
-        mine = [self._use_of(parameter) for parameter in self._parameters]
-        may_be_new = self._ran_backward is not False or _NEW_MAXIMUM in mine
-        flags = iter(largest([may_be_new, *mine, *report], transport, feedback.unread))
-        is_new, uses = bool(next(flags)), {weight.name: next(flags) for weight in self._parameters}
-        report = [next(flags) for _ in report]
+        uses = [self._use_of(parameter) for parameter in self._parameters]
+        ran_backward = bool(self._ran_backward or is_new)
+        if is_new is None:
+            is_new = self._ran_backward is not False or _NEW_MAXIMUM in uses
+        facts = [is_new, self._boundary.has_ended(ran_backward), self._had_other_calls]
+        flags = iter(largest([*uses, *facts, *report, *votes], transport, feedback.unread))
+        agreed = _Agreement(
+            {weight.name: next(flags) for weight in self._parameters},
+            may_be_new=bool(next(flags)),
+            is_new_step=bool(next(flags)),
+            had_other_calls=bool(next(flags)),
+            overlap_report=list(islice(flags, len(report))),
+            votes=list(islice(flags, len(votes))),
+        )
         if feedback.unread is not None:
             feedback.settle(any(flags))
-        return uses, is_new, report
+        return agreed
 
     def _combine(self, used: list[Parameter], sparse: list[Tensor], report: list[int]) -> None:
         channel, wire = self.channel, self.channel.transport

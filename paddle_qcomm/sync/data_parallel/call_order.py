@@ -3,13 +3,33 @@
 NCCL may hang if one rank calls communicator A and then B, while another calls B and then A. A rank
 that skips a parameter would: its peers have started a bucket that it has not. So each bucket is
 announced, and a rank with buckets left listens before it goes on to any other collective.
+
+That takes a wait for the device, so a backward pass that makes other calls does not overlap.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from paddle import nn
+
 from ...collectives.background import Background
+from ...hooks.backward_end import BACKWARD_PASS
+from ...hooks.other_calls import OTHER_CALLS, ranks_in
 
 _WAITING, _BACKWARD_ENDED, _BUCKET_FOLLOWS = range(3)
+_CALLING_IN_CXX = "SyncBatchNorm", "MoELayer"
+"""Paddle's layers whose backward ops call a communicator themselves."""
+
+
+def hidden_calls_in(model: nn.Layer) -> str:
+    """The reason not to overlap, if the backward pass makes calls that `OtherCalls` cannot see."""
+    kinds = {kind for layer in model.sublayers(include_self=True) for kind in type(layer).__mro__}
+    names = {kind.__name__ for kind in kinds if kind.__module__.startswith("paddle.")}
+    found = [name for name in _CALLING_IN_CXX if name in names]
+    return f"{found[0]} runs collectives in the backward pass" if found else ""
 
 
 class CallOrder:
@@ -27,3 +47,54 @@ class CallOrder:
             # Otherwise a peer has ended a pass that this rank did not run, and may run another.
             if most in (own, _BUCKET_FOLLOWS):
                 return most == _BUCKET_FOLLOWS
+
+
+class OtherCalls:
+    """Notices the calls in a backward pass that could meet a bucket in another order on a peer.
+
+    `level` starts the buckets that peers have started. It is told whether all ranks of the group
+    are sure to do the same.
+    """
+
+    def __init__(self, background: Background, level: Callable[[bool], None]) -> None:
+        self._group, self._level = background.transport.group, level
+        self._ranks = set(self._group.ranks)
+        self.in_this_pass = self.has_stock_reducer = self._has_leveled = False
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with OTHER_CALLS.listening(self):
+            yield
+
+    @property
+    def allows_buckets(self) -> bool:
+        return not (self.in_this_pass or self.has_stock_reducer) and self.is_newest
+
+    @property
+    def is_newest(self) -> bool:
+        """Of the syncs between the same ranks. One pass may serve all, so only one overlaps."""
+        rivals = (other for other in OTHER_CALLS.listeners[::-1] if self._shares(other._ranks))
+        return next(rivals, self) is self
+
+    def end_pass(self) -> None:
+        self.in_this_pass = self._has_leveled = False
+
+    def before_collective(self, process_group: Any) -> None:
+        if not BACKWARD_PASS.is_running or self._has_leveled:
+            return
+        if any(process_group is other._group.process_group for other in OTHER_CALLS.listeners):
+            return  # A bucket's own.
+        ranks = ranks_in(process_group)
+        if ranks is None or self._shares(ranks):
+            self.in_this_pass = self._has_leveled = True
+            self._level(ranks is not None and ranks >= self._ranks)
+
+    def before_device_wait(self) -> None:
+        self.in_this_pass |= BACKWARD_PASS.is_running
+
+    def before_stock_reducer(self) -> None:
+        self.has_stock_reducer = True
+
+    def _shares(self, ranks: set[int]) -> bool:
+        """It takes two ranks to call two communicators in different orders."""
+        return len(ranks & self._ranks) > 1

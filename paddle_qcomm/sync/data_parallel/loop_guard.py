@@ -59,7 +59,7 @@ class LoopGuard:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        others = OPTIMIZER_EVENTS.listeners
+        others = _open_guards()
         self._sharers = [other for other in others if other._by_id.keys() & self._by_id.keys()]
         for other in self._sharers:
             other._sharers.append(self)
@@ -168,7 +168,7 @@ class LoopGuard:
             if (id(weight), weight.name) in new
             and all(weight.shape)
             and not getattr(weight, "no_sync", False)
-            and not any(id(weight) in guard._by_id for guard in OPTIMIZER_EVENTS.listeners)
+            and not any(id(weight) in guard._by_id for guard in _open_guards())
         ]
         if added:
             more = f" and {len(added) - 1} more" * (len(added) > 1)
@@ -178,3 +178,7 @@ class LoopGuard:
                 "`no_sync = True` on a parameter that is each rank's own.",
                 stacklevel=2,
             )
+
+
+def _open_guards() -> list[LoopGuard]:
+    return [listener for listener in OPTIMIZER_EVENTS.listeners if isinstance(listener, LoopGuard)]

@@ -13,9 +13,11 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
+from ...collectives.flags import checksum_of
 from ...compression.parameters import Parameter
 from ...hooks.in_flight_gradients import InFlightGradient, detach_gradient
 from ...paddle_compat import tensors
@@ -80,6 +82,8 @@ class Overlap:
         self._expected: dict[str, int] = {}
         self._agreed: dict[str, _Seen] = {}
         self._is_off = False
+        self.is_on_trial = True
+        """In the first step, which sends nothing early and compares the gradients' values too."""
         self._in_flight: dict[str, InFlightGradient] = {}
         self._reset()
 
@@ -87,6 +91,7 @@ class Overlap:
         self._counts: Counter[str] = Counter()
         self._turns: dict[str, int] = {}
         self._stamps: dict[str, tuple[int, int] | None] = {}
+        self._fingerprints: dict[str, Tensor | None] = {}
         self._arriving: Parameter | None = None
         self._copies: list[tuple[Parameter, Tensor]] = []
         self._started = self._turn = 0
@@ -107,6 +112,8 @@ class Overlap:
         self._turns[parameter.name] = self._turn = self._turn + 1
         if parameter.name not in self._in_flight:
             self._stamps[parameter.name] = _stamp(parameter)
+            if self.is_on_trial:
+                self._fingerprints[parameter.name] = _fingerprint(parameter)
         while may_send and self._started < len(self.buckets) and self._next_is_ready():
             if self._order:
                 self._order.announce_bucket()
@@ -121,6 +128,22 @@ class Overlap:
         ):
             # In `wait()`, a peer may have sent and then cleared a batch that this rank never had.
             self._start(self._copy if is_waiting else self._detach)
+
+    def level_inside_backward_pass(self) -> None:
+        """`start_missing_buckets`, at a point where a contribution may be about to be added."""
+        self.start_missing_buckets(is_waiting=False)
+        if self._arriving and self._arriving.name in self._in_flight:
+            self._in_flight[self._arriving.name].remove_marker()
+
+    def turn_off(self, reason: str) -> None:
+        """From the next call of `learn` on. All ranks call it in the same step."""
+        if not self._is_off:
+            self._is_off = True
+            warnings.warn(
+                f"qcomm syncs after the backward pass from now on, since {reason}. "
+                "`overlap: false` ends this warning.",
+                stacklevel=4,
+            )
 
     def is_in_flight(self, parameter: Parameter) -> bool:
         return parameter.name in self._in_flight and not self._in_flight[parameter.name].was_cleared
@@ -164,14 +187,8 @@ class Overlap:
 
     def learn(self, dense: set[str]) -> None:
         """Plan the buckets, from this step on. `dense` names the gradients that some rank has."""
-        changed = [name for name, seen in self._agreed.items() if seen.was_changed]
-        if changed and not self._is_off:
-            self._is_off = True
-            warnings.warn(
-                f"qcomm syncs after the backward pass from now on, since {changed[0]}'s gradient "
-                "changed after that pass had made it. `overlap: false` ends this warning.",
-                stacklevel=4,
-            )
+        if changed := [name for name, seen in self._agreed.items() if seen.was_changed]:
+            self.turn_off(f"{changed[0]}'s gradient changed after that pass had made it")
         expected = {
             name: most
             for name, seen in self._agreed.items()
@@ -235,12 +252,36 @@ class Overlap:
         return _Seen(
             self._counts[name],
             self._turns.get(name, 0),
-            was_changed=not detached and stamp is not None and stamp != _stamp(parameter),
+            was_changed=not detached
+            and (
+                (stamp is not None and stamp != _stamp(parameter))
+                or self._has_other_values(parameter)
+            ),
             is_late=detached is not None and detached.late is not None,
             is_in_flight=self.is_in_flight(parameter),
             was_cleared=detached is not None and detached.was_cleared,
             was_changed_in_flight=detached is not None and detached.was_changed,
         )
+
+    def _has_other_values(self, parameter: Parameter) -> bool:
+        """Than after its last hook. A custom op's writes leave no other trace."""
+        if parameter.name not in self._fingerprints:
+            return False
+        then, now = self._fingerprints[parameter.name], _fingerprint(parameter)
+        if then is None or now is None:
+            return then is not now
+        return tensors.to_host(then).tobytes() != tensors.to_host(now).tobytes()
+
+
+def _fingerprint(parameter: Parameter) -> Tensor | None:
+    """Stands for the values of a dense gradient, and makes the host wait for nothing."""
+    gradient = parameter.gradient
+    if gradient is None or gradient.is_selected_rows() or not tensors.has_memory(gradient):
+        return None
+    with tensors.plain_ops():
+        if tensors.runs_on_numba(gradient):
+            return tensors.from_numpy(np.array([checksum_of([gradient])]))
+        return gradient.sum(dtype="float32")
 
 
 def _zeros_for(parameter: Parameter) -> Tensor:

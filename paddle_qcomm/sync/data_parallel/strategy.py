@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from typing import Any
 
 from paddle import nn
 
@@ -13,13 +14,16 @@ from ...compression.parameters import shared_parameters
 from ...compression.policy import Policy
 from ...compression.summary import describe
 from ...config import Config
+from ...hooks.optimizers import OPTIMIZER_EVENTS
 from ...hooks.swap import swapped
 from ...paddle_compat.topology import Topology
 from ..agreement import agree_on_state
 from ..strategy import Strategy
 from ..topology import copies_in_other_data_groups
 from .averager import Averager
+from .call_order import hidden_calls_in
 from .loop_guard import LoopGuard
+from .step_boundary import StepBoundary
 
 
 class DataParallelStrategy(Strategy):
@@ -32,14 +36,22 @@ class DataParallelStrategy(Strategy):
         topology: Topology,
         transport: Transport | None,
         in_trainer: bool,
+        why_no_overlap: str = "",
     ) -> None:
-        self.parameters, self._transport = shared_parameters(model), transport
+        self.parameters, self.transport = shared_parameters(model), transport
         exact = copies_in_other_data_groups(model, topology)
         self.channel = Channel(Policy(config, self.parameters, exact))
         self._in_trainer, self._has_averaged = in_trainer, False
         self._is_agreed = bool(config.diloco)  # Its outer loop compares the ranks.
+        self._boundary = StepBoundary(self.parameters, is_watching=not in_trainer)
+        if transport and not transport.blocks:
+            why_no_overlap = why_no_overlap or hidden_calls_in(model)
         with ExitStack() as undo:
-            self._averager = Averager(self.channel, exact, transport, topology, undo)
+            if transport and not in_trainer:
+                undo.enter_context(OPTIMIZER_EVENTS.listening(self._boundary))
+            self._averager = Averager(
+                self.channel, exact, transport, topology, undo, self._boundary, why_no_overlap
+            )
             self.undo = undo.pop_all()
         self.meet_before_sums = self._averager.meet_before_sums
         self.guard = LoopGuard(model, self.parameters, bool(transport), in_trainer, self._hold)
@@ -66,22 +78,30 @@ class DataParallelStrategy(Strategy):
         if self._has_averaged:
             self._has_averaged = False
             return
-        if self._transport and not self._is_agreed:
-            agree_on_state(self.channel.policy, self._transport)
-            self._is_agreed = True
         steps = self.channel.stats.steps
-        with self.guard.averaging(), swapped(self._averager, "is_accumulating", False):
-            self._averager.average()
+        self.average()
         # A group with nothing new to sync must still take part in the other groups' decision.
         is_behind = self.channel.policy.is_tuning and self.channel.stats.steps == steps
-        if self._in_trainer and self._transport and is_behind:
+        if self._in_trainer and self.transport and is_behind:
             self.channel.end_step()
+
+    def average(self, votes: Sequence[int] = (), is_new: bool | None = None) -> list[int]:
+        """As `Averager.average`."""
+        if self.transport and not self._is_agreed:
+            agree_on_state(self.channel.policy, self.transport)
+            self._is_agreed = True
+        with self.guard.averaging(), swapped(self._averager, "is_accumulating", False):
+            return self._averager.average(votes, is_new)
+
+    def set_state_dict(self, state: Mapping[str, Any]) -> None:
+        super().set_state_dict(state)
+        self._boundary.end()
 
     def after_update(self) -> None:
         pass
 
     def describe(self) -> str:
-        if self._transport is None:
+        if self.transport is None:
             return f"codec {self.channel.config.codec}, one rank: nothing to sync"
         line, why_not = describe(self.channel), self._averager.why_no_overlap
         if self._averager.may_overlap and self.guard.is_shared:

@@ -2,62 +2,16 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Mapping
-from contextlib import ExitStack
 from typing import Any
 
-from paddle import Tensor, nn
+from paddle import nn
 
 from ...compression.meter import Stats
 from ...config import ConfigLike, to_config
-from ...hooks.backward_end import BACKWARD_END
 from ...hooks.distributed import bools_sent_as_int32
-from ...hooks.manual_all_reduce import redirect_data_all_reduce
 from ...hooks.wrappers import ReducerWrapper
-from ...paddle_compat.layers import inside_wrapper
-from ..replicated import replicated
-from ..report import RunReport
-
-
-class Reducer:
-    """As in Paddle, a forward pass outside `no_sync()` asks for the next backward pass's sync."""
-
-    def __init__(self, wrapper: Any, config: ConfigLike) -> None:
-        model, group = inside_wrapper(wrapper), wrapper.group
-        self.strategy = replicated(model, config, group, False, None, None, "DataParallel")[1]
-        self.report, undo = RunReport(self.strategy), self.strategy.undo
-        self._idle, self._is_asked, self._has_gradients = ExitStack(), False, False
-        self._idle.enter_context(self.strategy.no_sync())
-        self._unhooked = [parameter.tensor for parameter in self.strategy.parameters]
-        undo.enter_context(BACKWARD_END.listening(self._on_backward_end))
-        undo.enter_context(redirect_data_all_reduce(group, self._unhooked, self._average))
-        undo.callback(self.report.close)
-        weakref.finalize(wrapper, self.strategy.close)
-
-    def prepare_for_backward(self, outputs: Any) -> None:
-        self._is_asked, self._has_gradients = True, False
-        self._idle.close()
-        # Paddle takes no hook on a frozen parameter, which may be unfrozen later.
-        for weight in (weight for weight in self._unhooked if not weight.stop_gradient):
-            self.strategy.undo.callback(weight.register_hook(self._on_gradient).remove)
-        self._unhooked = [weight for weight in self._unhooked if weight.stop_gradient]
-
-    def _on_gradient(self, gradient: Tensor) -> None:
-        self._has_gradients = True
-
-    def _on_backward_end(self) -> None:
-        if self._is_asked and self._has_gradients:  # Else the pass was another model's.
-            self._average()
-
-    def _average(self) -> None:
-        self._idle.close()
-        self._is_asked = False
-        try:
-            self.strategy.before_update()
-        finally:
-            self._idle.enter_context(self.strategy.no_sync())
-        self.report.end_step()
+from .reducer import Reducer
 
 
 class DataParallel(ReducerWrapper):

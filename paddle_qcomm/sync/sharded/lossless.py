@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import paddle
@@ -13,7 +13,7 @@ from ...codecs.views import Views
 from ...collectives.transport import Transport
 from ...paddle_compat import tensors
 from .weight_slices import WeightSlice, WeightSlices
-from .weight_transfer import Payloads, WeightTransfer, agree_on_checksums
+from .weight_transfer import Key, Payloads, WeightTransfer, agree_on_checksums
 
 
 class LosslessTransfer(WeightTransfer):
@@ -52,6 +52,9 @@ class LosslessTransfer(WeightTransfer):
             changes.decode(values.only(numbers), payloads)
 
         return Payloads(sizes, encode, decode)
+
+    def forget_all_but(self, keys: Collection[Key]) -> None:
+        self.copies = {key: copy for key, copy in self.copies.items() if key in keys}
 
     def _copy_of(self, part: WeightSlice) -> Tensor:
         if part.key not in self.copies:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -26,7 +27,7 @@ from ...collectives.transport import Transport
 from ...compression.policy import Policy
 from ...paddle_compat import tensors
 from .weight_slices import WeightSlice, WeightSlices
-from .weight_transfer import Payloads, WeightTransfer, agree_on_checksums
+from .weight_transfer import Key, Payloads, WeightTransfer, agree_on_checksums
 
 
 class QuantizedTransfer(WeightTransfer):
@@ -35,33 +36,41 @@ class QuantizedTransfer(WeightTransfer):
         self._codec, self._policy = codec, policy
         self._updates = 0
         """Since the start or a checkpoint. The first is sent whole, as a resumed run must."""
-        self._known: dict[Transport, dict[int, WeightSlices]] = {}
-        self._shared: list[tuple[list[WeightSlice], Tensor]] = []
-        """This rank's slices that now hold the shared weights, and their checksums."""
+        self._known: dict[Transport, dict[Key, WeightSlice]] = {}
+        """All ranks' slices that have travelled since then."""
+        self._shared: dict[Key, tuple[WeightSlice, Tensor, int]] = {}
+        """This rank's slices that now hold the shared weights, and where their checksums lie."""
+        self._exact: dict[Key, WeightSlice] = {}
+        """Those that hold the exact weights for an update."""
+        self._as_sent: dict[Key, Tensor | None] = {}
+        """A second copy of the shared weights, only for slices that other code has edited."""
 
     def before_update(self) -> None:
-        self._take_exact_weights()
+        self._take_exact_weights(list(self._shared))
         self._updates += 1
 
+    def after_update(self) -> None:
+        unsent = [part for part in self._exact.values() if part.tensor.data_ptr()]
+        for part in unsent:
+            _swap(part.values, self.copies[part.key])
+        self._exact = {}
+        self._note_shared(unsent, [part.values for part in unsent])
+
     def make_exact(self) -> int:
-        self._take_exact_weights()
-        self._updates, known = 0, self._known
-        sent = 0
-        for transport, batches in known.items():
-            slices = {part.key: part for batch in batches.values() for part in batch}
-            sent += self.send(WeightSlices(slices.values(), transport.rank), transport)
-        self._known, self._shared, self.copies = {}, [], {}
+        self._take_exact_weights(list(self._shared))
+        self._updates, sent = 0, 0
+        for transport, known in self._known.items():
+            sent += self.send(WeightSlices(known.values(), transport.rank), transport)
+        self._known, self._shared, self._exact, self._as_sent, self.copies = {}, {}, {}, {}, {}
         return sent
 
     def send(self, slices: WeightSlices, transport: Transport) -> int:
         own = [slices[number] for number in slices.own]
-        keys = {part.key for part in own}
-        if any(part.key in keys for parts, _ in self._shared for part in parts):
-            self._take_exact_weights()  # Paddle sends them again, with no update between.
+        # Paddle sends them only when a layer needs them, or again with no update between.
+        self._take_exact_weights([part.key for part in own if part.key in self._shared])
         sent = super().send(slices, transport)
-        if own:
-            self._shared.append((own, _checksums(slices.values().only(slices.own))))
-        self._known.setdefault(transport, {})[id(slices)] = slices
+        self._note_shared(own, slices.values().only(slices.own))
+        self._known.setdefault(transport, {}).update((part.key, part) for part in slices)
         return sent
 
     def payloads(self, slices: WeightSlices, transport: Transport) -> Payloads:
@@ -141,22 +150,46 @@ class QuantizedTransfer(WeightTransfer):
             for part, same, spoiled in zip(slices, is_same.tolist(), bad)
         ]
 
-    def _take_exact_weights(self) -> None:
-        """Where something else has written to a slice since, as a callback may, that stays."""
-        held, self._shared = self._shared, []
-        parts = [part for parts, _ in held for part in parts]
-        # Paddle frees some buffers between steps, and their optimizer then writes them anew.
-        is_there = np.array([bool(part.tensor.data_ptr()) for part in parts])
-        if not is_there.any():
+    def _note_shared(self, parts: Sequence[WeightSlice], values: Sequence[Tensor]) -> None:
+        if not parts:
             return
-        parts = [part for part, is_so in zip(parts, is_there) if is_so]
-        then = tensors.to_host(paddle.concat([checksums for _, checksums in held]))[is_there]
-        now = tensors.to_host(_checksums([part.values for part in parts]))
-        for part, is_unchanged in zip(parts, now == then):
-            if is_unchanged:
-                _swap(part.values, self.copies[part.key])
-            else:
-                tensors.copy_into(self.copies[part.key], part.values)
+        checksums = _checksums(values)
+        for at, part in enumerate(parts):
+            self._exact.pop(part.key, None)
+            self._shared[part.key] = part, checksums, at
+            if part.key in self._as_sent:
+                self._as_sent[part.key] = tensors.copy_of(part.values)
+
+    def _take_exact_weights(self, keys: Sequence[Key]) -> None:
+        """Swap these slices with their copies. An edit since, as a callback may make, stays."""
+        # Paddle frees some buffers between steps, and their optimizer then writes them anew.
+        held = [one for one in map(self._shared.pop, keys) if one[0].tensor.data_ptr()]
+        if not held:
+            return
+        batches = {id(checksums): checksums for _, checksums, _ in held}
+        starts = dict(zip(batches, accumulate(map(len, batches.values()), initial=len(held))))
+        now = _checksums([part.values for part, _, _ in held])
+        found = tensors.to_host(paddle.concat([now, *batches.values()]))
+        for (part, checksums, at), checksum in zip(held, found):
+            if checksum != found[starts[id(checksums)] + at]:
+                self._carry_edit(part)
+            _swap(part.values, self.copies[part.key])
+            self._exact[part.key] = part
+
+    def _carry_edit(self, part: WeightSlice) -> None:
+        """Apply to the exact weights what has been done to the shared ones.
+
+        A slice's first edit replaces them, which is right for a reload. Doing so in every step
+        would drop what the codec still owes, and without master weights those losses add up.
+        """
+        exact, edited, before = self.copies[part.key], part.values, self._as_sent.get(part.key)
+        self._as_sent[part.key] = None
+        if before is not None:
+            own, now, then = (values.astype("float32") for values in (exact, edited, before))
+            owed = own - then
+            moved = paddle.where(owed * 0.0 == 0, now + owed, now)
+            edited = paddle.where(now == then, own, moved).astype(exact.dtype)
+        tensors.copy_into(exact, edited)
 
 
 @lru_cache(maxsize=1 << 15)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
@@ -126,10 +126,14 @@ class ShardedStrategy(Strategy):
             shared = [weight for weight in weights if not getattr(weight, "no_sync", False)]
             self.undo.enter_context(redirect_data_all_reduce(group, shared, self._average_received))
 
+    def before_sum(self, gradients: Iterable[Gradient], group: Any) -> None:
+        """Called as Paddle asks for each sum."""
+
     def reduce(
         self, gradients: Sequence[tuple[Gradient, int]], group: Any, op: Any, sync_op: bool
     ) -> Any:
         """Each gradient comes with its owner's rank in the group."""
+        self.before_sum((gradient for gradient, _ in gradients), group)
         with self._working():
             owned = [
                 (gradient, replace(self._part(gradient), owner=owner))
@@ -141,6 +145,7 @@ class ShardedStrategy(Strategy):
         self, gradients: Sequence[tuple[Gradient, int]], group: Any, op: Any, sync_op: bool
     ) -> Any:
         """`reduce`, held until all owners have about as much, so that all links work at once."""
+        self.before_sum((gradient for gradient, _ in gradients), group)
         if (group, op, sync_op) != self._held_call:
             self._send_held()
         self._held_call, loads = (group, op, sync_op), [0] * group.nranks
@@ -165,6 +170,7 @@ class ShardedStrategy(Strategy):
         self, gradients: Sequence[Gradient], group: Any, op: Any, sync_op: bool, copies: int = 1
     ) -> Any:
         """Rank i owns the i-th shard of the buffer. Stock would send `copies` times as much."""
+        self.before_sum(gradients, group)
         with self._working():
             transport = self._transport_for(group)
             shards, buffer = self._shards(gradients, transport)
@@ -177,6 +183,7 @@ class ShardedStrategy(Strategy):
     def all_reduce(
         self, gradients: Sequence[Gradient], group: Any, op: Any, own_shard_only: bool = False
     ) -> None:
+        self.before_sum(gradients, group)
         self._send_held(now=True)
         with self._working():
             self.wait()

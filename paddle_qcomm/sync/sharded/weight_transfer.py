@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,9 @@ from ...collectives.transport import Transport
 from ...collectives.uneven_gather import Pass, gather_payloads
 from ...config import Config
 from .weight_slices import WeightSlices, values_per_slice
+
+Key = tuple[int, int, int]
+"""Of a `WeightSlice`."""
 
 
 class Payloads(NamedTuple):
@@ -26,7 +30,7 @@ class Payloads(NamedTuple):
 class WeightTransfer(ABC):
     def __init__(self, config: Config) -> None:
         self._config = config
-        self.copies: dict[tuple[int, int, int], Tensor] = {}
+        self.copies: dict[Key, Tensor] = {}
         """One for each slice that this rank owns."""
 
     @abstractmethod
@@ -42,6 +46,12 @@ class WeightTransfer(ABC):
 
     def before_update(self) -> None:  # noqa: B027  Only a lossy transfer has work to do.
         """Give this rank's optimizer the weights that it left."""
+
+    def after_update(self) -> None:  # noqa: B027
+        """Undo that for the weights that have not been sent since, such as frozen ones."""
+
+    def forget_all_but(self, keys: Collection[Key]) -> None:  # noqa: B027
+        """Free the copies of other slices, if nothing is lost by that."""
 
     def make_exact(self) -> int:
         """Give all ranks the weights that the optimizers left. Returns the bytes of all owners."""

@@ -31,6 +31,8 @@ from .weight_transfer import WeightTransfer
 
 Stock = Callable[[], Any]
 """Makes Paddle's own call, and returns its task."""
+_IDLE_STEPS = 8
+"""For how long the plan for a set of weights is kept after it last travelled."""
 
 
 class _Request(NamedTuple):
@@ -73,6 +75,9 @@ class WeightSync:
         self._size = channel.transport.size
         self._stopwatch: Stopwatch | None = None
         self._slices: dict[Hashable, WeightSlices] = {}
+        self._last_used: dict[Hashable, int] = {}
+        """For each of those, `_steps` when it last travelled."""
+        self._steps = 0
         self._batch: dict[Transport, list[_Request]] | None = None
 
     def describe(self) -> str:
@@ -123,6 +128,16 @@ class WeightSync:
         with tensors.plain_ops():
             self._transfer.before_update()
 
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Goes around the sharded optimizer's update, and the transfer that it ends with."""
+        self.before_update()
+        try:
+            yield
+        finally:
+            with tensors.plain_ops():
+                self._transfer.after_update()
+
     def make_exact(self) -> None:
         with tensors.plain_ops():
             self._count(self._transfer.make_exact(), 0, self._size)
@@ -134,6 +149,7 @@ class WeightSync:
     def end_step(self, was_timed: bool) -> None:
         stopwatch, self._stopwatch, group = self._stopwatch, None, self._policy.decision_group
         self.stats.steps += 1
+        self._forget_unused_slices()
 
         def read() -> None:
             self.stats.timed_steps += 1
@@ -171,7 +187,18 @@ class WeightSync:
                 for shard in request.shards(transport.size):
                     slices += shard.cut(most, exact)
             self._slices[key] = WeightSlices(slices, transport.rank)
+        self._last_used[key] = self._steps
         return self._slices[key]
+
+    def _forget_unused_slices(self) -> None:
+        """Paddle sends other sets of weights as some are frozen, unused or given new buffers."""
+        self._steps += 1
+        unused = [key for key, at in self._last_used.items() if at + _IDLE_STEPS < self._steps]
+        for key in unused:
+            del self._slices[key], self._last_used[key]
+        if unused:
+            used = {part.key for slices in self._slices.values() for part in slices}
+            self._transfer.forget_all_but(used)
 
     def _transport_for(self, group: Any) -> Transport:
         """One for the same ranks, although stage 2 may spread its broadcasts over many groups."""

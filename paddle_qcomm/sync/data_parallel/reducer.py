@@ -1,0 +1,145 @@
+"""Decides when a `DataParallel` model's gradients are averaged, in place of Paddle's reducer.
+
+As in Paddle, a forward pass outside `no_sync()` asks for an average at the end of the next backward
+pass. A loop may then run further passes through the same outputs, or through those of other forward
+passes, and its ranks may run different numbers of them. So at each average the ranks tell each
+other whether they could run another:
+
+- If none could, they are done.
+- If all could, each further pass ends with an average.
+- If only some could, further passes stay local, since the other ranks would not take part.
+
+In the last two cases the ranks meet again as the optimizer starts, and average what is left.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from contextlib import ExitStack
+from enum import Enum, auto
+from functools import partial
+from typing import Any
+
+from paddle import Tensor
+
+from ...config import ConfigLike
+from ...hooks.backward_end import BACKWARD_END, BACKWARD_PASS
+from ...hooks.forward_outputs import ForwardOutputs
+from ...hooks.manual_all_reduce import redirect_data_all_reduce
+from ...hooks.optimizers import OPTIMIZER_EVENTS, STEP_STARTS
+from ...paddle_compat.layers import inside_wrapper
+from ...paddle_compat.optimizers import parameters_in
+from ..agreement import first_difference
+from ..replicated import replicated
+from ..report import RunReport
+
+
+class _Further(Enum):
+    """Which ranks could run a further backward pass."""
+
+    NONE = auto()
+    SOME = auto()
+    ALL = auto()
+
+
+class Reducer:
+    """What a `DataParallel` calls after each forward pass."""
+
+    def __init__(self, wrapper: Any, config: ConfigLike) -> None:
+        model, group = inside_wrapper(wrapper), wrapper.group
+        self.strategy = replicated(model, config, group, False, None, None, "DataParallel")[1]
+        self.report, undo = RunReport(self.strategy), self.strategy.undo
+        self._idle = ExitStack()
+        """Open while backward passes start no bucket."""
+        self._idle.enter_context(self.strategy.no_sync())
+        self._unhooked = [parameter.tensor for parameter in self.strategy.parameters]
+        self._ids = set(map(id, self._unhooked))
+        self._outputs, self._further, self._is_asked = ForwardOutputs(), _Further.NONE, False
+        self._reached: set[int] = set()
+        """The ids of the parameters that the running pass has reached."""
+        self._unaveraged: set[int] = set()
+        """Those with a gradient from a further pass that stayed local."""
+        self._has_cleared_unaveraged = False
+        undo.enter_context(BACKWARD_END.listening(self._on_backward_end))
+        undo.enter_context(STEP_STARTS.listening(self._on_step_start))
+        undo.enter_context(OPTIMIZER_EVENTS.listening(self))
+        undo.enter_context(redirect_data_all_reduce(group, self._unhooked, self._average_by_hand))
+        undo.callback(self.report.close)
+        weakref.finalize(wrapper, self.strategy.close)
+
+    def prepare_for_backward(self, outputs: Any) -> None:
+        self._is_asked = True
+        self._outputs.watch(outputs)
+        self._idle.close()
+        # Paddle takes no hook on a frozen parameter, which may be unfrozen later.
+        for weight in (weight for weight in self._unhooked if not weight.stop_gradient):
+            hook = weight.register_hook(partial(self._on_gradient, id(weight)))
+            self.strategy.undo.callback(hook.remove)
+        self._unhooked = [weight for weight in self._unhooked if weight.stop_gradient]
+
+    def before_update(self, weights: Sequence[Tensor]) -> None:
+        """Too late to give a parameter a gradient, so `_on_step_start` does the work."""
+
+    def before_clearing(self, weight: Tensor) -> None:
+        if id(weight) in self._unaveraged:
+            self._unaveraged.remove(id(weight))
+            self._has_cleared_unaveraged = True
+
+    def _on_gradient(self, key: int, gradient: Tensor) -> None:
+        if BACKWARD_PASS.is_running:
+            self._reached.add(key)
+
+    def _on_backward_end(self) -> None:
+        reached, self._reached = self._reached, set()
+        is_further, self._outputs.were_reached = self._outputs.were_reached, False
+        if not reached:  # The pass was another model's.
+            return
+        if self._is_asked or (is_further and self._further is _Further.ALL):
+            self._average(is_new=True, is_stepping=False)
+        elif is_further:
+            self._unaveraged |= reached
+
+    def _on_step_start(self, optimizer: Any) -> None:
+        if self._further is _Further.NONE and not self._unaveraged:
+            return
+        updated = self._ids if self._further is not _Further.NONE else self._unaveraged
+        if not updated.isdisjoint(map(id, parameters_in(optimizer))):
+            while not self._average(is_new=bool(self._unaveraged), is_stepping=True):
+                pass
+
+    def _average_by_hand(self) -> None:
+        self._average(is_new=None, is_stepping=False)
+
+    def _average(self, is_new: bool | None, is_stepping: bool) -> bool:
+        """Returns whether all ranks are at their optimizer's step."""
+        could_go_on = is_new is not None and self._outputs.may_be_reached
+        votes = [could_go_on, not could_go_on, is_stepping, not is_stepping]
+        self._idle.close()
+        self._is_asked, self._unaveraged = self._is_asked and is_stepping, set()
+        try:
+            counted = self.strategy.average([*votes, self._has_cleared_unaveraged], is_new)
+        finally:
+            if not self._is_asked:
+                self._idle.enter_context(self.strategy.no_sync())
+        some_could, some_could_not, some_step, some_do_not_step, some_have_cleared = counted
+        if not some_do_not_step or not (some_step or some_could):
+            self._further = _Further.NONE
+        else:
+            self._further = _Further.SOME if some_step or some_could_not else _Further.ALL
+        self._has_cleared_unaveraged = False
+        if some_have_cleared:
+            self._refuse_different_weights()
+        self.report.end_step()
+        return not some_do_not_step
+
+    def _refuse_different_weights(self) -> None:
+        """A loop may have discarded such a gradient, or used it without any optimizer."""
+        assert self.strategy.transport is not None
+        trained = [weight for weight in self.strategy.parameters if weight.is_trainable]
+        if difference := first_difference(trained, self.strategy.transport):
+            raise RuntimeError(
+                "the ranks have trained apart: they ran different numbers of backward passes, and "
+                f"then updated their weights without a Paddle optimizer. {difference}. Add up the "
+                "losses for one backward pass, or use GradSync."
+            )
