@@ -25,13 +25,16 @@ NEED_FOUR = """
     grad_sync::test_a_sharded_model_is_refused
 """
 ON_THE_DEVICE = f"device_itself device_route device_ops overlap second_stream {DILOCO}"
-ON_THE_DEVICE += " differing_configs mistakes wrapper check_steps device_trainer zeros"
+ON_THE_DEVICE += (
+    " differing_configs mistakes wrapper further_passes check_steps device_trainer zeros"
+)
 # Ranks; files; None for Gloo, or what the test device's CCL lacks; and which tests to take.
 JOBS = [
     (1, f"{EVERYWHERE} trainer_alone", None, f"not ({RARER_CODECS})"),
     (
         2,
-        f"{EVERYWHERE} overlap {DILOCO} differing_configs mistakes check_steps wrapper report",
+        f"{EVERYWHERE} overlap {DILOCO} differing_configs mistakes check_steps wrapper report"
+        " further_passes",
         None,
         f"not ({RARER_CODECS})",
     ),
@@ -40,6 +43,7 @@ JOBS = [
     (2, "trainer_under_fleet", None, ""),
     (2, f"{ON_THE_DEVICE} precision sharding weights strategies released_state", "bool", ""),
     (4, f"{NEED_FOUR} {ON_FOUR} released_state", "bool", f"test_islands or not ({VARIANTS})"),
+    (2, "plain_loops random_loops", "bool", ""),
     (3, "device_route", "bool all_to_all send reduce_scatter", ""),
 ]
 # The same tests on further sizes, codecs and back ends, for which CI has no time.
@@ -87,6 +91,15 @@ def test_a_few_tests_of_each_layer(tmp_path):
 @pytest.mark.thorough
 def test_zeros_after_fifty_steps(tmp_path):
     run_on_ranks(2, "zeros", tmp_path, "bool", ZERO_STEPS="50")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("ranks", "device_lacks", "seeds"),
+    [(2, "bool", "49 249"), (3, "bool", "0 70"), (2, None, "0 60")],
+)
+def test_more_random_loops(ranks, device_lacks, seeds, tmp_path):
+    run_on_ranks(ranks, "random_loops", tmp_path, device_lacks, LOOPS=seeds)
 
 
 @pytest.mark.thorough

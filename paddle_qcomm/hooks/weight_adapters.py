@@ -86,6 +86,11 @@ def layer_gathers_taken_over(sender: WeightSender, model: Any, module: Any) -> I
     def gather_layer(stock: Any, weights: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
         if state.is_saving or not ours.issuperset(map(id, weights)):
             return stock(weights, *args, **kwargs)
+        # After two forward passes, Paddle prefetches a layer twice and forgets the first gather,
+        # which would then write to freed memory.
+        for weight in weights:
+            if weight.status != "all" and weight.name in model._task_flow.full_param:
+                model._task_flow.full_param[weight.name][1].wait()
 
         def all_gather(stock: Any, own: Tensor, size: int, group: Any) -> Any:
             weight = next(weight for weight in weights if weight.fw_storage is own)

@@ -49,6 +49,12 @@ def has_memory(tensor: Tensor) -> bool:
     return bool(tensor._is_initialized())
 
 
+def keep_gradient(parameter: Tensor) -> None:
+    """Make the next backward pass add to the gradient. Paddle takes one that it has zeroed for
+    empty until a pass reaches it, and would overwrite the average that we have stored there."""
+    parameter._unset_fake_empty()
+
+
 def narrow(tensor: Tensor, start: int, stop: int) -> Tensor:
     """A view along the first axis, whether or not Paddle's views are on."""
     view = _blank()

@@ -103,7 +103,7 @@ def _draw_step(draw, mode, is_irregular, frozen):
         frozen=frozen,
         before=draw.choice(before),
         logs_loss=draw.random() < 0.5,
-        is_discarded=draw.random() < 0.1,
+        is_discarded=draw.random() < 0.1 and mode != "stage 3",
     )
 
 

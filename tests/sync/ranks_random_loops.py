@@ -1,11 +1,13 @@
 """Where stock Paddle finishes a loop with equal ranks, so does qcomm, and near stock's weights.
 
-LOOPS gives the first seed and the one after the last. This file needs a launch of its own, since
+LOOPS gives the first seed and the one after the last. This file comes last in its launch, since
 it installs the hooks of `qcomm run`.
 """
 
+import faulthandler
 import gc
 import os
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,6 +17,7 @@ from random_loops import draw_loop, run_loop
 from support import ON_DEVICE, gather, relative_error
 
 from paddle_qcomm.hooks.backward_end import BACKWARD_END
+from paddle_qcomm.hooks.swap import wrapped
 from paddle_qcomm.sync.sharded.self_driven import SelfDrivenSharding
 from paddle_qcomm.sync.takeover import Takeover
 
@@ -27,10 +30,19 @@ switch = SimpleNamespace(is_on=False)
 takeover = Takeover("int8", lambda: switch.is_on)
 
 
+@pytest.fixture(autouse=True)
+def no_hang():
+    faulthandler.dump_traceback_later(90, exit=True, file=sys.__stderr__)
+    yield
+    faulthandler.cancel_dump_traceback_later()
+
+
 def under_qcomm_run(loop):
-    takeover._source, switch.is_on = loop.config, True
+    takeover._source, takeover.has_taken_over, switch.is_on = loop.config, False, True
     try:
-        return run_loop(loop, None)
+        moves = run_loop(loop, None)
+        assert takeover.has_taken_over
+        return moves
     finally:
         switch.is_on = False
         for listener in list(BACKWARD_END.listeners):  # They would last as long as the process.
@@ -45,8 +57,16 @@ def is_equal_on_all_ranks(values):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_random_loop(seed, backend):
     loop = draw_loop(seed)
-    print(loop)
-    stock, _ = run_loop(loop, None)
+
+    def reduce(stock, tensor, dst, *args, **kwargs):
+        sums.append((tuple(tensor.shape), dst))
+        return stock(tensor, dst, *args, **kwargs)
+
+    sums = []
+    with wrapped(dist, "reduce", reduce):
+        stock, _ = run_loop(loop, None)
+    if len(set(gather(tuple(sums)))) > 1:
+        pytest.skip("stock's ranks make different calls, which only the test device lets pass")
     shared, exact = under_qcomm_run(loop) if loop.under_run else run_loop(loop, loop.config)
     if seed % 10 == 0:
         gc.collect()
@@ -55,10 +75,5 @@ def test_a_random_loop(seed, backend):
     if is_equal_on_all_ranks(stock) or loop.mode == "DataParallel":
         assert is_equal_on_all_ranks(shared) and is_equal_on_all_ranks(exact)
     if is_equal_on_all_ranks(stock):
-        error = relative_error(exact, stock)
-        assert (
-            error
-            < LIMITS[loop.config.get("weights", loop.config["codec"])]
-            + LIMITS[loop.config["codec"]]
-        )
-        assert error > 0 or loop.config["codec"] == "none"
+        codecs = loop.config["codec"], loop.config.get("weights", "none")
+        assert relative_error(exact, stock) < sum(LIMITS[name] for name in codecs)

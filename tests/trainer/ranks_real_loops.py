@@ -145,3 +145,19 @@ def test_only_the_last_micro_batch_overlaps_also_after_an_epochs_leftover(recomp
     model.llama.embed_tokens.weight.register_hook(on_embedding_gradient)
     assert weights(finish(trainer))
     assert has_left == [False, False, False, False, True, False, False, True]
+
+
+def test_a_training_step_of_ones_own_may_read_the_gradients():
+    def run(door):
+        def training_step(*args):
+            loss = stock(*args)
+            if trainer.state.global_step == 2:
+                shapes.extend(weight.grad.shape for weight in trainer.model.parameters())
+            return loss
+
+        trainer = build(door, {"bucket_mb": 0.05}, Small, max_steps=3)
+        shapes, stock, trainer.training_step = [], trainer.training_step, training_step
+        finish(trainer)
+        return shapes
+
+    assert run("callback") == run("stock") != []

@@ -42,6 +42,7 @@ class _Agreement(NamedTuple):
     may_be_new: bool
     is_new_step: bool
     had_other_calls: bool
+    has_rival: bool
     overlap_report: list[int]
     votes: list[int]
 
@@ -76,7 +77,8 @@ class Averager:
         """On a device, a bucket's steps inside the host run beside the next bucket's link."""
         self._boundary = boundary or StepBoundary((), is_watching=False)
         self._other_calls: OtherCalls | None = None
-        self._had_other_calls = False
+        self._had_other_calls = self._has_rival = False
+        """`_has_rival` is whether any rank had a later model at the last sync."""
         self._why_no_overlap, self._could_overlap = why_no_overlap, False
         self._meetings: dict[Transport, Callable[[], None]] = {}
         for maximum in self._maxima.values():
@@ -98,11 +100,16 @@ class Averager:
     @property
     def _may_send(self) -> bool:
         """Whether a bucket may start now. Peers that decide otherwise catch up."""
-        policy = self._policy
         # Only the sync will tell whether the last exact step is over on all ranks.
-        is_codec_known = not (policy.is_tuning or 0 < policy.config.warmup_steps == policy.step)
+        may_end_warm_up = 0 < self._policy.config.warmup_steps == self._policy.step
         is_in_order = self._other_calls is None or self._other_calls.allows_buckets
-        return is_codec_known and is_in_order and not self._boundary.is_first_step
+        is_unsure = may_end_warm_up or self._boundary.is_first_step
+        return self._any_rank_may_send and is_in_order and not is_unsure
+
+    @property
+    def _any_rank_may_send(self) -> bool:
+        """It is the same on all ranks."""
+        return not (self._policy.is_tuning or self._has_rival)
 
     def meet_before_sums(self, meeting_of: Callable[[Transport], Callable[[], None]]) -> None:
         """On Gloo, whose own calls give up on a rank after 30 s. All ranks call it."""
@@ -150,6 +157,8 @@ class Averager:
             if self._overlap and agreed.had_other_calls:
                 self._overlap.turn_off("that pass also runs collectives, or waits for the device")
             self._combine(used, [weight.tensor for weight in sparse], agreed.overlap_report)
+            for parameter in used:
+                tensors.keep_gradient(parameter.tensor)
             self._boundary.after_sync(used, agreed.is_new_step)
         if self._ran_backward:
             self._ran_backward = False
@@ -208,7 +217,8 @@ class Averager:
 
     def _before_other_call(self, is_on_all_ranks: bool) -> None:
         assert self._overlap is not None
-        if self._is_in_backward or (is_on_all_ranks and not self.is_accumulating):
+        is_expected = self._is_in_backward or (is_on_all_ranks and not self.is_accumulating)
+        if is_expected and self._any_rank_may_send:
             with swapped(self, "_is_syncing", True):
                 self._overlap.level_inside_backward_pass()
 
@@ -225,7 +235,7 @@ class Averager:
     def _start_missing_buckets(self, is_waiting: bool) -> None:
         assert self._overlap is not None
         self._overlap.note_arrival(self._may_send)
-        if not self._policy.is_tuning:
+        if self._any_rank_may_send:
             self._overlap.start_missing_buckets(is_waiting)
 
     def _send(self, number: int, bucket: Sequence[Parameter], gradients: Sequence[Tensor]) -> None:
@@ -272,18 +282,23 @@ class Averager:
         ran_backward = bool(self._ran_backward or is_new)
         if is_new is None:
             is_new = self._ran_backward is not False or _NEW_MAXIMUM in uses
-        facts = [is_new, self._boundary.has_ended(ran_backward), self._had_other_calls]
+        has_rival = self._other_calls is not None and not self._other_calls.is_newest
+        facts = [is_new, self._boundary.has_ended(ran_backward), self._had_other_calls, has_rival]
         flags = iter(largest([*uses, *facts, *report, *votes], transport, feedback.unread))
         agreed = _Agreement(
             {weight.name: next(flags) for weight in self._parameters},
             may_be_new=bool(next(flags)),
             is_new_step=bool(next(flags)),
             had_other_calls=bool(next(flags)),
+            has_rival=bool(next(flags)),
             overlap_report=list(islice(flags, len(report))),
             votes=list(islice(flags, len(votes))),
         )
         if feedback.unread is not None:
             feedback.settle(any(flags))
+        self._has_rival = agreed.has_rival
+        if self._overlap and not agreed.may_be_new:
+            self._overlap.skip_sync()
         return agreed
 
     def _combine(self, used: list[Parameter], sparse: list[Tensor], report: list[int]) -> None:

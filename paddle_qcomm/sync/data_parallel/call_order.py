@@ -4,7 +4,8 @@ NCCL may hang if one rank calls communicator A and then B, while another calls B
 that skips a parameter would: its peers have started a bucket that it has not. So each bucket is
 announced, and a rank with buckets left listens before it goes on to any other collective.
 
-That takes a wait for the device, so a backward pass that makes other calls does not overlap.
+It does so once for each sync, since ranks may run different numbers of backward passes. So buckets
+start only in the first pass, and only until that pass makes another call.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from ...collectives.background import Background
 from ...hooks.backward_end import BACKWARD_PASS
 from ...hooks.other_calls import OTHER_CALLS, ranks_in
 
-_WAITING, _BACKWARD_ENDED, _BUCKET_FOLLOWS = range(3)
+_NO_MORE, _BUCKET_FOLLOWS = range(2)
 _CALLING_IN_CXX = "SyncBatchNorm", "MoELayer"
 """Paddle's layers whose backward ops call a communicator themselves."""
 
@@ -33,20 +34,17 @@ def hidden_calls_in(model: nn.Layer) -> str:
 
 
 class CallOrder:
+    """The announcements, on the buckets' own communicator."""
+
     def __init__(self, background: Background) -> None:
         self._background = background
 
     def announce_bucket(self) -> None:
         self._background.start_largest(_BUCKET_FOLLOWS)
 
-    def peer_started_bucket(self, is_waiting: bool) -> bool:
-        """Ask in `wait()` or after a backward pass. It waits until each peer does either."""
-        own = _WAITING if is_waiting else _BACKWARD_ENDED
-        while True:
-            most = self._background.start_largest(own)()
-            # Otherwise a peer has ended a pass that this rank did not run, and may run another.
-            if most in (own, _BUCKET_FOLLOWS):
-                return most == _BUCKET_FOLLOWS
+    def peer_started_bucket(self) -> bool:
+        """Say that this rank starts no more buckets. It waits until each peer has spoken."""
+        return self._background.start_largest(_NO_MORE)() == _BUCKET_FOLLOWS
 
 
 class OtherCalls:

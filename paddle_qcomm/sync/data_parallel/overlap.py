@@ -95,6 +95,7 @@ class Overlap:
         self._arriving: Parameter | None = None
         self._copies: list[tuple[Parameter, Tensor]] = []
         self._started = self._turn = 0
+        self._is_level = False
 
     def before_contribution(self, parameter: Parameter, counts: bool, may_send: bool) -> None:
         """Paddle's removable hook runs before the sum, so it shows that the previous one is in."""
@@ -114,6 +115,7 @@ class Overlap:
             self._stamps[parameter.name] = _stamp(parameter)
             if self.is_on_trial:
                 self._fingerprints[parameter.name] = _fingerprint(parameter)
+        may_send = may_send and not self._is_level
         while may_send and self._started < len(self.buckets) and self._next_is_ready():
             if self._order:
                 self._order.announce_bucket()
@@ -121,11 +123,10 @@ class Overlap:
 
     def start_missing_buckets(self, is_waiting: bool) -> None:
         """Start what another rank has started, before any call on another communicator."""
-        while (
-            self._order
-            and self._started < len(self.buckets)
-            and self._order.peer_started_bucket(is_waiting)
-        ):
+        if self._order is None or self._is_level:
+            return
+        self._is_level = True
+        while self._started < len(self.buckets) and self._order.peer_started_bucket():
             # In `wait()`, a peer may have sent and then cleared a batch that this rank never had.
             self._start(self._copy if is_waiting else self._detach)
 
@@ -203,6 +204,10 @@ class Overlap:
                 expected,
                 _tapered(members, self._bucket_size, self._most),
             )
+
+    def skip_sync(self) -> None:
+        """After `report`, if no rank has anything to average."""
+        self._is_level = False
 
     def reattach_gradients(self) -> None:
         in_flight, self._in_flight = self._in_flight, {}

@@ -30,6 +30,7 @@ import paddle_qcomm as qcomm
 from paddle_qcomm.codecs.packers import Packer
 from paddle_qcomm.compression.channel import Channel
 from paddle_qcomm.compression.parameters import gradient_of
+from paddle_qcomm.paddle_compat import tensors
 
 dist.init_parallel_env()
 WIDTH, LAYERS = 32, 4
@@ -333,3 +334,98 @@ def test_turned_off_or_impossible():
     finally:
         paddle.set_flags({"FLAGS_use_stride_kernel": True})
     assert "no overlap (FLAGS_use" in line or "no overlap (adaptive waits" in line
+
+
+def test_a_custom_op_that_writes_after_the_hook_is_noticed_in_the_first_step():
+    def write_unseen():  # As a fused kernel does, which counts no write.
+        gradient = model.layers[3].weight.grad
+        tensors.as_numpy(gradient)[:] = RANK
+
+    def backward(seed, action):
+        calls = iter([lambda: None] * (LAYERS - 1) + [action])
+        model.backward(RANK, seed, action=lambda: next(calls)())
+
+    model = Chain()
+    sync = qcomm.GradSync(model, EXACT)
+    with pytest.warns(UserWarning, match="layers.3.weight's gradient changed after"):
+        for _ in range(3):
+            model.clear()
+            # Only the last micro-batch writes, as with XPU's `enable_accumulate_steps_opt`.
+            for seed, action in enumerate([lambda: None, write_unseen]):
+                backward(seed, action)
+                sync.wait()
+            assert (as_numpy(model.layers[3].weight.grad) == (WORLD - 1) / 2).all()
+    sync.close()
+
+
+@pytest.mark.skipif(not ON_DEVICE, reason="Gloo's groups may be called in any order")
+@pytest.mark.parametrize("first_call", [0, 2])
+def test_other_branches_beside_a_collective_in_the_backward_pass(first_call):
+    """The launch fails if ranks order the collective and a bucket differently."""
+
+    def path_of(rank):
+        return (0, 1, 2) if rank == 1 and seed >= 2 else STRAIGHT
+
+    def action():
+        if next(left) == 0 and seed >= first_call:
+            dist.all_reduce(paddle.ones([1]))
+
+    model = Chain()
+    sync = qcomm.GradSync(model, EXACT)
+    with pytest.warns(UserWarning, match="that pass also runs collectives"):
+        for seed in range(4):
+            left = reversed(range(len(path_of(RANK))))
+            model.backward(RANK, seed, path_of(RANK), action=action)
+            sync.wait()
+            assert_averaged(model, lambda rank, seed=seed: [(seed, path_of(rank))])
+            model.clear()
+    sync.close()
+
+
+@pytest.mark.skipif(not ON_DEVICE, reason="Gloo's groups may be called in any order")
+def test_of_two_models_in_one_backward_pass_only_the_later_overlaps():
+    def loss_of(rank, models, seed):
+        values = paddle.to_tensor(draws(rank, (4, WIDTH), seed))
+        for model in models:
+            for layer in model.layers[: 3 if rank == 1 and seed >= 2 else 4]:
+                values = layer(values)
+        return (values * values).sum()
+
+    models = [Chain(), Chain()]
+    syncs = [qcomm.GradSync(model, EXACT) for model in models]
+    assert "no overlap (a later model" in str(syncs[0]) and str(syncs[1]).endswith(", overlap")
+    for seed in range(4):
+        loss_of(RANK, models, seed).backward()
+        references = [Chain(), Chain()]
+        for rank in range(WORLD):
+            loss_of(rank, references, seed).backward()
+        for sync, model, reference in zip(syncs, models, references):
+            sync.wait()
+            for got, total in zip(model.gradients(), reference.gradients()):
+                assert relative_error(as_numpy(got), as_numpy(total) / WORLD) < 1e-5
+            model.clear()
+    syncs[1].close()
+    assert str(syncs[0]).endswith(", overlap")
+    syncs[0].close()
+
+
+def test_one_rank_runs_a_further_pass_before_a_collective_of_the_loop():
+    def of(rank):
+        return [(seed, (0, 1, 2)) for seed in range(1 + (rank == 1))]
+
+    model, sync = after_a_step()
+    for seed, path in of(RANK):
+        model.backward(RANK, seed, path)
+    assert qcomm.any_rank(RANK == 1)
+    sync.wait()
+    assert_averaged(model, of)
+    sync.close()
+
+
+@pytest.mark.skipif(not ON_DEVICE, reason="Gloo's groups may be called in any order")
+def test_a_layer_whose_kernels_call_the_library_rules_overlap_out():
+    model = Chain()
+    model.norm = nn.SyncBatchNorm(WIDTH)
+    sync = qcomm.GradSync(model, EXACT)
+    assert "no overlap (SyncBatchNorm runs collectives" in str(sync)
+    sync.close()
