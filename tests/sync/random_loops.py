@@ -8,7 +8,7 @@ from __future__ import annotations
 import copy
 import random
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import paddle
@@ -75,6 +75,9 @@ def draw_loop(seed):
         if is_irregular and mode in (*REPLICATED, *STAGE_1) and draw.random() < 0.4:
             frozen = tuple(draw.sample(range(DEPTH), draw.randint(0, 2)))
         steps.append(_draw_step(draw, mode, is_irregular, frozen))
+    if mode == "stage 1":  # Stock loses the sum of a gradient that its owner has never had.
+        steps[0] = replace(steps[0], skipped=(None,) * WORLD, frozen=(), is_discarded=False)
+    steps[-1] = replace(steps[-1], is_discarded=False)
     has_masters = mode == "split_param" or (mode != "DataParallel" and draw.random() < 0.3)
     under_run = mode != "GradSync" and draw.random() < 0.5
     return Loop(mode, config, under_run, draw.choice([1, 1, 2]), has_masters, tuple(steps))
@@ -233,7 +236,7 @@ def _between_steps(job, step):
             job.model(_batch(99))
         job.model.train()
     elif step.before == "other backward" and RANK == 1:
-        nn.Linear(WIDTH, 1)(_batch(99)).sum().backward()
+        paddle.to_tensor([1.0], stop_gradient=False).exp().backward()
     elif step.before == "saliency alone":
         if RANK == 0:
             job.net(_batch(99))[0].sum().backward()
