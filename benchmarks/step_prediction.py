@@ -18,7 +18,7 @@ UNLIMITED = Link("1000gbit", "32mb")
 
 
 def step_seconds(qcomm: str, ranks: int, link: Link) -> float:
-    job = f"{JOBS['sharded']} --piece_mib 1024"  # Whole buffers, as `qcomm bench` times them.
+    job = f"{JOBS['sharded']} --piece_mib 0"  # Whole buffers, as `qcomm bench` times them.
     return summarize(reported(qcomm, 30, ranks, link, job)).seconds_per_step
 
 

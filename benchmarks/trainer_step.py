@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import re
 import tempfile
 from pathlib import Path
 from statistics import median
@@ -42,13 +43,20 @@ class Result(NamedTuple):
 def train(qcomm: str, steps: int, ranks: int, link: Link | None, job: str, report: Path) -> None:
     """Runs finetune.py on a host for each rank, or without a link on this host alone."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [str(EXAMPLE), *job.split(), "--device", "cpu", "--qcomm", qcomm]
+        command = [str(EXAMPLE), "--piece_mib", _piece_mib(link), *job.split()]
+        command += ["--device", "cpu", "--qcomm", qcomm]
         command += ["--max_steps", str(steps), "--output_dir", folder, "--report", str(report)]
         timeout = 900 + 5 * steps
         if link:
             run_on_hosts(command, ranks, link, timeout=timeout)
         else:
             run_without_links(command, ranks, timeout)
+
+
+def _piece_mib(link: Link | None) -> str:
+    """Whichever makes stock's sharded step the faster: pieces up to 1 Gbit, else whole buffers."""
+    gigabits = link and re.fullmatch(r"([\d.]+)gbit", link.rate.lower())
+    return "0" if link is None or (gigabits and float(gigabits[1]) > 1) else "1"
 
 
 def read_report(report: Path) -> list[dict[str, Any]]:

@@ -90,20 +90,21 @@ def use_master_adamw(trainer: Any) -> None:
 def allow_split_param_on_gloo(piece_mib: int) -> None:
     """Gives stock the two collectives of `split_param`, with NCCL's bytes and at the link's speed.
 
-    Gloo has no reduce-scatter, and its all-gather fills a link only with pieces of about 1 MiB.
+    Gloo has no reduce-scatter, and its all-gather fills a slow link only in pieces of about 1 MiB.
+    On a fast one the pieces cost more than they gain, and a `piece_mib` of 0 sends whole buffers.
     """
     gloo = paddle.base.core.ProcessGroupGloo
     stock_gather = gloo.all_gather
 
     def pieces_of(shard: Tensor) -> list[tuple[int, int]]:
-        count, step = shard.shape[0], (piece_mib << 20) // shard.element_size()
+        count, step = shard.shape[0], (piece_mib << 20) // shard.element_size() or shard.shape[0]
         return [(start, min(count, start + step)) for start in range(0, count, step)]
 
     def reduce_scatter(shard: Tensor, whole: Tensor, op: Any, group: Any, sync_op: bool) -> Any:
         transport, shards = Transport(group), _views(whole, group.nranks)
         for piece in pieces_of(shard):
-            outgoing = paddle.concat([narrow(one, *piece) for one in shards])
-            received, _ = transport.all_to_all(outgoing)
+            parts = [narrow(one, *piece) for one in shards]
+            received, _ = transport.all_to_all(paddle.concat(parts) if piece_mib else whole)
             for rank in set(range(transport.size)) - {transport.rank}:
                 # Paddle asks for a sum, in place.
                 narrow(shard, *piece).add_(transport.shard(received, rank))
@@ -120,7 +121,9 @@ def allow_split_param_on_gloo(piece_mib: int) -> None:
                 narrow(target, start, stop).copy_(part, True)
         return Finished()
 
-    dist.reduce_scatter, gloo.all_gather = reduce_scatter, all_gather
+    dist.reduce_scatter = reduce_scatter
+    if piece_mib:
+        gloo.all_gather = all_gather
     tensor_fusion_helper.alignment["unknown"] = 256  # Its name for a CPU.
 
 

@@ -57,7 +57,7 @@ class Options:
     tokens: int = option(64, "Tokens in each sample.")
     layers: int = option(2, "Layers of the new Llama.")
     width: int = option(128, "Width of the new Llama.")
-    piece_mib: int = option(1, "With bf16 on CPUs, the most that a stock collective sends at once.")
+    piece_mib: int = option(0, "With bf16 on CPUs, the MiB that stock sends at once. 0: no limit.")
     report: Optional[str] = option(None, "A file for one JSON line of measurements per step.")
 
 

@@ -19,7 +19,7 @@ import cpu_stand_ins, numpy as np, paddle, paddle.distributed as dist
 from paddle_qcomm.paddle_compat.tensors import narrow
 
 group, count = dist.init_parallel_env(), 600_000  # Two pieces and a part of a third.
-cpu_stand_ins.allow_split_param_on_gloo(1)
+cpu_stand_ins.allow_split_param_on_gloo({piece_mib})
 values = np.arange(group.nranks * count, dtype="float32")
 whole = paddle.to_tensor(values * (group.rank + 1))
 shard = narrow(whole, group.rank * count, (group.rank + 1) * count)
@@ -65,9 +65,12 @@ def test_the_verdict_follows_the_measurements(ours, has_link, said):
     assert said in verdict(Result(2.0, 4e6, 0.3), ours, has_link)
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.thorough)])
-def test_the_stand_ins_sum_and_gather(ranks, tmp_path):
-    (tmp_path / "job.py").write_text(COLLECTIVES)
+@pytest.mark.parametrize(
+    ("ranks", "piece_mib"),
+    [(2, 1), *(pytest.param(*case, marks=pytest.mark.thorough) for case in [(3, 1), (2, 0)])],
+)
+def test_the_stand_ins_sum_and_gather(ranks, piece_mib, tmp_path):
+    (tmp_path / "job.py").write_text(COLLECTIVES.format(piece_mib=piece_mib))
     code, logs = fleetrun(ranks, ["job.py"], tmp_path, 100, PYTHONPATH=str(ROOT / "examples"))
     assert code == 0, logs
 
