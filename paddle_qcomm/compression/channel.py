@@ -114,6 +114,12 @@ class Channel:
         self.policy.step -= 1
         self.meter.reopen_step()
 
+    def take_back_steps(self, count: int) -> None:
+        """That many earlier syncs have turned out to be parts of one step."""
+        self.policy.step -= count
+        self.stats.steps -= count
+        self.stats.timed_steps = min(self.stats.timed_steps, self.stats.steps)
+
     def end_step(self) -> None:
         policy, stopwatch = self.policy, self.meter.end_step()
         if policy.tuner and policy.decision_group and policy.is_tuning:

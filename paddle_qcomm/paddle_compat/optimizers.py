@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator
 from typing import Any
 
 from paddle import Tensor
+from paddle.optimizer import Optimizer
 
 
 def parameters_in(optimizer: Any) -> Iterator[Tensor]:
     for entry in optimizer._parameter_list:
         yield from entry["params"] if isinstance(entry, dict) else [entry]
+
+
+def live_optimizers() -> list[Any]:
+    """Those that were given parameters. Paddle keeps no list, so this searches all objects."""
+    found = (one for one in gc.get_objects() if issubclass(type(one), Optimizer))
+    return [optimizer for optimizer in found if vars(optimizer).get("_parameter_list")]
 
 
 def nested(optimizer: Any) -> Iterator[Any]:

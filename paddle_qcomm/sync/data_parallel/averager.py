@@ -41,6 +41,7 @@ class _Agreement(NamedTuple):
     uses: dict[str, int]
     may_be_new: bool
     is_new_step: bool
+    steps_to_take_back: int
     had_other_calls: bool
     has_rival: bool
     overlap_report: list[int]
@@ -159,7 +160,8 @@ class Averager:
             self._combine(used, [weight.tensor for weight in sparse], agreed.overlap_report)
             for parameter in used:
                 tensors.keep_gradient(parameter.tensor)
-            self._boundary.after_sync(used, agreed.is_new_step)
+            self.channel.take_back_steps(agreed.steps_to_take_back)
+            self._boundary.after_sync(used, agreed.is_new_step, agreed.steps_to_take_back)
         if self._ran_backward:
             self._ran_backward = False
         return agreed.votes
@@ -283,12 +285,14 @@ class Averager:
         if is_new is None:
             is_new = self._ran_backward is not False or _NEW_MAXIMUM in uses
         has_rival = self._other_calls is not None and not self._other_calls.is_newest
-        facts = [is_new, self._boundary.has_ended(ran_backward), self._had_other_calls, has_rival]
+        steps = self._boundary.has_ended(ran_backward), self._boundary.steps_to_take_back
+        facts = [is_new, *steps, self._had_other_calls, has_rival]
         flags = iter(largest([*uses, *facts, *report, *votes], transport, feedback.unread))
         agreed = _Agreement(
             {weight.name: next(flags) for weight in self._parameters},
             may_be_new=bool(next(flags)),
             is_new_step=bool(next(flags)),
+            steps_to_take_back=next(flags),
             had_other_calls=bool(next(flags)),
             has_rival=bool(next(flags)),
             overlap_report=list(islice(flags, len(report))),

@@ -185,13 +185,15 @@ def by_hand(clear):
 )
 @pytest.mark.parametrize("door", ["DataParallel", "GradSync"])
 def test_the_warm_up_and_the_statistics_count_optimizer_steps(door, ending):
-    config, model, sync = {**CONFIG, "codec": "int8", "warmup_steps": 2}, TwoHeads(), None
+    # Without an optimizer, only the first clearing shows how many syncs a step has.
+    exact_steps = 2 if ending is by_optimizer else 4
+    config, model, sync = {**CONFIG, "codec": "int8", "warmup_steps": exact_steps}, TwoHeads(), None
     if door == "DataParallel":
         model = qcomm.DataParallel(model, qcomm=config)
     else:
         sync = qcomm.GradSync(model, config)
     end_step, ratios, sent, stock = ending(model), [], 0, 0
-    for step in range(4):
+    for step in range(6):
         for seed in range(3):
             sum(model(3 * step + seed).values()).backward()
             if sync:
@@ -200,7 +202,7 @@ def test_the_warm_up_and_the_statistics_count_optimizer_steps(door, ending):
             ratios.append(round((stats.stock_bytes - stock) / (stats.bytes_sent - sent)))
             sent, stock = stats.bytes_sent, stats.stock_bytes
         end_step()
-    assert ratios == [1] * 6 + [4] * 6 and stats.steps == 4
+    assert ratios == [1] * 3 * exact_steps + [4] * 3 * (6 - exact_steps) and stats.steps == 6
     if sync:
         sync.close()
 

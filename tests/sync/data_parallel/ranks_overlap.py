@@ -346,10 +346,10 @@ def test_a_custom_op_that_writes_after_the_hook_is_noticed_in_the_first_step():
         model.backward(RANK, seed, action=lambda: next(calls)())
 
     model = Chain()
-    sync = qcomm.GradSync(model, EXACT)
+    sync, optimizer = qcomm.GradSync(model, EXACT), paddle.optimizer.SGD(0.0, model.parameters())
     with pytest.warns(UserWarning, match="layers.3.weight's gradient changed after"):
         for _ in range(3):
-            model.clear()
+            optimizer.clear_grad(False)
             # Only the last micro-batch writes, as with XPU's `enable_accumulate_steps_opt`.
             for seed, action in enumerate([lambda: None, write_unseen]):
                 backward(seed, action)
