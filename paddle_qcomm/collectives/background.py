@@ -14,8 +14,8 @@ from paddle.distributed import ReduceOp
 from ..codecs.base import FlatCodec, FusedCodec
 from ..codecs.catalog import get_codec
 from ..paddle_compat import tensors
-from ..paddle_compat.versions import has_a_memory_pool_for_each_stream
-from .flags import largest
+from ..paddle_compat.streams import has_streams, why_streams_share_memory
+from .flags import by_rank, gather_json, largest
 from .groups import subgroup
 from .transport import Transport
 
@@ -26,9 +26,21 @@ _abandoned: list[object] = []
 
 
 def why_no_background(transport: Transport, codecs: Sequence[FlatCodec], device_of: Tensor) -> str:
+    """Why the group cannot have a `Background`. Empty if it can. All its ranks must call it.
+
+    Paddle's flags may differ between hosts, and then one rank's reason holds for all.
+    """
+    own = _why_not_here(transport, codecs, device_of)
+    if not largest([bool(own)], transport)[0]:
+        return ""
+    reasons = gather_json(own, transport)
+    return own if len(set(reasons)) == 1 else by_rank(reasons, transport.group.ranks)
+
+
+def _why_not_here(transport: Transport, codecs: Sequence[FlatCodec], device_of: Tensor) -> str:
     if transport.blocks:
         return "" if tensors.has_views() else "FLAGS_use_stride_kernel is off"
-    if transport.backend == "bkcl":
+    if not has_streams():
         return "an XPU's collectives share its compute stream"
     for codec in codecs or [get_codec("none")]:
         if codec.survey:
@@ -36,7 +48,7 @@ def why_no_background(transport: Transport, codecs: Sequence[FlatCodec], device_
         # cuBLAS and Eigen stay on the default stream, whatever the current one is.
         if not (isinstance(codec, FusedCodec) and codec.has_kernels(device_of)):
             return f"{codec.name} runs on Paddle ops, which may ignore a second stream"
-    return "" if has_a_memory_pool_for_each_stream() else "Paddle 2.6 reuses memory across streams"
+    return why_streams_share_memory()
 
 
 class Background:

@@ -8,6 +8,8 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from ..paddle_compat.streams import has_streams
+
 
 class Finished:
     """Of a collective that leaves nothing to wait for."""
@@ -51,6 +53,5 @@ class Queued(Finished):
 
 
 def task_for(result: Tensor, sync_op: bool) -> Finished:
-    # On an XPU, Paddle's collectives share the compute stream, and an event would block the host.
-    has_streams = result.place.is_gpu_place() or result.place.is_custom_place()
-    return Queued() if has_streams and not sync_op else Finished()
+    is_queued = not sync_op and not result.place.is_cpu_place() and has_streams()
+    return Queued() if is_queued else Finished()

@@ -9,6 +9,8 @@ from typing import Any
 
 import paddle
 
+from .streams import finish_current_stream
+
 
 def has_timed_events() -> bool:
     """Paddle 2.6's events all give 0 ms, and a custom device's give nothing."""
@@ -46,13 +48,15 @@ class Stopwatch:
         """It waits until the device has reached the end of the last span."""
         if not self.uses_events:
             return sum(end - start for start, end in self._spans)
-        for _, end in self._spans:
-            end.synchronize()
-        return sum(start.elapsed_time(end) for start, end in self._spans) / 1e3
+        milliseconds = 0.0
+        for start_event, end_event in self._spans:
+            end_event.synchronize()
+            milliseconds += start_event.elapsed_time(end_event)
+        return milliseconds / 1e3
 
     def _now(self) -> Any:
         if self.uses_events:
             return timed_event()
         if self._on_device:
-            paddle.device.current_stream().synchronize()
+            finish_current_stream()
         return time.perf_counter()

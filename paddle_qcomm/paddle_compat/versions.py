@@ -51,7 +51,7 @@ def padding_in(gradient_storage: Any) -> dict[str, int]:
     return fields["_parm2align" if "_parm2align" in fields else "_param2align"]
 
 
-def has_a_memory_pool_for_each_stream() -> bool:
+def switches_allocator_with_stream() -> bool:
     """On a GPU. Paddle 2.6 hands freed memory out again while another stream still uses it."""
     return not _installed("paddle").startswith("2.")
 

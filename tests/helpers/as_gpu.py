@@ -1,4 +1,4 @@
-"""Lets the test device pass for an NVIDIA GPU, whose driver is our stand-in."""
+"""Lets the test device pass for an NVIDIA GPU, whose driver is our stand-in, or for an XPU."""
 
 import ctypes
 import os
@@ -10,10 +10,14 @@ import paddle
 from paddle_qcomm.codecs import backends
 
 
+def device_library():
+    return ctypes.CDLL(f"{os.environ['CUSTOM_DEVICE_ROOT']}/testdev.so")
+
+
 @contextmanager
 def as_gpu(has_kernels=True):
     """Without kernels, it is the GPU of a user who lacks the extra `cuda`."""
-    device = ctypes.CDLL(f"{os.environ['CUSTOM_DEVICE_ROOT']}/testdev.so")
+    device = device_library()
     ctypes.CDLL("libcuda.so.1").use_streams(device.testdev_enqueue)
     stand_ins = {
         "cuda_device": lambda tensor: 0,
@@ -28,3 +32,16 @@ def as_gpu(has_kernels=True):
             yield
     finally:
         device.testdev_use_a_pool_for_each_stream(False)
+
+
+@contextmanager
+def as_xpu():
+    """As under Paddle 2.6, which refuses to make a stream or an event for an XPU."""
+
+    def refuse(*args, **kwargs):
+        raise TypeError("device should be gpu, xpu, testdev")
+
+    name = paddle.get_device().replace("testdev", "xpu")
+    missing = dict.fromkeys(["Stream", "Event", "current_stream", "stream_guard"], refuse)
+    with patch.object(paddle, "get_device", lambda: name), patch.multiple(paddle.device, **missing):
+        yield

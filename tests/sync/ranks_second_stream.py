@@ -5,6 +5,7 @@ import time
 import paddle
 import paddle.distributed as dist
 import pytest
+from as_gpu import as_xpu, device_library
 from ranks_diloco import Job, diloco
 from ranks_overlap import EACH_LAYER_A_BUCKET, Chain
 from support import OLD_PADDLE, RANK, as_numpy, relative_error
@@ -30,23 +31,69 @@ def assert_close(got, expected):
         assert relative_error(as_numpy(one), as_numpy(other)) < 1e-3
 
 
+def timed_steps(codec, overlap, in_backward=lambda: None):
+    """The last gradients, and the line at the start."""
+    model = Chain()
+    config = {**EACH_LAYER_A_BUCKET, "codec": codec, "overlap": overlap}
+    sync = qcomm.GradSync(model, config)
+    for seed in range(3):
+        model.clear()
+        sync._strategy.channel.meter.is_requested = True
+        model.backward(RANK, seed, action=in_backward)
+        sync.wait()
+    sync.close()
+    assert sync.stats.timed_steps == 3
+    return model.gradients(), str(sync)
+
+
 @CASES
 def test_overlap(backend, codec, reason):
-    def run(overlap):
-        model = Chain()
-        config = {**EACH_LAYER_A_BUCKET, "codec": codec, "overlap": overlap}
-        sync = qcomm.GradSync(model, config)
-        for seed in range(3):
-            model.clear()
-            sync._strategy.channel.meter.is_requested = True
-            model.backward(RANK, seed)
-            sync.wait()
-        sync.close()
-        return model.gradients(), str(sync)
-
-    (got, line), (expected, _) = run(True), run(False)
+    (got, line), (expected, _) = timed_steps(codec, True), timed_steps(codec, False)
     assert_close(got, expected)
     assert (f"no overlap ({reason}" if reason else ", overlap") in line
+
+
+@pytest.mark.skipif(OLD_PADDLE, reason="it never has a pool for each stream")
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+@pytest.mark.parametrize(
+    ("flag", "value", "ranks"),
+    [
+        ("FLAGS_allocator_strategy", "naive_best_fit", [0, 1]),
+        ("FLAGS_use_stream_safe_cuda_allocator", False, [0, 1]),
+        ("FLAGS_use_system_allocator", True, [0, 1]),
+        ("FLAGS_allocator_strategy", "thread_local", [1]),
+    ],
+)
+def test_an_allocator_with_one_pool_for_all_streams_gets_no_overlap(flag, value, ranks, backend):
+    def allocate():  # As the backward pass does, while a bucket is still on its way.
+        bystanders.extend(paddle.ones([count]) for count in [264, 528] * 8)
+
+    (expected, _), bystanders = timed_steps("int8", False), []
+    usual = paddle.get_flags(flag)
+    if RANK in ranks:  # Paddle chose its allocator at the start, so the device has to be told too.
+        paddle.set_flags({flag: value})
+        device_library().testdev_use_a_pool_for_each_stream(False)
+    try:
+        got, line = timed_steps("int8", True, allocate)
+    finally:
+        paddle.set_flags(usual)
+    assert all((tensor.numpy() == 1).all() for tensor in bystanders)
+    assert_close(got, expected)
+    assert f"no overlap ({'rank 1: ' if ranks == [1] else ''}{flag}" in line
+
+
+def test_an_xpu_is_asked_for_no_stream_and_no_event():
+    expected, _ = timed_steps("int8", False)
+    with as_xpu():
+        got, line = timed_steps("int8", True)
+        job = Job(diloco("int8", fragments=2, delay=1)).run(5).end()
+        values = paddle.ones([1000])
+        task = qcomm.all_reduce(values, sync_op=False)
+        task.synchronize()
+    assert_close(got, expected)
+    assert relative_error(as_numpy(values), [2] * 1000) < 0.01
+    assert "no overlap (an XPU's" in line and "wait for each, as an XPU's" in str(job.sync)
+    assert task.is_completed()
 
 
 @CASES

@@ -42,7 +42,7 @@ def test_short_data_parallel(tmp_path):
 
 
 def test_short_streams_and_sharding(tmp_path):
-    wanted = "rules_and_error_feedback or device_itself or (second_stream and cuda-int4)"
+    wanted = "rules_and_error_feedback or device_itself or (second_stream and (cuda-int4 or xpu))"
     run_on_ranks(2, "device_itself second_stream sharding", tmp_path, "bool", wanted, **NO_VIEWS)
 
 
