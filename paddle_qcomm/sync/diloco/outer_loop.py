@@ -51,8 +51,8 @@ class OuterLoop:
         self._fragments = _fragments(parameters, settings.fragments)
         self.channel = Channel(Policy(config, parameters, set(), Layout.DILOCO))
         self._why_waiting = ""
-        if settings.steps_in_flight and parameters:
-            codecs, device_of = self.channel.policy.codecs, parameters[0].tensor
+        if settings.steps_in_flight:
+            codecs, device_of = self.channel.policy.codecs, self.channel.device_of
             self._why_waiting = why_no_background(peers, codecs, device_of)
         is_streaming = settings.steps_in_flight and not self._why_waiting
         self._background = Background(peers) if is_streaming else None
