@@ -15,6 +15,7 @@ from ..codecs.pieces import Matrix
 from ..kernels.formats import TILE
 from ..paddle_compat import tensors
 from ..paddle_compat.layers import every_name, gradient_of
+from .token_axes import token_axes
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Parameter:
     """A tied weight has more than one."""
     tensor: Tensor
     token_axis: int | None
-    """0 for an embedding, and 1 for an output head."""
+    """0 for an embedding or a `[vocab, hidden]` head, and 1 for a `[hidden, vocab]` head."""
 
     @cached_property
     def name(self) -> str:
@@ -72,26 +73,12 @@ def shared_parameters(model: nn.Layer) -> list[Parameter]:
 
 def parameters_of(model: nn.Layer) -> list[Parameter]:
     """Each parameter once, frozen ones too."""
-    embeddings = [
-        layer.weight for layer in model.sublayers(include_self=True) if _is_embedding(layer)
-    ]
-    vocabulary = max((weight.shape[0] for weight in embeddings), default=0)
-
-    def token_axis(name: str, tensor: Tensor) -> int | None:
-        if any(tensor is weight for weight in embeddings):
-            return 0
-        if tensor.ndim != 2 or all(tensor.shape[0] != weight.shape[1] for weight in embeddings):
-            return None
-        rows, columns = tensor.shape
-        return 1 if columns == vocabulary or ("lm_head" in name and columns > rows) else None
-
+    axes = token_axes(model)
     names: dict[int, list[str]] = defaultdict(list)
     for name, tensor in every_name(model):
         names[id(tensor)].append(name)
     return [
-        Parameter(
-            tuple(dict.fromkeys([name, *names[id(tensor)]])), tensor, token_axis(name, tensor)
-        )
+        Parameter(tuple(dict.fromkeys([name, *names[id(tensor)]])), tensor, axes.get(id(tensor)))
         for name, tensor in model.named_parameters()
         if tensors.count_of(tensor)
     ]
@@ -108,9 +95,3 @@ def in_buckets(parameters: Sequence[Parameter], values: float) -> list[list[Para
         buckets[-1].append(parameter)
         filled += parameter.count
     return buckets
-
-
-def _is_embedding(layer: nn.Layer) -> bool:
-    # By name too, since VocabParallelEmbedding and its like do not derive from nn.Embedding.
-    named = isinstance(layer, nn.Embedding) or type(layer).__name__.endswith("Embedding")
-    return named and getattr(getattr(layer, "weight", None), "ndim", 0) == 2

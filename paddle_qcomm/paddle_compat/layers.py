@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 import paddle
 from paddle import Tensor, nn
+from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
 from .versions import require
 
@@ -41,6 +42,28 @@ def shared_state(model: nn.Layer) -> dict[str, Tensor]:
         if not is_expert(tensor):
             found.setdefault(id(tensor), (name, tensor))
     return dict(found.values())
+
+
+def expert_lists(model: nn.Layer) -> list[str]:
+    """The names of the lists of layers in which each rank holds other experts.
+
+    Both trainers leave the experts of other ranks as None there.
+    """
+    return [
+        name
+        for name, layer in model.named_sublayers()
+        if any(child is None for child in layer._sub_layers.values())
+        and all(key.isdigit() for key in layer._sub_layers)
+    ]
+
+
+def last_stages(model: nn.Layer) -> list[nn.Layer]:
+    """The pipelines in the model of which this rank holds the end."""
+    return [
+        layer
+        for layer in model.sublayers(include_self=True)
+        if isinstance(layer, PipelineLayer) and layer._stage_id == layer._num_stages - 1
+    ]
 
 
 def every_name(layer: nn.Layer, prefix: str = "") -> Iterator[tuple[str, Tensor]]:

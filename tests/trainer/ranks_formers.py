@@ -6,8 +6,10 @@ import pickle
 import numpy as np
 import paddle
 import pytest
+from heads import check_rare_tokens
 from interface import breaks, describe, released
 from paddle.distributed.fleet.utils import tensor_fusion_helper
+from paddleformers.nn.pp_model import LMHeadPipe
 from paddleformers.trainer import Trainer, TrainerCallback, TrainingArguments
 from paddleformers.transformers import LlamaConfig, LlamaForCausalLM
 from support import ON_DEVICE, SAMPLES, TOKENS, digest, gather, wire_bytes
@@ -101,6 +103,18 @@ def test_diloco_resumes_between_outer_steps(backend):
     unbroken = train("callback", config, save_strategy="steps", save_steps=2)
     resumed = train("mixin", config, f"{unbroken.args.output_dir}/checkpoint-2")
     assert resumed.weights == unbroken.weights and unbroken.log["qcomm/ratio"] > 7
+
+
+@pytest.mark.parametrize("tokens", [300, 40], ids=["whole", "fewer tokens than the width"])
+@pytest.mark.parametrize("is_last_stage", [False, True])
+def test_a_head_with_a_row_for_each_token_keeps_its_rare_ones(is_last_stage, tokens, backend):
+    sizes = {"hidden_size": 96, "intermediate_size": 128, "num_attention_heads": 4}
+    sizes.update(vocab_size=tokens, num_hidden_layers=1)
+    shape = LlamaConfig(tie_word_embeddings=False, fuse_rms_norm=False, **sizes)
+    paddle.distributed.init_parallel_env()
+    # A pipeline's last stage has no embedding, and only numbers for its layers.
+    model = paddle.nn.Sequential(LMHeadPipe(shape)) if is_last_stage else LlamaForCausalLM(shape)
+    check_rare_tokens(model, model.parameters()[-1], 0, paddle.distributed.get_group(0))
 
 
 def test_the_released_interface_is_kept(backend):

@@ -3,8 +3,11 @@ import functools
 import paddle
 import pytest
 from fleets import init_fleet, stages
+from heads import check_rare_tokens
 from hybrid import Checks, local_weights
+from paddle import nn
 from paddle.distributed import fleet
+from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer
 from sharded_checks import MASTER_GRADIENTS
 from support import gather
 from training import build, finish, train
@@ -44,6 +47,26 @@ def test_the_pipelines_own_overlapped_all_reduce_is_replaced(backend):
     assert ours.watch.loss == pytest.approx(stock.watch.loss, rel=1e-3)
     assert ours.watch.bytes_per_step < 0.35 * stock.watch.bytes_per_step
     local_weights(ours)
+
+
+def own_stages():
+    sizes = [
+        (nn.Embedding, 300, 96),
+        (nn.Linear, 96, 96),
+        (nn.Linear, 96, 96),
+        (nn.Linear, 96, 300),
+    ]
+    topology = fleet.get_hybrid_communicate_group().topology()
+    return PipelineLayer([LayerDesc(*layer) for layer in sizes], topology=topology)
+
+
+@pytest.mark.parametrize("backend", ["numba"], indirect=True)
+@pytest.mark.parametrize("make_model", [stages, own_stages])
+def test_the_last_stages_head_keeps_its_rare_tokens(make_model, backend):
+    groups, model = fleet.get_hybrid_communicate_group(), make_model()
+    matrices = [weight for weight in model.parameters() if weight.ndim == 2]
+    weight, axis = (matrices[-1], 1) if groups.get_stage_id() else (matrices[0], 0)
+    check_rare_tokens(model, weight, axis, groups.get_data_parallel_group())
 
 
 def test_grad_sync_will_not_average_different_stages():
