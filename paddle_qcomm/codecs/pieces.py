@@ -35,6 +35,10 @@ class Matrix:
         return cls(1, tensors.count_of(tensor))
 
     @property
+    def flattened(self) -> Matrix:
+        return Matrix(1, self.rows * self.width)
+
+    @property
     def tiles(self) -> int:
         return self.rows * tiles_for(self.width)
 

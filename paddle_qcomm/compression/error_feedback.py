@@ -11,7 +11,7 @@ import paddle
 from paddle import Tensor
 
 from ..codecs.packers import RESIDUAL
-from ..codecs.pieces import Matrix
+from ..codecs.pieces import Matrix, TileRange
 from ..kernels.formats import TILE
 from ..paddle_compat import tensors
 from ..serialization.schemas import ResidualState
@@ -39,6 +39,8 @@ class ErrorFeedback:
 
     def residual(self, key: str, matrix: Matrix, loss_scale: float, device_of: Tensor) -> Tensor:
         kept = self._residuals.get(key)
+        if kept and kept.matrix != matrix and kept.matrix == matrix.flattened:
+            kept = self._residuals[key] = _by_token(kept, matrix)
         if kept is None or kept.matrix != matrix:
             payload = tensors.zeros(RESIDUAL.nbytes(matrix.tiles * TILE), paddle.uint8, device_of)
         elif kept.loss_scale != loss_scale:
@@ -99,3 +101,15 @@ class ErrorFeedback:
                 stacklevel=4,
             )
         self._residuals, self.unread = loaded, None
+
+
+def _by_token(flat: Residual, matrix: Matrix) -> Residual:
+    """The saved residual of a head that an earlier release sent as flat values.
+
+    It is converted on the host, since that takes several fp32 copies of the head.
+    """
+    with tensors.cpu_as_default():
+        lost = RESIDUAL.decode(tensors.on_host(flat.payload), [flat.matrix.width])
+        whole = TileRange(0, matrix, 0, matrix.rows, 0, matrix.width)
+        payload = RESIDUAL.encode(whole.read(lost))
+    return Residual(matrix, tensors.moved_to(payload, flat.payload.place), flat.loss_scale)

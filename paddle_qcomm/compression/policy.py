@@ -118,7 +118,7 @@ class Policy:
         routes = [table[name] for table in tables if name in table and table[name].feedback]
         if layout:
             return bool(routes) and f"{layout} ".startswith(f"{self._layout} ")
-        return any(route.matrix == matrix for route in routes)
+        return any(matrix in (route.matrix, route.matrix.flattened) for route in routes)
 
 
 def takes_feedback(config: Config, codec: FlatCodec) -> bool:

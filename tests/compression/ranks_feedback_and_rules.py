@@ -95,6 +95,29 @@ def test_a_non_finite_step_zeroes_the_feedback_on_every_rank(name, bad):
 
 
 @needs_peers
+@pytest.mark.parametrize("shape", [(200, 300), (300, 200)])
+def test_a_heads_residual_that_was_saved_as_flat_values_is_kept(shape):
+    """Release 0.1.0 saved it so, where it did not know the matrix for a head."""
+
+    class LMHead(Weights):
+        pass
+
+    def second_step(second_kind):
+        first, second = Weights({"big": shape}), second_kind({"big": shape})
+        earlier, later = qcomm.GradSync(first, "int4"), qcomm.GradSync(second, "int4")
+        first.backward(big=draws(RANK, shape))
+        earlier.wait()
+        later.set_state_dict(earlier.state_dict())
+        second.backward(big=np.full(shape, 1e-9, np.float32))  # So it sends only the residual.
+        later.wait()
+        return as_numpy(second.big.grad), later.state_dict()["error_feedback"]["big"]["matrix"]
+
+    (got, by_token), (expected, flat) = second_step(LMHead), second_step(Weights)
+    assert (by_token[0], flat[0]) == (300, 1)
+    assert relative_error(got, expected) < 0.3
+
+
+@needs_peers
 def test_feedback_is_state_and_does_not_depend_on_buckets(backend):
     # Paddle's matmul may round differently for another number of rows.
     bucket_mb = 25 if backend == "portable" else 0.01
