@@ -9,7 +9,7 @@ DILOCO = "diloco diloco_lag"
 RARER_CODECS = "float4 or uniform8bit or quantile8bit or fp8"
 ON_FOUR = (
     "hierarchy sharding_on_four weights_on_four other_groups pipeline_and_data tensor_and_data"
-    " diloco_sharded"
+    " diloco_sharded experts"
 )
 VARIANTS = "abab or abca or (quarter and sharding_on_four and (data or overlap))"
 VARIANTS += " or (diloco_sharded and (fusion or overlapped))"

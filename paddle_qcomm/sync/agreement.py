@@ -6,6 +6,8 @@ import hashlib
 import json
 import warnings
 import zlib
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from itertools import zip_longest
 
 from paddle import Tensor, nn
@@ -16,7 +18,7 @@ from ..collectives.transport import Transport
 from ..compression.policy import Policy
 from ..config import Config, ConfigLike, to_config
 from ..paddle_compat import tensors
-from ..paddle_compat.layers import shared_state
+from ..paddle_compat.layers import expert_lists, shared_state
 from ..paddle_compat.topology import Topology
 from ..version import __version__
 from .topology import refuse_with_diloco
@@ -99,8 +101,32 @@ def _facts(model: nn.Layer, config: Config, transport: Transport) -> list[str]:
     facts = [f"paddle_qcomm {__version__}"]
     settings = config.model_dump() | {"bucket_mb": chosen_bucket_mb(config, transport) or "not set"}
     facts += [f"{key} = {value}" for key, value in settings.items()]
+    experts = expert_lists(model)
     for name, tensor in shared_state(model).items():
         dtype = str(tensor.dtype).removeprefix("paddle.")
         frozen = ", frozen" if tensor.stop_gradient else ""
-        facts.append(f"{name} ({dtype}, {list(tensor.shape)}{frozen})")
+        common_name = _without_expert_number(name, experts)
+        rule = _rule_for(name, config) if common_name != name else ""
+        facts.append(f"{common_name} ({dtype}, {list(tensor.shape)}{frozen}{rule})")
     return facts
+
+
+def _without_expert_number(name: str, experts: Sequence[str]) -> str:
+    """The name as all ranks have it, such as `mlp.experts.*.up_proj.lora_A`.
+
+    LoRA does not mark an expert's adapters as the expert's own. Stock Paddle therefore syncs them
+    with what other ranks have at the same position, under whatever name.
+    """
+    for prefix in experts:
+        if name.startswith(f"{prefix}."):
+            _, _, rest = name.removeprefix(f"{prefix}.").partition(".")
+            return f"{prefix}.*.{rest}"
+    return name
+
+
+def _rule_for(name: str, config: Config) -> str:
+    """A rule that names an expert's number would give one sum a different codec on each rank."""
+    for rule in config.rules:
+        if fnmatchcase(name, rule.match):
+            return f", codec {rule.codec} by a rule"
+    return ""

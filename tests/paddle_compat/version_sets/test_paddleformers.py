@@ -65,6 +65,15 @@ def test_its_command_sends_less_for_the_same_loss_and_resumes(shape, job, tmp_pa
     assert (resumed.losses, resumed.weights) == (ours.losses[3:], ours.weights)
 
 
+def test_its_command_trains_lora_on_experts_as_stock_does(tmp_path):
+    job = {**EXPERT_PARALLEL, "lora": True, "fine_tuning": "lora", "save_strategy": "no"}
+    job["learning_rate"] = 1e-3
+    stock = train(tmp_path / "stock", [], EXPERTS, **job)
+    ours = train(tmp_path / "ours", QCOMM_RUN, EXPERTS, **job)
+    assert "[qcomm] codec int8" in ours.log
+    assert len(ours.losses) == 6 and ours.losses == pytest.approx(stock.losses, abs=1e-3)
+
+
 def test_its_command_resumes_error_feedback_and_on_more_ranks(tmp_path):
     before = ["qcomm", "run", "--qcomm", "int4", "--"]
     unbroken = train(tmp_path / "unbroken", before)
