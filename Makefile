@@ -25,7 +25,7 @@ demo: $(READY)
 
 environments: $(READY) $(OTHER_SETS:%=$(VENV)-%/.ready)
 
-test: test-ranks test-main $(OTHER_SETS:%=test-on-%)
+test: test-ranks test-main $(OTHER_SETS:%=test-on-%) test-on-gpu_build
 	$(BIN)/python tests/helpers/outcomes.py
 
 test-all: SELECTION = test
@@ -71,10 +71,12 @@ $(READY): requirements-dev.txt
 $(VENV)-paddle26/.ready: PACKAGES = hypothesis pytest -r tests/paddle_compat/version_sets/paddle26.txt -e ".[cuda]"
 $(VENV)-paddle26/.ready: tests/paddle_compat/version_sets/paddle26.txt
 $(VENV)-paddleformers/.ready: PACKAGES = hypothesis pytest paddlepaddle==3.3.1 -e ".[paddleformers]"
+# Only the package's source is read there, to compare it with the names in Paddle's GPU build.
+$(VENV)-gpu_build/.ready: PACKAGES = hypothesis pytest paddlepaddle-gpu==2.6.2 "numpy<2" "protobuf<6" setuptools
 
-$(READY) $(OTHER_SETS:%=$(VENV)-%/.ready): setup.py
+$(READY) $(OTHER_SETS:%=$(VENV)-%/.ready) $(VENV)-gpu_build/.ready: setup.py
 	@$(PYTHON) -c 'import sys; sys.exit(None if (3, 9) <= sys.version_info < (3, 13) else "PaddleNLP needs Python 3.9 to 3.12. Name one: make PYTHON=python3.12")'
 	$(PYTHON) -m venv $(@D)
-	@echo "Installing Paddle and a trainer into $(@D). This takes a minute or two, once."
+	@echo "Installing Paddle into $(@D). This takes a minute or two, once."
 	$(INSTALL) $(PACKAGES)
 	touch $@
