@@ -13,7 +13,7 @@ from counting_device import CountingDevice
 from paddle import Tensor, nn
 from paddle.distributed import ReduceOp
 
-from paddle_qcomm.collectives import hierarchy
+from paddle_qcomm.collectives.bucket_size import bucket_mb_for
 from paddle_qcomm.collectives.tasks import Finished
 from paddle_qcomm.collectives.transport import Transport
 from paddle_qcomm.config import Config, to_config
@@ -66,9 +66,10 @@ def step_of(mode: str, device: CountingDevice, settings: dict[str, Any], shrink:
 
 
 def _bucket_mb(config: Config, device: CountingDevice, mode: str) -> float:
-    """As in the full-sized job. Earlier commits have one size for all."""
-    choose = getattr(hierarchy, "bucket_mb_for", lambda *_: config.bucket_mb)
-    return choose(config, Transport(device.world), 8 if config.hierarchy else 1, "data" not in mode)
+    """As in the full-sized job, where memory is plentiful."""
+    return bucket_mb_for(
+        config, Transport(device.world), 8 if config.hierarchy else 1, "data" not in mode
+    )
 
 
 def _llama(device: CountingDevice, shrink: int) -> nn.Layer:

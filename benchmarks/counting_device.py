@@ -35,6 +35,7 @@ _COLLECTIVES = (
     "reduce_scatter",
     "alltoall_single",
 )
+_DEVICE_BYTES = 80 << 30
 _ARENA_BYTES, _REAL_BYTES = 4 << 30, 1 << 18
 _NUMPY = {paddle.uint8: "u1", paddle.float32: "f4", paddle.float16: "f2", paddle.bfloat16: "u2"}
 _as_numpy = tensors.as_numpy
@@ -55,7 +56,9 @@ class CountingDevice:
     Without it, codecs run as real Paddle ops on the CPU.
     """
 
-    def __init__(self, hosts: int, ranks_per_host: int, is_fused: bool) -> None:
+    def __init__(self, hosts: int, ranks_per_host: int, is_fused: bool, spare: int) -> None:
+        """`spare` are the bytes that are still free at the job's peak."""
+        self._spare = spare
         self.counts: Counter[str] = Counter()
         self._is_fused, self._is_busy, self._has_measured = is_fused, False, False
         ranks = np.arange(hosts * ranks_per_host).reshape(hosts, -1)
@@ -107,7 +110,13 @@ class CountingDevice:
                 (Tensor, {"scale_": lambda tensor, _: self._op(tensor)}),
                 (paddle, {"concat": self._concat}),
             ]
+        memory: dict[str, Any] = {
+            "gpu_memory_available": lambda: _DEVICE_BYTES,
+            "device_memory_stat_current_value": lambda *_: 0,
+            "device_memory_stat_peak_value": lambda *_: _DEVICE_BYTES - self._spare,
+        }
         with ExitStack() as stack:
+            stack.enter_context(patch.multiple(paddle.base.core, create=True, **memory))
             for owner, attributes in replacements:
                 stack.enter_context(patch.multiple(owner, **attributes))
             yield

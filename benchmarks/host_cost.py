@@ -23,21 +23,26 @@ from rich.table import Table
 
 MODES = "data parallel", "data parallel, no overlap", "split_param", "stage 1", "stage 2", "stage 3"
 HOSTS, RANKS_PER_HOST = 8, 8
+SPARE_GIB = 40
 SHRINK = 256
 """Paddle ops have to compute, so they get a model and buckets that are this much smaller."""
 _SELECTED = re.compile(r"(\w+) API kernel key: \[")
 
 
 def measure(
-    mode: str, is_fused: bool, settings: dict[str, Any], hosts: int = HOSTS
+    mode: str,
+    is_fused: bool,
+    settings: dict[str, Any],
+    hosts: int = HOSTS,
+    spare_gib: float = SPARE_GIB,
 ) -> dict[str, float]:
     from counted_jobs import step_of
     from counting_device import CountingDevice
 
-    device = CountingDevice(hosts, RANKS_PER_HOST, is_fused)
+    device = CountingDevice(hosts, RANKS_PER_HOST, is_fused, int(spare_gib * 2**30))
     with device.installed():
         step = step_of(mode, device, settings, 1 if is_fused else SHRINK)
-        for _ in range(3):
+        for _ in range(4):  # The first have small buckets, and check the memory.
             step()
         device.counts.clear()
         if not is_fused:
@@ -101,12 +106,19 @@ def main() -> None:
         "--codecs", nargs="+", choices=["kernels", "ops"], default=["kernels", "ops"]
     )
     parser.add_argument("--config", type=json.loads, default={}, help="qcomm's, as JSON")
+    parser.add_argument(
+        "--spare",
+        type=float,
+        default=SPARE_GIB,
+        help="GiB that are free at the job's peak, with kernels",
+    )
     parser.add_argument("--baseline", type=Path, help="another checkout, to measure as well")
     parser.add_argument("--measure", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     cases = [(mode, codecs) for codecs in options.codecs for mode in options.modes]
     if options.measure:
-        print(json.dumps([measure(mode, how == "kernels", options.config) for mode, how in cases]))
+        settings = options.config, HOSTS, options.spare
+        print(json.dumps([measure(mode, how == "kernels", *settings) for mode, how in cases]))
         return
     checkouts = [Path(__file__).parents[1], *filter(None, [options.baseline])]
     title = "One step of 7B weights on 8 x 8" + " (the baseline in brackets)" * bool(

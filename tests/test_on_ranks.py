@@ -28,6 +28,9 @@ ON_THE_DEVICE = f"device_itself device_route device_ops overlap second_stream {D
 ON_THE_DEVICE += (
     " differing_configs mistakes wrapper further_passes check_steps device_trainer zeros"
 )
+MEMORY = "any_bucket_size device_memory"
+MORE_OF_MEMORY = "(holds_no_more and not (aabb and numba)) or (portable and not (no_bit and aaaa))"
+MORE_OF_MEMORY += " or (no_bit and bfloat16 and not aabb) or (just_fits and aaab)"
 # Ranks; files; None for Gloo, or what the test device's CCL lacks; and which tests to take.
 JOBS = [
     (1, f"{EVERYWHERE} trainer_alone", None, f"not ({RARER_CODECS})"),
@@ -44,6 +47,7 @@ JOBS = [
     (2, f"{ON_THE_DEVICE} precision sharding weights strategies released_state", "bool", ""),
     (4, f"{NEED_FOUR} {ON_FOUR} released_state", "bool", f"test_islands or not ({VARIANTS})"),
     (2, "plain_loops random_loops", "bool", ""),
+    (4, MEMORY, "bool", f"not ({MORE_OF_MEMORY})"),
     (3, "device_route", "bool all_to_all send reduce_scatter", ""),
 ]
 # The same tests on further sizes, codecs and back ends, for which CI has no time.
@@ -53,6 +57,7 @@ THOROUGH_JOBS = [
     (4, f"{EVERYWHERE} overlap hierarchy {DILOCO}", None, ""),
     (3, f"{EVERYWHERE} device_ops overlap", "bool", ""),
     (4, ON_FOUR, "bool", VARIANTS),
+    (4, MEMORY, "bool", MORE_OF_MEMORY),
     (4, "device_route device_trainer", "bool all_to_all", ""),
 ]
 FEW = """

@@ -19,6 +19,9 @@ from . import backends
 from . import changes_portable as portable
 from .views import first_tensor, views_of
 
+COPY_BYTES = 2
+"""For each weight."""
+
 
 def new_copy(weights: Tensor) -> Tensor:
     """Of zeros. Its dtype says only that it has 16 bits for each weight."""

@@ -89,11 +89,6 @@ class TileRange:
         """The width, if there are such zeros, and else 0."""
         return self.width if self.rows > 1 and self.width % TILE else 0
 
-    @property
-    def span(self) -> tuple[int, int]:
-        """Where its values start and stop, if its payload is fp32."""
-        return self.offset // 4, self.offset // 4 + self.count
-
     @cached_property
     def window(self) -> tuple[int, int, int]:
         """Where it starts in its tensor, and the steps to the next row and column, in values."""

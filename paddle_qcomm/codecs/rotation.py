@@ -8,9 +8,10 @@ from paddle import Tensor
 
 from ..kernels.formats import SIGNS, TILE
 from ..paddle_compat import tensors
-from .blocks import peak_of, split_off_poison
+from .blocks import as_blocks, peak_of, split_off_poison
 
 _ROWS_STAY_APART: dict[str, bool] = {}
+_BLOCK_ROWS = 64
 
 
 def rotate(tiles: Tensor) -> tuple[Tensor, Tensor]:
@@ -51,7 +52,16 @@ def keeps_rows_apart(device_of: Tensor) -> bool:
 def _product(tiles: Tensor) -> Tensor:
     # Dividing first keeps every partial sum within the range of the values.
     matrix = tensors.constant("rotation", lambda: _signed_hadamard() / TILE, tiles)
-    return paddle.matmul(tiles, matrix)
+    product, rows = paddle.matmul(tiles, matrix), tiles.shape[0]
+    if rest := rows % _BLOCK_ROWS:
+        # A BLAS adds in another order in the rows that do not fill one of its blocks. A tile's
+        # bits must not depend on where its bucket ends, so those rows get a whole block.
+        last = tensors.narrow(tiles, rows - rest, rows).reshape([-1])
+        block = paddle.matmul(as_blocks(tensors.padded(last, _BLOCK_ROWS * TILE)), matrix)
+        tensors.copy_into(
+            tensors.narrow(product, rows - rest, rows), tensors.narrow(block, 0, rest)
+        )
+    return product
 
 
 def _signed_hadamard() -> np.ndarray:

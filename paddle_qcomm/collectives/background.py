@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import zlib
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
 from typing import Any
@@ -31,10 +32,11 @@ def why_no_background(transport: Transport, codecs: Sequence[FlatCodec], device_
     Paddle's flags may differ between hosts, and then one rank's reason holds for all.
     """
     own = _why_not_here(transport, codecs, device_of)
-    if not largest([bool(own)], transport)[0]:
-        return ""
-    reasons = gather_json(own, transport)
-    return own if len(set(reasons)) == 1 else by_rank(reasons, transport.group.ranks)
+    digest = zlib.crc32(own.encode()) >> 1
+    most, minus_least = largest([digest, -digest], transport)
+    if most == -minus_least:
+        return own
+    return by_rank(gather_json(own, transport), transport.group.ranks)
 
 
 def _why_not_here(transport: Transport, codecs: Sequence[FlatCodec], device_of: Tensor) -> str:

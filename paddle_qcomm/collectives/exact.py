@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import paddle
@@ -17,6 +17,8 @@ from .transport import Transport
 _SENT_AS = {paddle.bool: paddle.int32, paddle.int16: paddle.int32}
 # Gloo's fp16 arithmetic returns inf.
 _REDUCED_AS = {**_SENT_AS, paddle.float16: paddle.float32, paddle.bfloat16: paddle.float32}
+_RUN_VALUES = 1 << 23
+"""Of all tensors together. It is fixed, since a CCL's order of adding may depend on the size."""
 
 
 @contextmanager
@@ -31,28 +33,47 @@ def sendable(tensor: Tensor, wire_dtypes: dict[Any, Any] = _SENT_AS) -> Iterator
             yield work
 
 
+def in_runs(targets: Sequence[Tensor], sources: Sequence[Tensor] = ()) -> Iterator[list[Tensor]]:
+    """The same run of values of each tensor, so that a copy of a run is small.
+
+    The tensors are of one size. What is written to a target's run reaches the target.
+    """
+    count, most = tensors.count_of(targets[0]), _RUN_VALUES // len([*targets, *sources])
+    if count <= most:
+        yield [*targets, *sources]
+        return
+    with ExitStack() as stack:
+        dense = [stack.enter_context(tensors.dense_in_place(target)) for target in targets]
+        flat = [tensor.reshape([-1]) for tensor in (*dense, *map(tensors.dense, sources))]
+        for start in range(0, count, most):
+            yield [tensors.narrow(tensor, start, min(start + most, count)) for tensor in flat]
+
+
 def exact_all_reduce(tensor: Tensor, op: Any, transport: Transport) -> None:
-    with sendable(tensor, _REDUCED_AS) as work:
-        transport.all_reduce(work, _op_on_wire(op, tensor.dtype))
-        _finish_average(work, op, tensor.dtype, transport.size)
+    for (run,) in in_runs([tensor]) if tensor.dtype in _REDUCED_AS else [[tensor]]:
+        with sendable(run, _REDUCED_AS) as work:
+            transport.all_reduce(work, _op_on_wire(op, tensor.dtype))
+            _finish_average(work, op, tensor.dtype, transport.size)
 
 
 def exact_reduce(tensor: Tensor, root: int, op: Any, transport: Transport) -> None:
-    # On a copy, since a CCL may leave partial sums on the other ranks.
-    work = tensors.copy_of(_widened(tensor, _REDUCED_AS))
-    transport.reduce(work, root, _op_on_wire(op, tensor.dtype))
-    if transport.rank == root:
-        _finish_average(work, op, tensor.dtype, transport.size)
-        paddle.assign(work.astype(tensor.dtype), tensor)
+    for (run,) in in_runs([tensor]):
+        # On a copy, since a CCL may leave partial sums on the other ranks.
+        work = tensors.copy_of(_widened(run, _REDUCED_AS))
+        transport.reduce(work, root, _op_on_wire(op, tensor.dtype))
+        if transport.rank == root:
+            _finish_average(work, op, tensor.dtype, transport.size)
+            paddle.assign(work.astype(tensor.dtype), run)
 
 
 def exact_reduce_scatter(
     tensor: Tensor, parts: Sequence[Tensor], op: Any, transport: Transport
 ) -> None:
-    whole = paddle.concat([_widened(part, _REDUCED_AS).reshape([-1]) for part in parts])
-    shard = transport.reduce_scatter(whole, _op_on_wire(op, tensor.dtype))
-    _finish_average(shard, op, tensor.dtype, transport.size)
-    paddle.assign(shard.astype(tensor.dtype).reshape(tensor.shape), tensor)
+    for result, *runs in in_runs([tensor], parts):
+        whole = paddle.concat([_widened(run, _REDUCED_AS).reshape([-1]) for run in runs])
+        shard = transport.reduce_scatter(whole, _op_on_wire(op, tensor.dtype))
+        _finish_average(shard, op, tensor.dtype, transport.size)
+        paddle.assign(shard.astype(tensor.dtype).reshape(result.shape), result)
 
 
 def exact_all_gather(tensor: Tensor, transport: Transport) -> list[Tensor]:

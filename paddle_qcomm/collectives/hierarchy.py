@@ -16,12 +16,13 @@ from ..codecs.pieces import Matrix, TileRange
 from ..codecs.views import Views, first_tensor
 from ..config import Config
 from ..kernels.formats import TILE
-from .bucket_size import bucket_mb_for, chunk_tiles_for
+from .bucket_size import BucketSize, bucket_size_for, chunk_tiles_for
 from .groups import ranks_by_host, subgroup
 from .host_plan import HostBucket, OwnedBucket, plan_for_all, plan_for_owners
 from .inside_host import InsideHost
+from .memory_budget import Budget, budget_for_single_calls
 from .pipeline import InFlight, Job, run_pipelined
-from .quantized import Observer, observers_for, quantized_sum, ring_bytes
+from .quantized import Observer, chunk_and_part_tiles, observers_for, quantized_sum, ring_bytes
 from .same_setup import agree_on_kernels
 from .tasks import Finished
 from .to_owners import reduce_to_owners
@@ -76,25 +77,29 @@ def sum_to_all(
     config: Config,
     observer: Observer = None,
     in_flight: InFlight | None = None,
+    budget: Budget | None = None,
 ) -> int:
     """`quantized_sum` by the best route. Returns the bytes that cross this rank's slow link.
 
-    With `in_flight`, the sums may be there only after its `wait()`.
+    With `in_flight`, the sums may be there only after its `wait()`. Without a `budget`, it has
+    that of a single call.
     """
-    if (hosts := hosts_of(transport, config)) is None:
-        bucket_mb = bucket_mb_for(config, transport)
-        return quantized_sum(packer, matrices, transport, weight, bucket_mb, observer)
-    bucket_mb = bucket_mb_for(config, transport, hosts.group_count)
-    route = _Route(packer, transport, hosts, weight, bucket_mb)
+    hosts, budget = _hosts_and_budget(packer, transport, config, budget)
+    size = bucket_size_for(packer, matrices, config, transport, budget, hosts)
+    if hosts is None:
+        return quantized_sum(packer, matrices, transport, weight, size, observer)
+    route, peers = _Route(packer, hosts, weight), len(hosts.members)
+    uncut = BucketSize(size.full_mb, size.full_mb)  # Each share is within the budget already.
 
     def job(bucket: HostBucket, watching: Observer) -> Job:
         total = yield from route.inside.sum(bucket, route.weight_inside)
         if hosts.between and total is not None and (own := bucket.shares[hosts.local_rank]):
             share = *route.share(own, total), hosts.between, route.weight_between
-            quantized_sum(*share, bucket_mb, watching)
+            quantized_sum(*share, uncut, watching)
         yield from route.inside.gather(bucket, total, ceiling_for(weight))
 
-    plan = plan_for_all(tuple(matrices), route.share_tiles, hosts.group_count, route.inside.carrier)
+    sizes, shards = chunk_and_part_tiles(packer, transport, size, peers), peers if peers > 2 else 1
+    plan = plan_for_all(tuple(matrices), *sizes, hosts.group_count, shards, route.inside.carrier)
     _run(list(map(job, plan, observers_for(len(plan), observer))), transport, in_flight, 1)
     tiles = sum(sum(bucket.counts) for bucket in plan) // TILE
     return ring_bytes(_payload_bytes(packer, tiles), len(hosts.members))
@@ -109,15 +114,17 @@ def sum_to_owners(
     config: Config,
     observer: Observer = None,
     in_flight: InFlight | None = None,
+    budget: Budget | None = None,
 ) -> int:
     """`reduce_to_owners` by the best route. Returns the bytes that cross this rank's slow link."""
-    if (hosts := hosts_of(transport, config)) is None:
-        bucket_mb = bucket_mb_for(config, transport)
+    hosts, budget = _hosts_and_budget(packer, transport, config, budget)
+    problem = packer, matrices, config, transport, budget, hosts
+    size = bucket_size_for(*problem, to_owners=True, stays_in_flight=in_flight is not None)
+    if hosts is None:
         return reduce_to_owners(
-            packer, matrices, owners, transport, weight, bucket_mb, observer, in_flight
+            packer, matrices, owners, transport, weight, size.mb, observer, in_flight
         )
-    bucket_mb = bucket_mb_for(config, transport, hosts.group_count, to_owners=True)
-    route = _Route(packer, transport, hosts, weight, bucket_mb)
+    route = _Route(packer, hosts, weight)
 
     def job(bucket: OwnedBucket, watching: Observer) -> Job:
         total = yield from route.inside.sum(bucket, route.weight_inside)
@@ -125,7 +132,8 @@ def sum_to_owners(
         if hosts.between and total is not None and (own := bucket.shares[hosts.local_rank]):
             stays = [target == hosts.host for target in bucket.targets]
             share = *route.share(own, total, stays), bucket.targets, hosts.between
-            reduce_to_owners(*share, route.weight_between, bucket_mb, watching, crossing)
+            how = size.full_mb, watching, crossing, bucket.is_relayed
+            reduce_to_owners(*share, route.weight_between, *how)
         if crossing:
             yield
             yield crossing
@@ -133,23 +141,28 @@ def sum_to_owners(
         yield from route.inside.hand_out(bucket, total, bucket.wanted, bucket.broadcast, ceiling)
 
     members = tuple(map(tuple, hosts.members))
-    problem = tuple(matrices), tuple(owners), members, transport.rank
-    plan = plan_for_owners(*problem, route.share_tiles, route.inside.carrier)
+    layout = tuple(matrices), tuple(owners), members, transport.rank
+    share_tiles = chunk_tiles_for(packer.codec, transport, size.mb, len(members))
+    chains, carrier = not transport.blocks and in_flight is None, route.inside.carrier
+    plan = plan_for_owners(*layout, share_tiles, carrier, chains, bool(packer.residuals))
     jobs = list(map(job, plan, observers_for(len(plan), observer)))
     _run(jobs, transport, in_flight, _BUCKETS_STARTED_TOGETHER if in_flight else 1)
     return _payload_bytes(packer, sum(bucket.leaving_tiles for bucket in plan))
 
 
+def _hosts_and_budget(
+    packer: Packer, transport: Transport, config: Config, budget: Budget | None
+) -> tuple[Hosts | None, Budget]:
+    agree_on_kernels(first_tensor(packer.values), transport)  # A bucket's size depends on them.
+    return hosts_of(transport, config), budget or budget_for_single_calls(transport)
+
+
 class _Route:
     """What the buckets of one sum have in common."""
 
-    def __init__(
-        self, packer: Packer, transport: Transport, hosts: Hosts, weight: float, bucket_mb: float
-    ) -> None:
-        agree_on_kernels(first_tensor(packer.values), transport)
+    def __init__(self, packer: Packer, hosts: Hosts, weight: float) -> None:
         self._packer, self.inside = packer, InsideHost(packer.values, hosts)
         peers = len(hosts.members)
-        self.share_tiles = chunk_tiles_for(packer.codec, transport, bucket_mb, peers)
         # An average starts inside, since a host's sum could overflow a 16-bit codec.
         self.weight_between = 1.0 if weight == 1 else 1 / peers
         self.weight_inside = weight / self.weight_between
@@ -163,8 +176,11 @@ class _Route:
             for piece, is_kept in zip(own, stays or [False] * len(own))
             if self._packer.residuals
         ]
-        values = Views([total], [(0, *piece.span) for piece in own])
-        matrices = [Matrix(1, piece.count) for piece in own]
+        # A token's padding counts as zeros here, also where a cut has left that token alone.
+        counts = [piece.tiles * TILE if piece.matrix.rows > 1 else piece.count for piece in own]
+        starts = [piece.offset // 4 for piece in own]
+        values = Views([total], [(0, at, at + count) for at, count in zip(starts, counts)])
+        matrices = [Matrix(1, count) for count in counts]
         return packer_for(self._packer.codec, values, residuals), matrices
 
 

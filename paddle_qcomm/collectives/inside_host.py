@@ -6,6 +6,7 @@ Each is a part of a `Job`: a kernel stage, a wire stage, and the start of the ne
 from __future__ import annotations
 
 from collections.abc import Generator, Sequence
+from itertools import chain
 from typing import Any
 
 import paddle
@@ -17,9 +18,11 @@ from ..codecs.catalog import get_codec
 from ..codecs.packers import packer_for
 from ..codecs.pieces import TileRange, read_pieces, write_pieces
 from ..codecs.views import dtypes_of, first_tensor
+from ..kernels.formats import TILE
 from ..paddle_compat import tensors
 from .host_plan import HostBucket
 from .pipeline import Job
+from .plan import divide_up, lay_out, round_up
 from .tasks import AllOf
 from .transport import Hosts
 
@@ -29,46 +32,65 @@ class InsideHost:
 
     def __init__(self, values: Sequence[Tensor], hosts: Hosts) -> None:
         self._values, self._hosts, self._inside = values, hosts, hosts.inside
-        self._device_of, self._dtype = first_tensor(values), paddle.float32
-        self.carrier: FlatCodec | None = None
-        """The format in which all shares travel together. None if some rank here has no share."""
-        self._has_reduce_scatter = False
-        if not (inside := hosts.inside) or inside.size != hosts.group_count:
-            return
+        self._device_of = first_tensor(values)
         dtype, *others = dtypes_of(values)
-        self._has_reduce_scatter = inside.reduce_scatter_method() == "native"
-        # The CCL would sum 16 bits in 16 bits. An all-to-all sends as little, and we sum in fp32.
-        is_direct = inside.all_to_all_method() == "native" or not self._has_reduce_scatter
-        if dtype in LOSSLESS_FOR and not others and is_direct:
-            self._dtype, self._has_reduce_scatter = dtype, False
-        self.carrier = LOSSLESS_FOR.get(self._dtype, get_codec("none"))
+        self._dtype = dtype if dtype in LOSSLESS_FOR and not others else paddle.float32
+        self._format = LOSSLESS_FOR.get(self._dtype, get_codec("none"))
+        is_even = hosts.inside is not None and hosts.inside.size == hosts.group_count
+        self.carrier: FlatCodec | None = self._format if is_even else None
+        """The format in which all shares travel together. None if some rank here has no share."""
 
     def sum(self, bucket: HostBucket, weight: float) -> Generator[Any, None, Tensor | None]:
-        """Returns `weight` times the host's sum of this rank's share, in fp32."""
-        inside = self._inside
-        if bucket.side_by_side is None:
-            shares = {
-                group: read_pieces(share, self._values, count)
-                for group, (share, count) in enumerate(zip(bucket.shares, bucket.counts))
-                if share
-            }
-            yield
-            yield AllOf(inside.start_sum(shares[group], group) for group in shares if inside)
-            return _scaled(shares.get(self._hosts.local_rank), weight)
-        assert inside is not None and self.carrier is not None
-        count = max(bucket.counts)
-        outgoing = read_pieces(bucket.side_by_side, self._values, count * inside.size, self._dtype)
+        """Returns `weight` times the host's sum of this rank's share, in fp32.
+
+        The values travel in an all-to-all, and we add them in rank order. A device's CCL would sum
+        16 bits in 16 bits, and in an order that depends on the bucket's size and so on the memory.
+        """
+        inside, local_rank = self._inside, self._hosts.local_rank
+        if inside is None or (bucket.side_by_side is None and inside.blocks):
+            return (yield from self._sum_each_share(bucket, weight))
+        pieces, count = bucket.side_by_side, max(bucket.counts)
+        if pieces is None:  # Each rank sums an equal part of the bucket, whoever's share that is.
+            pieces = lay_out(list(chain(*bucket.shares)), self._format)[0]
+            count = round_up(divide_up(sum(bucket.counts), inside.size), TILE)
+        outgoing = read_pieces(pieces, self._values, count * inside.size, self._dtype)
         yield
-        if self._has_reduce_scatter:
-            total, task = inside.start_scattered_sum(outgoing)
+        incoming, task = inside.all_to_all(self._for_the_wire(outgoing))
+        if bucket.side_by_side is None:
+            task.wait()
+        else:
             yield task
-            return _scaled(total, weight)
-        incoming, task = inside.all_to_all(_as_bytes(outgoing))
-        yield task
+        del outgoing
         total = tensors.empty(count, paddle.float32, incoming)
-        packer = packer_for(self.carrier, [total])
-        packer.decode([TileRange.whole(count)], incoming, inside.size, weight)
-        return total
+        packer = packer_for(self._format, [total])
+        packer.decode([TileRange.whole(count)], _as_bytes(incoming), inside.size, weight)
+        del incoming
+        if bucket.side_by_side is not None:
+            return total
+        whole, task = inside.all_gather(total)
+        yield task
+        if local_rank >= len(bucket.shares) or not bucket.shares[local_rank]:
+            return None
+        start = sum(bucket.counts[:local_rank])
+        return tensors.narrow(whole, start, start + bucket.counts[local_rank])
+
+    def _sum_each_share(
+        self, bucket: HostBucket, weight: float
+    ) -> Generator[Any, None, Tensor | None]:
+        """For a rank that is alone on its host, and for Gloo, whose buckets never change."""
+        inside = self._inside
+        shares = {
+            group: read_pieces(share, self._values, count)
+            for group, (share, count) in enumerate(zip(bucket.shares, bucket.counts))
+            if share
+        }
+        yield
+        yield AllOf(inside.start_sum(shares[group], group) for group in shares if inside)
+        return _scaled(shares.get(self._hosts.local_rank), weight)
+
+    def _for_the_wire(self, buffer: Tensor) -> Tensor:
+        """Some CCLs have no bf16."""
+        return buffer if self._dtype == paddle.float32 else _as_bytes(buffer)
 
     def gather(self, bucket: HostBucket, total: Tensor | None, ceiling: float) -> Job:
         """Store every share's result in the tensors."""
@@ -83,8 +105,7 @@ class InsideHost:
             part = tensors.empty(count, self._dtype, total)
             write_pieces([TileRange.whole(count)], [part], total, ceiling)
         yield
-        is_short = self._dtype != paddle.float32  # Some CCLs have no bf16.
-        buffers = list(map(_as_bytes, (whole, part))) if is_short else [whole, part]
+        buffers = list(map(self._for_the_wire, (whole, part)))
         yield self._inside.start_gather(*buffers)
         write_pieces(bucket.side_by_side, self._values, whole, ceiling)
 
@@ -114,7 +135,7 @@ class InsideHost:
 
 
 def _as_bytes(buffer: Tensor) -> Tensor:
-    return tensors.viewed_as(buffer, paddle.uint8)
+    return buffer if buffer.dtype == paddle.uint8 else tensors.viewed_as(buffer, paddle.uint8)
 
 
 def _scaled(total: Tensor | None, weight: float) -> Tensor | None:

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from ..codecs.base import FlatCodec
 from ..codecs.pieces import Matrix, TileRange
-from .plan import ALIGNMENT, Tiles, divide_up, lay_out
+from .plan import ALIGNMENT, Run, Tiles, divide_up, lay_out, shards_in_parts, split
 from .transport import FILLER, Sizes
 
 _CHAIN_ROUNDS, _FEWEST_TILES_IN_A_SHARE = 8, 16
@@ -37,27 +37,44 @@ class Round:
 
 @lru_cache(maxsize=1024)
 def plan_shares(
-    matrices: tuple[Matrix, ...], owners: tuple[int, ...], ranks: int, chains: bool, max_tiles: int
+    matrices: tuple[Matrix, ...],
+    owners: tuple[int, ...],
+    ranks: int,
+    chains: bool,
+    is_relayed: bool | None,
+    max_tiles: int,
 ) -> list[Shares]:
-    """`owners` are in rising order. With `chains`, relayed rounds overlap: see relay.py."""
+    """`owners` are in rising order. With `chains`, relayed rounds overlap: see relay.py.
+
+    `is_relayed` is for a part of a larger sum, whose route is already chosen. Neither the route
+    nor the rank that sums a tile depends on `max_tiles`.
+    """
     tiles = Tiles(matrices)
     runs = runs_by_owner(tiles, owners, ranks)
-    loads = [stop - first for first, stop in runs]
-    counts = [_relayed_rounds(load, ranks, max_tiles, chains) for load in loads]
-    # Sent directly, every other rank's copy crosses the busiest owner's link. A relay takes two
-    # steps, and in each of them no link carries more than one copy. In a chain, the first step
-    # adds to the time only once.
-    relayed = sum(load + (load / count if chains else load) for load, count in zip(loads, counts))
-    if is_balanced(loads) or (ranks - 1) * max(loads) <= relayed:
+    if is_relayed is None:
+        is_relayed = relay_pays([stop - first for first, stop in runs], chains)
+    if not is_relayed:
         rounds = divide_up(tiles.total, max_tiles)
         by_owner = [split(first, stop, rounds) for first, stop in runs]
         return [Shares([list(tiles.pieces(*run)) for run in row], None) for row in zip(*by_owner)]
     plans = []
     for root, (first, stop) in enumerate(runs):
-        for run in split(first, stop, counts[root] if first < stop else 0):
-            pieces = [list(tiles.pieces(*share)) for share in split(*run, ranks - 1)]
-            plans.append(Shares([*pieces[:root], [], *pieces[root:]], root))
+        rounds = max(divide_up(stop - first, max_tiles), _links(stop - first, ranks, chains))
+        for shares in shards_in_parts(first, stop, ranks - 1, rounds):
+            if any(pieces := [list(tiles.pieces(*share)) for share in shares]):
+                plans.append(Shares([*pieces[:root], [], *pieces[root:]], root))
     return plans
+
+
+def relay_pays(loads: Sequence[int], chains: bool) -> bool:
+    """Whether a relay is faster than sending these tiles directly to their owners.
+
+    Sent directly, every other rank's copy crosses the busiest owner's link. A relay takes two
+    steps, and in each of them no link carries more than one copy. In a chain, the first step adds
+    to the time only once.
+    """
+    relayed = sum(load + load / _links(load, len(loads), chains) for load in loads)
+    return not is_balanced(loads) and (len(loads) - 1) * max(loads) > relayed
 
 
 def is_balanced(loads: Sequence[int]) -> bool:
@@ -65,9 +82,10 @@ def is_balanced(loads: Sequence[int]) -> bool:
     return (len(loads) - 1) * max(loads) <= 1.1 * sum(loads)
 
 
-def _relayed_rounds(tiles: int, ranks: int, max_tiles: int, chains: bool) -> int:
-    for_the_chain = min(_CHAIN_ROUNDS, tiles // (_FEWEST_TILES_IN_A_SHARE * (ranks - 1)))
-    return max(1, divide_up(tiles, max_tiles), for_the_chain * chains)
+def _links(tiles: int, ranks: int, chains: bool) -> int:
+    """The rounds of one owner's chain."""
+    most = tiles // (_FEWEST_TILES_IN_A_SHARE * (ranks - 1))
+    return max(1, min(_CHAIN_ROUNDS, most)) if chains else 1
 
 
 @lru_cache(maxsize=1024)
@@ -76,13 +94,14 @@ def plan_rounds(
     owners: tuple[int, ...],
     ranks: int,
     chains: bool,
+    is_relayed: bool | None,
     max_tiles: int,
     codec: FlatCodec,
     rank: int,
 ) -> list[Round]:
     return [
         round_of(shares, codec, rank)
-        for shares in plan_shares(matrices, owners, ranks, chains, max_tiles)
+        for shares in plan_shares(matrices, owners, ranks, chains, is_relayed, max_tiles)
     ]
 
 
@@ -109,15 +128,10 @@ def round_of(shares: Shares, codec: FlatCodec, rank: int) -> Round:
     return Round(root, pieces, placed[rank], sizes, relay)
 
 
-def runs_by_owner(tiles: Tiles, owners: Sequence[int], ranks: int) -> list[tuple[int, int]]:
+def runs_by_owner(tiles: Tiles, owners: Sequence[int], ranks: int) -> list[Run]:
     cuts = [tiles.starts[bisect_left(owners, rank)] for rank in range(ranks + 1)]
     return list(zip(cuts, cuts[1:]))
 
 
 def _without(rank: int, sizes: Sequence[int]) -> tuple[int, ...]:
     return (*sizes[:rank], FILLER, *sizes[rank + 1 :])
-
-
-def split(first: int, stop: int, count: int) -> list[tuple[int, int]]:
-    cuts = [first + (stop - first) * number // max(count, 1) for number in range(count + 1)]
-    return list(zip(cuts, cuts[1:]))

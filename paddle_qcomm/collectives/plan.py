@@ -6,7 +6,7 @@ Tiles are numbered through all tensors, and a cut is the number of the first til
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate
@@ -17,6 +17,9 @@ from ..codecs.base import FlatCodec, TileCodec
 from ..codecs.pieces import Matrix, TileRange
 
 ALIGNMENT = 4
+
+Run = tuple[int, int]
+"""The first tile, and the one after the last."""
 
 
 @dataclass(frozen=True)
@@ -44,25 +47,61 @@ class Tiles:
                 yield TileRange(index, matrix, *rectangle)
             first, index = end, index + 1
 
-    def runs(self, most: int, multiple_of: int = 1) -> list[tuple[int, int]]:
-        """(first, stop) of as few runs as will do, all of one size but the last."""
+    def pieces_in(self, runs: Iterable[Run]) -> list[TileRange]:
+        """Runs that touch count as one."""
+        joined: list[Run] = []
+        for first, stop in runs:
+            if joined and joined[-1][1] == first:
+                first, _ = joined.pop()
+            joined.append((first, stop))
+        return [piece for run in joined for piece in self.pieces(*run)]
+
+    def runs(self, most: int, multiple_of: int = 1) -> list[Run]:
+        """As few as will do, all of one size but the last."""
         size = round_up(divide_up(self.total, divide_up(self.total, most)), multiple_of)
         return [(first, min(first + size, self.total)) for first in range(0, self.total, size)]
 
 
+def split(first: int, stop: int, count: int) -> list[Run]:
+    """Into runs whose sizes differ by at most one."""
+    cuts = [first + (stop - first) * number // max(count, 1) for number in range(count + 1)]
+    return list(zip(cuts, cuts[1:]))
+
+
+def shards_in_parts(first: int, stop: int, shards: int, parts: int = 1) -> list[list[Run]]:
+    """Cuts a run into shards of one size, but for the last. Returns each part's run of each shard.
+
+    The rank that sums a shard keeps that sum's error for its next gradient. So a tile must stay in
+    its shard, however many parts there are. It also does if a part's runs are joined and cut again.
+    """
+    size = divide_up(stop - first, shards)
+    starts = [first + shard * size for shard in range(shards)]
+    return [
+        [(min(start + begin, stop), min(start + end, stop)) for start in starts]
+        for begin, end in split(0, size, parts)
+    ]
+
+
 @lru_cache(maxsize=4096)
 def plan_chunks(
-    matrices: tuple[Matrix, ...], codec: FlatCodec, max_tiles: int, shards: int, own_shard: int
+    matrices: tuple[Matrix, ...],
+    codec: FlatCodec,
+    max_tiles: int,
+    shards: int,
+    own_shard: int,
+    part_tiles: int | None = None,
 ) -> list[Chunk]:
+    """With `part_tiles`, each chunk of `max_tiles` travels in parts of about that many."""
     tiles, chunks = Tiles(matrices), []
     for first, stop in tiles.runs(max_tiles, shards):
-        size = divide_up(stop - first, shards)
-        cuts = [min(first + shard * size, stop) for shard in range(shards + 1)]
-        by_shard = [list(tiles.pieces(*ends)) for ends in zip(cuts, cuts[1:])]
-        chunk = _chunk(by_shard, codec, own_shard)
-        if isinstance(codec, TileCodec):  # Its shards follow each other without a gap.
-            chunk = replace(chunk, pieces=lay_out(list(tiles.pieces(first, stop)), codec)[0])
-        chunks.append(chunk)
+        parts = divide_up(stop - first, part_tiles) if part_tiles else 1
+        for runs in shards_in_parts(first, stop, shards, parts):
+            if not (pieces := tiles.pieces_in(runs)):
+                continue
+            chunk = _chunk([list(tiles.pieces(*run)) for run in runs], codec, own_shard)
+            if isinstance(codec, TileCodec):  # Its shards follow each other without a gap.
+                chunk = replace(chunk, pieces=lay_out(pieces, codec)[0])
+            chunks.append(chunk)
     return chunks
 
 

@@ -16,9 +16,10 @@ from ..codecs.pieces import Matrix
 from ..config import ConfigLike
 from ..paddle_compat import tensors
 from . import exact
-from .bucket_size import bucket_mb_for, chunk_tiles_for
+from .bucket_size import bucket_size_for, chunk_tiles_for
 from .calls import Request
 from .hierarchy import hosts_of, sum_to_all, sum_to_owners
+from .memory_budget import budget_for_single_calls
 from .pipeline import Job, run_pipelined
 from .plan import Chunk, plan_chunks
 from .same_setup import agree_on_kernels
@@ -150,7 +151,8 @@ def reduce_scatter(
         elif request.codec is None:
             exact.exact_reduce_scatter(tensor, parts, op, request.transport)
         elif hosts_of(request.transport, request.config):
-            _scatter_between_hosts(request, parts, tensor)
+            for result, *runs in exact.in_runs([tensor], parts):
+                _scatter_between_hosts(request, runs, result)
         else:
             _send_once(request, parts, request.transport.all_to_all, [tensor])
     return task_for(tensor, sync_op)
@@ -199,7 +201,8 @@ def all_gather(
         if request.transport is None:
             _fill(parts[:1], [tensor])
         elif request.codec is None:
-            _fill(parts, exact.exact_all_gather(tensor, request.transport))
+            for *runs, own in exact.in_runs(parts, [tensor]):
+                _fill(runs, exact.exact_all_gather(own, request.transport))
         else:
             _send_once(request, [tensor], request.transport.all_gather, parts)
     return task_for(tensor, sync_op)
@@ -226,7 +229,10 @@ def _send_once(
     codec, transport = request.codec, request.transport
     assert codec is not None and transport is not None
     agree_on_kernels(inputs[0], transport)
-    bucket_mb = bucket_mb_for(request.config, transport)
+    problem = packer_for(codec, inputs), [Matrix.flat(inputs[0])] * transport.size
+    bucket_mb = bucket_size_for(
+        *problem, request.config, transport, budget_for_single_calls(transport)
+    ).mb
     tiles = max(1, chunk_tiles_for(codec, transport, bucket_mb, transport.size) // transport.size)
     chunks = plan_chunks((Matrix.flat(inputs[0]),), codec, tiles, 1, 0)
     with ExitStack() as stack:

@@ -11,7 +11,7 @@ from ..codecs.packers import Packer, ceiling_for, packer_for
 from ..codecs.pieces import Matrix, TileRange
 from ..codecs.views import first_tensor
 from ..kernels.formats import TILE
-from .bucket_size import bucket_tiles, chunk_tiles_for
+from .bucket_size import BucketSize, bucket_tiles, chunk_tiles_for
 from .flags import largest_bytes
 from .pipeline import Job, run_pipelined
 from .plan import Chunk, Tiles, lay_out, plan_chunks, plan_mapped_chunks
@@ -29,25 +29,39 @@ def quantized_sum(
     matrices: Sequence[Matrix],
     transport: Transport,
     weight: float,
-    bucket_mb: float,
+    size: BucketSize,
     observer: Observer = None,
 ) -> int:
     """Replace the packer's tensors with `weight` times their sum. Returns the bytes sent."""
     codec, ranks = packer.codec, transport.size
     agree_on_kernels(first_tensor(packer.values), transport)
     sharding = (1, 0) if ranks == 2 else (ranks, transport.rank)
-    chunk_tiles = chunk_tiles_for(codec, transport, bucket_mb, ranks)
+    chunk_tiles, part_tiles = chunk_and_part_tiles(packer, transport, size, ranks)
     if codec.survey is None:
-        chunks = plan_chunks(tuple(matrices), codec, chunk_tiles, *sharding)
+        chunks = plan_chunks(tuple(matrices), codec, chunk_tiles, *sharding, part_tiles)
         return _send(packer, chunks, transport, weight, observer)
     tiles, sent = Tiles(matrices), 0
-    for first, stop in tiles.runs(bucket_tiles(bucket_mb)):
+    for first, stop in tiles.runs(bucket_tiles(size.mb)):
         pieces, nbytes = lay_out(list(tiles.pieces(first, stop)), codec.survey)
         layout = agree_on_layout(packer, pieces, nbytes, transport)
         chunk_bytes = codec.nbytes(chunk_tiles * TILE)
         chunks = plan_mapped_chunks(tiles, first, layout, codec, chunk_bytes, *sharding)
         sent += ring_bytes(nbytes, ranks) + _send(packer, chunks, transport, weight, observer)
     return sent
+
+
+def chunk_and_part_tiles(
+    packer: Packer, transport: Transport, size: BucketSize, ranks: int
+) -> tuple[int, int | None]:
+    """For a sum between that many ranks: a chunk's tiles, and its parts' if it needs any.
+
+    Only error feedback depends on which rank handles a tile. Without it, a small chunk gives the
+    same bits as a part of a large one, and has fewer pieces.
+    """
+    tiles = chunk_tiles_for(packer.codec, transport, size.mb, ranks)
+    if size.mb == size.full_mb or not packer.residuals:
+        return tiles, None
+    return chunk_tiles_for(packer.codec, transport, size.full_mb, ranks), tiles
 
 
 def agree_on_layout(

@@ -11,6 +11,7 @@ import paddle
 from ..codecs.packers import Packer
 from ..codecs.pieces import Matrix, TileRange
 from ..codecs.views import first_tensor
+from ..kernels.formats import TILE
 from ..paddle_compat import tensors
 from .bucket_size import bucket_tiles, chunk_tiles_for
 from .owner_plan import Round, Shares, plan_rounds, plan_shares, round_of
@@ -26,6 +27,9 @@ from .relay import relay_to_owner, replace_filler
 from .same_setup import agree_on_kernels
 from .transport import FILLER, Transport
 
+_BUCKETS_STARTED_TOGETHER = 3
+"""A further one makes the compute stream wait for the first, which bounds the memory held."""
+
 
 def reduce_to_owners(
     packer: Packer,
@@ -36,17 +40,18 @@ def reduce_to_owners(
     bucket_mb: float,
     observer: Observer = None,
     in_flight: InFlight | None = None,
+    is_relayed: bool | None = None,
 ) -> int:
     """On its owner, replace each of the packer's tensors with `weight` times the sum.
 
     `owners` are ranks of the group, in rising order. With `in_flight`, the sums are there only
-    after its `wait()`. Returns the bytes sent.
+    after its `wait()`. Without `is_relayed`, it takes the faster route. Returns the bytes sent.
     """
     codec, rank, ranks, sent = packer.codec, transport.rank, transport.size, 0
     agree_on_kernels(first_tensor(packer.values), transport)
     # A chain's many small rounds would cost more than they save on Gloo, or padded by a gather.
     chains = transport.exchange_method() != "gather" and not transport.blocks and in_flight is None
-    problem = tuple(matrices), tuple(owners), ranks, chains
+    problem = tuple(matrices), tuple(owners), ranks, chains, is_relayed
     if codec.survey:
         rounds = []
         for shares in plan_shares(*problem, bucket_tiles(bucket_mb)):
@@ -58,7 +63,9 @@ def reduce_to_owners(
     watched = list(zip(rounds, observers_for(len(rounds), observer)))
     jobs = [_job(plan, packer, transport, weight, watching) for plan, watching in watched]
     if in_flight is not None:
-        in_flight.start(jobs)
+        most_bytes = _BUCKETS_STARTED_TOGETHER * codec.nbytes(bucket_tiles(bucket_mb) * TILE)
+        for together in _batches(jobs, rounds, most_bytes):
+            in_flight.start(together)
     elif rounds[0].root is None:
         run_pipelined(jobs, 3, transport.blocks)
     else:
@@ -67,6 +74,20 @@ def reduce_to_owners(
             relay_to_owner(plans, observers, packer, transport, weight)
     every_step = [sizes for plan in rounds for sizes in (plan.sizes, plan.relay) if sizes]
     return sent + sum(sum(sizes.sent) - sizes.sent[rank] for sizes in every_step)
+
+
+def _batches(jobs: Sequence[Job], rounds: Sequence[Round], most_bytes: int) -> Iterator[list[Job]]:
+    """In order, each with at most that much payload. All ranks find the same."""
+    batch: list[Job] = []
+    filled = 0
+    for job, plan in zip(jobs, rounds):
+        nbytes = sum(plan.sizes.widest)
+        if batch and filled + nbytes > most_bytes:
+            yield batch
+            batch, filled = [], 0
+        batch.append(job)
+        filled += nbytes
+    yield batch
 
 
 def _job(
@@ -80,6 +101,7 @@ def _job(
     yield
     incoming, task = transport.exchange(outgoing, plan.sizes)
     yield task
+    del outgoing
     owner = rank if plan.root is None else plan.root
     payloads = replace_filler(incoming, sum(plan.sizes.received[:owner]))
     if plan.relay is None:

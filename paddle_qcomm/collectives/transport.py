@@ -48,6 +48,7 @@ class Agreed:
     hosts: Hosts | None = None
     store: Any = None
     """The group's own key-value store, on its first rank, if it does not use the job's."""
+    bytes_for_single_calls: int | None = None
     link_speeds: dict[int, float] = field(default_factory=dict)
     background_groups: dict[int, Transport] = field(default_factory=dict)
     busy_background_groups: set[int] = field(default_factory=set)
@@ -120,11 +121,6 @@ class Transport:
 
     def start_broadcast(self, tensor: Tensor, root: int) -> Any:
         return self._start(dist.stream.broadcast, tensor, self.group.ranks[root])
-
-    def start_scattered_sum(self, outgoing: Tensor) -> tuple[Tensor, Any]:
-        """The CCL's own reduce-scatter. Returns this rank's shard, and a task."""
-        shard = tensors.empty(outgoing.shape[0] // self.size, outgoing.dtype, outgoing)
-        return shard, self._start(dist.stream.reduce_scatter, shard, outgoing)
 
     def all_gather(self, part: Tensor) -> tuple[Tensor, Any]:
         """Start to gather a flat tensor from each rank. Returns the result and its task."""

@@ -31,8 +31,7 @@ def warm_up(
     agree_on_kernels(device_of, transport)
     ranks_by_host(transport)  # The line at the start gives them, also if the route needs none.
     hosts = hosts_of(transport, config)
-    if hosts and hosts.inside and hosts.inside.size == hosts.group_count:
-        hosts.inside.reduce_scatter_method()
+    if hosts and hosts.inside:
         hosts.inside.all_to_all_method()
     if (slow := hosts.between if hosts else transport) is None:
         return

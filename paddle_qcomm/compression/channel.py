@@ -13,9 +13,10 @@ from paddle.distributed import ReduceOp
 from ..codecs.catalog import get_codec
 from ..codecs.packers import Packer, packer_for
 from ..codecs.views import first_tensor
-from ..collectives.bucket_size import bucket_mb_for
+from ..collectives.bucket_size import fixed_bucket_mb
 from ..collectives.exact import reduce_in_buckets
 from ..collectives.hierarchy import sum_to_all, sum_to_owners
+from ..collectives.memory_budget import Budgets
 from ..collectives.pipeline import InFlight
 from ..collectives.quantized import Observer, ring_bytes
 from ..collectives.transport import Transport
@@ -36,7 +37,7 @@ class Channel:
     def __init__(self, policy: Policy) -> None:
         self.policy, self.config = policy, policy.config
         self.feedback, self.stats = ErrorFeedback(), Stats()
-        self.meter = StepMeter(self.stats, policy)
+        self.meter, self.budgets = StepMeter(self.stats, policy), Budgets()
         self.loss_scale: Callable[[], float] = lambda: 1.0
         """What the gradients are multiplied by at present."""
         weights = [parameter.tensor for parameter in policy.parameters[:1]]
@@ -48,6 +49,7 @@ class Channel:
         self.policy.decision_group = self.policy.decision_group or transport
         uses = {(route.codec, route.feedback) for route in self.policy.every_route}
         warm_up(transport, self.config, uses, self.device_of, to_owners)
+        self.budgets.of(transport)
 
     def ready_residuals(self, parts: Sequence[GradientSlice]) -> list[Tensor]:
         """Makes or rescales them now, so that a second stream frees no memory of this one."""
@@ -87,12 +89,14 @@ class Channel:
         for group in groups_of(parts):
             if group.codec is None:
                 reduce_in_buckets(
-                    group.values, op, transport, bucket_mb_for(self.config, transport)
+                    group.values, op, transport, fixed_bucket_mb(self.config, transport)
                 )
                 sent = ring_bytes(sum(map(tensors.nbytes_of, group.values)), transport.size)
             else:
                 problem = self._packer(group), group.matrices, transport, weight
-                sent = sum_to_all(*problem, self.config, observer, tasks)
+                sent = sum_to_all(
+                    *problem, self.config, observer, tasks, self.budgets.of(transport)
+                )
             self.stats.bytes_sent += sent
 
     def reduce_to_owners(
@@ -107,6 +111,7 @@ class Channel:
                 self._packer(group, kept_by=transport.rank),
                 *(group.matrices, group.owners, transport, weight, self.config, self.meter.error),
                 in_flight=None if transport.blocks else tasks,
+                budget=self.budgets.of(transport),
             )
 
     def reopen_step(self) -> None:
@@ -121,7 +126,10 @@ class Channel:
         self.stats.timed_steps = min(self.stats.timed_steps, self.stats.steps)
 
     def end_step(self) -> None:
+        steps = self.stats.steps
         policy, stopwatch = self.policy, self.meter.end_step()
+        if self.stats.steps > steps:
+            self.budgets.end_step()
         if policy.tuner and policy.decision_group and policy.is_tuning:
             reason = policy.tuner.note(
                 stopwatch.seconds() if stopwatch else 0, policy.decision_group

@@ -17,6 +17,7 @@ from ..paddle_compat import tensors
 from ..serialization.schemas import ResidualState
 
 Fits = Callable[[str, Matrix], bool]
+_RUN_BYTES = RESIDUAL.nbytes(1 << 21)
 
 
 class Residual(NamedTuple):
@@ -44,8 +45,7 @@ class ErrorFeedback:
         if kept is None or kept.matrix != matrix:
             payload = tensors.zeros(RESIDUAL.nbytes(matrix.tiles * TILE), paddle.uint8, device_of)
         elif kept.loss_scale != loss_scale:
-            lost = RESIDUAL.decode(kept.payload, [matrix.tiles * TILE])
-            payload = RESIDUAL.encode(lost * (loss_scale / kept.loss_scale))
+            payload = _rescaled(kept.payload, loss_scale / kept.loss_scale)
         else:
             return kept.payload
         self._residuals[key] = Residual(matrix, payload, loss_scale)
@@ -101,6 +101,15 @@ class ErrorFeedback:
                 stacklevel=4,
             )
         self._residuals, self.unread = loaded, None
+
+
+def _rescaled(payload: Tensor, factor: float) -> Tensor:
+    """In place, and run by run, since an embedding's fp32 values could take gigabytes."""
+    for start in range(0, len(payload), _RUN_BYTES):
+        run = tensors.narrow(payload, start, min(start + _RUN_BYTES, len(payload)))
+        lost = RESIDUAL.decode(run, [len(run) // RESIDUAL.tile_bytes * TILE])
+        tensors.copy_into(run, RESIDUAL.encode(lost * factor))
+    return payload
 
 
 def _by_token(flat: Residual, matrix: Matrix) -> Residual:

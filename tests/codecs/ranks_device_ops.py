@@ -87,9 +87,9 @@ def ops_by_pass(capfd, monkeypatch, codec, parameters, feedback):
 @pytest.mark.parametrize(
     ("codec", "feedback", "most"),
     [
-        ("int8", False, {"encode": 28, "merge": 44, "decode": 17, "collect": 23}),
-        ("int8", True, {"encode": 67, "merge": 77, "decode": 17, "collect": 23}),
-        ("int4", True, {"encode": 80, "merge": 96, "decode": 23, "collect": 29}),
+        ("int8", False, {"encode": 31, "merge": 47, "decode": 17, "collect": 23}),
+        ("int8", True, {"encode": 73, "merge": 83, "decode": 17, "collect": 23}),
+        ("int4", True, {"encode": 86, "merge": 102, "decode": 23, "collect": 29}),
         ("bf16", False, {"encode": 3, "merge": 4, "decode": 2, "collect": 8}),
     ],
 )

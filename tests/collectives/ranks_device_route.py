@@ -104,7 +104,8 @@ def test_a_steady_step_reads_only_its_flags(backend, codec, monkeypatch):
     monkeypatch.setattr(paddle.device.Stream, "synchronize", synchronize)
     rules = [{"match": "square", "codec": "fp32_max_grad"}]
     sync = qcomm.GradSync(model, {"codec": codec, "warmup_steps": 1, "rules": rules})
-    for step in range(4):
+    for step in range(7):
+        model.clear_gradients()
         model.backward(**of_rank(RANK))
         stream_waits.clear()
         with traced() as calls:
@@ -112,6 +113,8 @@ def test_a_steady_step_reads_only_its_flags(backend, codec, monkeypatch):
         waits = [(call, size) for call, dtype, size in calls if dtype == "-"] + stream_waits
         if step < 2:  # The first compares the ranks' states, and the next is measured.
             assert len(waits) > 1
+        elif step in (2, 4) and codec in ("int8", "int4"):  # Ranks compare their memory.
+            assert waits == [("to_host", 256)] * 2
         else:
             assert waits == [("to_host", 256)]  # The device's smallest allocation.
 

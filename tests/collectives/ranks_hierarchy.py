@@ -166,12 +166,9 @@ def test_16_bit_values_are_summed_in_fp32(group, layout, dtype):
     assert set(as_numpy(values)) == {1}
 
 
-@pytest.mark.skipif(not ON_DEVICE, reason="Gloo has no reduce-scatter")
-@pytest.mark.parametrize(
-    ("dtype", "first", "size"),
-    [("float32", "reduce_scatter", 4), ("bfloat16", "alltoall_single", 2)],
-)
-def test_a_bucket_takes_two_calls_inside_a_host_in_its_own_dtype(dtype, first, size, monkeypatch):
+@pytest.mark.skipif(not ON_DEVICE, reason="Gloo has no all-to-all")
+@pytest.mark.parametrize(("dtype", "size"), [("float32", 4), ("bfloat16", 2)])
+def test_a_bucket_takes_two_calls_inside_a_host_in_its_own_dtype(dtype, size, monkeypatch):
     def start(transport, collective, *args):
         if transport is Transport(group).agreed.hosts.inside:
             calls.append((collective.__name__, max(len(one) * one.element_size() for one in args)))
@@ -185,7 +182,7 @@ def test_a_bucket_takes_two_calls_inside_a_host_in_its_own_dtype(dtype, first, s
         qcomm.all_reduce(mine(3 * count).astype(dtype), group=group, codec=config)
     each = size * count
     # The next bucket's sum is queued before this bucket's gather.
-    summing, gathering = (first, each), ("all_gather", each)
+    summing, gathering = ("alltoall_single", each), ("all_gather", each)
     assert calls == [summing, summing, gathering, summing, gathering, gathering]
 
 

@@ -9,8 +9,15 @@ from hypothesis import strategies as st
 from paddle_qcomm import get_codec
 from paddle_qcomm.codecs.bit_map import layout_of
 from paddle_qcomm.codecs.pieces import Matrix
+from paddle_qcomm.collectives.host_plan import plan_for_all, plan_for_owners
+from paddle_qcomm.collectives.owner_plan import plan_shares
 from paddle_qcomm.collectives.plan import Tiles, plan_chunks, plan_mapped_chunks
 from paddle_qcomm.collectives.transport import round_robin_peer
+
+INT8 = get_codec("int8")
+MATRICES = st.lists(
+    st.builds(Matrix, st.integers(1, 60), st.integers(1, 600)), min_size=1, max_size=5
+).map(tuple)
 
 
 def cells(pieces):
@@ -48,6 +55,80 @@ def test_each_value_travels_once_and_has_one_owner(matrices, max_tiles, shards, 
         for piece, track_loss_scale in zip(chunk.pieces, starts[1:]):
             assert piece.offset + codec.for_piece(piece).nbytes(piece.count) <= track_loss_scale
         assert chunk.nbytes % shards == 0
+
+
+def tiles_of(pieces):
+    return [(one.index, one.first_tile + at) for one in pieces for at in range(one.tiles)]
+
+
+def between_hosts(share, places_of):
+    """Each tile of a share, with what `places_of` says of it once the share is flat values."""
+    flat = tuple(Matrix(1, 128 * piece.tiles) for piece in share)
+    places = places_of(flat) if share else {}
+    own = [(number, at) for number, piece in enumerate(share) for at in range(piece.tiles)]
+    return dict(zip(tiles_of(share), map(places.get, own)))
+
+
+def summing_ranks(matrices, max_tiles, ranks, part_tiles=None):
+    plans = [plan_chunks(matrices, INT8, max_tiles, ranks, own, part_tiles) for own in range(ranks)]
+    found = [
+        (tile, rank)
+        for rank, chunks in enumerate(plans)
+        for chunk in chunks
+        for tile in tiles_of(chunk.owned)
+    ]
+    assert len(found) == len(dict(found)) == Tiles(matrices).total
+    return dict(found)
+
+
+def routes(matrices, owners, ranks, chains, max_tiles, is_relayed=None):
+    return {
+        tile: (shares.root, rank)
+        for shares in plan_shares(matrices, tuple(owners), ranks, chains, is_relayed, max_tiles)
+        for rank, pieces in enumerate(shares.pieces)
+        for tile in tiles_of(pieces)
+    }
+
+
+@given(MATRICES, st.integers(8, 200), st.integers(1, 30), st.integers(1, 4), st.integers(3, 7))
+def test_parts_change_neither_who_carries_a_tile_nor_who_sums_it(
+    matrices, full, part, groups, hosts
+):
+    def places(part_tiles):
+        return {
+            tile: (group, host)
+            for bucket in plan_for_all(matrices, full, part_tiles, groups, hosts, None)
+            for group, share in enumerate(bucket.shares)
+            for tile, host in between_hosts(
+                share, lambda flat: summing_ranks(flat, full, hosts)
+            ).items()
+        }
+
+    assert summing_ranks(matrices, full, hosts, part) == summing_ranks(matrices, full, hosts)
+    assert places(part) == places(None) and len(places(part)) == Tiles(matrices).total
+
+
+@given(MATRICES, st.lists(st.integers(1, 3), min_size=2, max_size=5), st.booleans(), st.data())
+def test_a_tiles_route_to_its_owner_does_not_depend_on_the_size(matrices, sizes, chains, data):
+    ranks, small = sum(sizes), data.draw(st.integers(1, 30))
+    owners = sorted(data.draw(st.integers(0, ranks - 1)) for _ in matrices)
+    ends = list(itertools.accumulate(sizes, initial=0))
+    members = tuple(tuple(range(*pair)) for pair in zip(ends, ends[1:]))
+
+    def places(size):
+        found = {}
+        for rank in range(min(sizes)):
+            problem = matrices, tuple(owners), members, rank, size, None, chains, True
+            for bucket in plan_for_owners(*problem):
+                how = bucket.targets, len(sizes), chains, 10**6, bucket.is_relayed
+                found |= between_hosts(
+                    bucket.shares[rank], lambda flat, how=how: routes(flat, *how)
+                )
+        return found
+
+    flat = matrices, owners, ranks, chains
+    assert routes(*flat, small) == routes(*flat, 10**6)
+    assert places(small) == places(10**6) and len(places(small)) == Tiles(matrices).total
 
 
 @pytest.mark.parametrize("size", [2, 4, 6, 8, 14])

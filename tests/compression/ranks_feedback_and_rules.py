@@ -119,9 +119,7 @@ def test_a_heads_residual_that_was_saved_as_flat_values_is_kept(shape):
 
 @needs_peers
 def test_feedback_is_state_and_does_not_depend_on_buckets(backend):
-    # Paddle's matmul may round differently for another number of rows.
-    bucket_mb = 25 if backend == "portable" else 0.01
-    unbroken, resumed = start("int4"), start({"codec": "int4", "bucket_mb": bucket_mb})
+    unbroken, resumed = start("int4"), start({"codec": "int4", "bucket_mb": 0.01})
     step(*unbroken)
     state = unbroken[0].state_dict()
     expected = step(*unbroken)

@@ -11,6 +11,7 @@ from ranks_overlap import EACH_LAYER_A_BUCKET, Chain
 from support import OLD_PADDLE, RANK, as_numpy, relative_error
 
 import paddle_qcomm as qcomm
+from paddle_qcomm.collectives import background
 from paddle_qcomm.paddle_compat import stopwatch
 
 dist.init_parallel_env()
@@ -64,19 +65,26 @@ def test_overlap(backend, codec, reason):
         ("FLAGS_allocator_strategy", "thread_local", [1]),
     ],
 )
-def test_an_allocator_with_one_pool_for_all_streams_gets_no_overlap(flag, value, ranks, backend):
+def test_an_allocator_with_one_pool_for_all_streams_gets_no_overlap(
+    flag, value, ranks, backend, monkeypatch
+):
     def allocate():  # As the backward pass does, while a bucket is still on its way.
         bystanders.extend(paddle.ones([count]) for count in [264, 528] * 8)
 
-    (expected, _), bystanders = timed_steps("int8", False), []
-    usual = paddle.get_flags(flag)
-    if RANK in ranks:  # Paddle chose its allocator at the start, so the device has to be told too.
+    def under_the_flag(ask=background.why_streams_share_memory):
+        usual = paddle.get_flags(flag)
         paddle.set_flags({flag: value})
+        try:
+            return ask()
+        finally:
+            paddle.set_flags(usual)
+
+    (expected, _), bystanders = timed_steps("int8", False), []
+    # Paddle chose its allocator at the start, and must not see another flag while it allocates.
+    if RANK in ranks:
+        monkeypatch.setattr(background, "why_streams_share_memory", under_the_flag)
         device_library().testdev_use_a_pool_for_each_stream(False)
-    try:
-        got, line = timed_steps("int8", True, allocate)
-    finally:
-        paddle.set_flags(usual)
+    got, line = timed_steps("int8", True, allocate)
     assert all((tensor.numpy() == 1).all() for tensor in bystanders)
     assert_close(got, expected)
     assert f"no overlap ({'rank 1: ' if ranks == [1] else ''}{flag}" in line

@@ -105,6 +105,7 @@ def test_diloco_resumes_between_outer_steps(backend):
     assert resumed.weights == unbroken.weights and unbroken.log["qcomm/ratio"] > 7
 
 
+@pytest.mark.skipif(ON_DEVICE, reason="fleet is set up for sharding there")
 @pytest.mark.parametrize("tokens", [300, 40], ids=["whole", "fewer tokens than the width"])
 @pytest.mark.parametrize("is_last_stage", [False, True])
 def test_a_head_with_a_row_for_each_token_keeps_its_rare_ones(is_last_stage, tokens, backend):

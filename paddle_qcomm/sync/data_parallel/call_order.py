@@ -55,8 +55,8 @@ class OtherCalls:
     """
 
     def __init__(self, background: Background, level: Callable[[bool], None]) -> None:
-        self._group, self._level = background.transport.group, level
-        self._ranks = set(self._group.ranks)
+        self._transport, self._level = background.transport, level
+        self._ranks = set(self._transport.group.ranks)
         self.in_this_pass = self.has_stock_reducer = self._has_leveled = False
 
     @contextmanager
@@ -80,8 +80,8 @@ class OtherCalls:
     def before_collective(self, process_group: Any) -> None:
         if not BACKWARD_PASS.is_running or self._has_leveled:
             return
-        if any(process_group is other._group.process_group for other in OTHER_CALLS.listeners):
-            return  # A bucket's own.
+        if any(other._carries_buckets(process_group) for other in OTHER_CALLS.listeners):
+            return
         ranks = ranks_in(process_group)
         if ranks is None or self._shares(ranks):
             self.in_this_pass = self._has_leveled = True
@@ -92,6 +92,11 @@ class OtherCalls:
 
     def before_stock_reducer(self) -> None:
         self.has_stock_reducer = True
+
+    def _carries_buckets(self, process_group: Any) -> bool:
+        hosts = self._transport.agreed.hosts
+        transports = [self._transport, *([hosts.inside, hosts.between] if hosts else [])]
+        return any(one and one.group.process_group is process_group for one in transports)
 
     def _shares(self, ranks: set[int]) -> bool:
         """It takes two ranks to call two communicators in different orders."""

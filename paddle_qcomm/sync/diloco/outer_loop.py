@@ -15,7 +15,7 @@ import paddle
 from paddle import Tensor
 
 from ...collectives.background import Background, why_no_background
-from ...collectives.bucket_size import bucket_mb_for
+from ...collectives.bucket_size import fixed_bucket_mb
 from ...collectives.flags import checksum_of
 from ...collectives.quantized import ring_bytes
 from ...compression.channel import Channel
@@ -246,7 +246,7 @@ class OuterLoop:
 
     def _sync_now(self, parameters: Sequence[Parameter], is_plain: bool) -> None:
         self._meet()
-        bucket_mb = bucket_mb_for(self.channel.config, self.islands.peers)
+        bucket_mb = fixed_bucket_mb(self.channel.config, self.islands.peers)
         for bucket in in_buckets(parameters, bucket_mb * 2**18):
             self._apply(self._start_sync(bucket, self.steps), is_plain)
         self._moved.difference_update(weight.name for weight in parameters)

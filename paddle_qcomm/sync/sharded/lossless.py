@@ -11,13 +11,22 @@ from paddle import Tensor
 from ...codecs import changes
 from ...codecs.views import Views
 from ...collectives.transport import Transport
+from ...compression.channel import Channel
 from ...paddle_compat import tensors
-from .weight_slices import WeightSlice, WeightSlices
+from .weight_slices import WeightSlice, WeightSlices, values_per_lossless_slice
 from .weight_transfer import Key, Payloads, WeightTransfer, agree_on_checksums
 
 
 class LosslessTransfer(WeightTransfer):
     """An owner keeps a copy of what it last sent, and never trusts it: ranks compare checksums."""
+
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(channel.config)
+        self._channel = channel
+
+    def values_per_slice(self, transport: Transport) -> int:
+        channel, budget = self._channel, self._channel.budgets.of(transport)
+        return values_per_lossless_slice(channel.config, transport, budget, channel.device_of)
 
     def payloads(self, slices: WeightSlices, transport: Transport) -> Payloads:
         values, own = slices.values(), slices.own

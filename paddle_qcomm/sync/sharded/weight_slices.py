@@ -8,8 +8,15 @@ from typing import Any
 
 from paddle import Tensor
 
+from ...codecs import backends
 from ...codecs.views import Views
-from ...collectives.bucket_size import bucket_mb_for
+from ...collectives.bucket_size import (
+    bucket_mb_for,
+    chosen_bucket_mb,
+    fixed_bucket_mb,
+    halved_until,
+)
+from ...collectives.memory_budget import Budget
 from ...collectives.transport import Transport
 from ...config import Config
 from ...kernels.formats import CHANGES_TILE
@@ -17,6 +24,9 @@ from ...paddle_compat import tensors
 
 _GLOO_VALUES = 1 << 20
 """Gloo's calls block, so only small rounds let kernels and wire overlap."""
+_FEWEST_VALUES = 1 << 14
+_BYTES_FOR_EACH_OWNER, _BYTES_AS_OPS = 12, 160
+"""What the rounds in flight hold for each value of a slice, at most, and Paddle ops beside that."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +66,9 @@ class WeightSlice:
 class WeightSlices(Sequence[WeightSlice]):
     """Those that travel together, with all that stays the same from step to step."""
 
-    def __init__(self, slices: Iterable[WeightSlice], rank: int) -> None:
+    def __init__(self, slices: Iterable[WeightSlice], rank: int, most: int = 0) -> None:
+        """`most` is the number of values that they were cut at."""
+        self._most = most
         self._slices = slices = list(slices)
         sources = {id(part.tensor): part.tensor for part in slices}
         numbers = {key: number for number, key in enumerate(sources)}
@@ -77,15 +89,39 @@ class WeightSlices(Sequence[WeightSlice]):
     def __iter__(self) -> Iterator[WeightSlice]:
         return iter(self._slices)
 
+    def would_be_the_same_at(self, most: int) -> bool:
+        longest = max(part.stop - part.start for part in self._slices)
+        return most == self._most or longest < min(most, self._most)
+
     def values(self) -> Views:
         """Anew in each step, since Paddle may give a tensor other memory."""
         return Views(self._sources, self._runs)
 
 
 def values_per_slice(config: Config, transport: Transport) -> int:
+    """For quantized weights. It is fixed, since a slice is quantized or sent whole as one."""
+    return _values_for(fixed_bucket_mb(config, transport), transport)
+
+
+def values_per_lossless_slice(
+    config: Config, transport: Transport, budget: Budget, weights: Tensor
+) -> int:
+    """As many as the budget allows. Any number gives the same bits."""
+    most = _values_for(bucket_mb_for(config, transport), transport)
+    if chosen_bucket_mb(config, transport) or budget.nbytes is None:
+        return most
+    budget.note_use()
+    bytes_for_a_value = _BYTES_FOR_EACH_OWNER * (transport.size + 1)
+    bytes_for_a_value += 0 if backends.kernels_for(weights) else _BYTES_AS_OPS
+    return _in_tiles(halved_until(most, max(budget.nbytes / bytes_for_a_value, _FEWEST_VALUES)))
+
+
+def _values_for(bucket_mb: float, transport: Transport) -> int:
     """So that one slice from each owner fills a few buckets."""
-    bucket = int(bucket_mb_for(config, transport) * 2**18)
-    most = min(
-        bucket // 2, 4 * bucket // transport.size, _GLOO_VALUES if transport.blocks else bucket
-    )
-    return max(1, most // CHANGES_TILE) * CHANGES_TILE
+    bucket = int(bucket_mb * 2**18)
+    most = _GLOO_VALUES if transport.blocks else bucket
+    return _in_tiles(min(bucket // 2, 4 * bucket // transport.size, most))
+
+
+def _in_tiles(values: float) -> int:
+    return max(1, int(values) // CHANGES_TILE) * CHANGES_TILE

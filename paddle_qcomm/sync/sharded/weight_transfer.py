@@ -37,10 +37,13 @@ class WeightTransfer(ABC):
     def payloads(self, slices: WeightSlices, transport: Transport) -> Payloads:
         """All ranks of the group call it."""
 
+    def values_per_slice(self, transport: Transport) -> int:
+        return values_per_slice(self._config, transport)
+
     def send(self, slices: WeightSlices, transport: Transport) -> int:
         """Returns the bytes of all owners."""
         owners, stock = slices.owners, sum(slices.sizes)
-        round_bytes = values_per_slice(self._config, transport)
+        round_bytes = self.values_per_slice(transport)
         payloads = self.payloads(slices, transport)
         return gather_payloads(owners, *payloads, transport, slices[0].tensor, round_bytes, stock)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
@@ -26,11 +26,13 @@ from ...paddle_compat.sharding_buffers import spans_in
 from ...paddle_compat.stopwatch import Stopwatch
 from .lossless import LosslessTransfer
 from .quantized import QuantizedTransfer
-from .weight_slices import WeightSlice, WeightSlices, values_per_slice
+from .weight_slices import WeightSlice, WeightSlices
 from .weight_transfer import WeightTransfer
 
 Stock = Callable[[], Any]
 """Makes Paddle's own call, and returns its task."""
+_Key = tuple[Any, ...]
+"""Of a set of weights that travel together. It starts with their transport."""
 _IDLE_STEPS = 8
 """For how long the plan for a set of weights is kept after it last travelled."""
 
@@ -56,7 +58,7 @@ class WeightSync:
         self._meter, self._gathers_layers = channel.meter, gathers_layers
         self._way, self._why = way_for(self._config, channel.device_of, gathers_layers)
         self._tuner = WeightTuner() if self._way == AUTO else None
-        self._transfer: WeightTransfer = LosslessTransfer(self._config)
+        self._transfer: WeightTransfer = LosslessTransfer(channel)
         self._codec = None
         if self._way not in (AUTO, LOSSLESS, "none"):
             self._codec = get_codec(self._way, bits=self._config.bits)
@@ -74,10 +76,12 @@ class WeightSync:
         self._transports = {tuple(channel.transport.group.ranks): channel.transport}
         self._size = channel.transport.size
         self._stopwatch: Stopwatch | None = None
-        self._slices: dict[Hashable, WeightSlices] = {}
-        self._last_used: dict[Hashable, int] = {}
+        self._slices: dict[_Key, WeightSlices] = {}
+        self._last_used: dict[_Key, int] = {}
         """For each of those, `_steps` when it last travelled."""
         self._steps = 0
+        self._budgets, channel.budgets.on_check = channel.budgets, self._follow_budgets
+        self._is_copy_optional = self._codec is None and self._config.weights != LOSSLESS
         self._batch: dict[Transport, list[_Request]] | None = None
 
     def describe(self) -> str:
@@ -168,6 +172,7 @@ class WeightSync:
         nbytes = request.size * request.tensor.element_size()
         way = self._tuner.way if self._tuner else self._way
         is_ours = way != "none" and group.nranks > 1 and _is_plain(request.tensor)
+        is_ours = is_ours and self._has_memory_for(request, group)
         self._count(0 if is_ours else nbytes, nbytes, group.nranks)
         with self.batch():
             if not is_ours:
@@ -176,24 +181,45 @@ class WeightSync:
             self._batch.setdefault(self._transport_for(group), []).append(request)
         return Finished()
 
+    def _has_memory_for(self, request: _Request, group: Any) -> bool:
+        """Unless the config asks for it, the copy is kept only where it fits."""
+        if not self._is_copy_optional:
+            return True
+        own = request.size * (request.owner == group.rank)
+        own = request.size // group.nranks if request.owner is None else own
+        copies = changes.COPY_BYTES * own, changes.COPY_BYTES * request.size
+        return self._budgets.admits_copy(*copies, self._transport_for(group))
+
+    def _follow_budgets(self) -> None:
+        """Forget the slices whose copies no longer fit, or that would now be cut otherwise."""
+
+        def is_outdated(transport: Transport, slices: WeightSlices) -> bool:
+            if self._is_copy_optional and not self._budgets.of(transport).keeps_copy:
+                return True
+            return not slices.would_be_the_same_at(self._transfer.values_per_slice(transport))
+
+        self._forget([key for key, slices in self._slices.items() if is_outdated(key[0], slices)])
+
     def _cut(self, requests: Sequence[_Request], transport: Transport) -> WeightSlices:
         # The slices hold their tensors, so no other tensor can get one of these ids.
         key = transport, *((id(tensor), size, owner) for tensor, size, owner in requests)
         if key not in self._slices:
-            most = values_per_slice(self._config, transport)
+            most = self._transfer.values_per_slice(transport)
             slices: list[WeightSlice] = []
             for request in requests:
                 exact = spans_in(request.tensor, self._exact.values()) if self._codec else []
                 for shard in request.shards(transport.size):
                     slices += shard.cut(most, exact)
-            self._slices[key] = WeightSlices(slices, transport.rank)
+            self._slices[key] = WeightSlices(slices, transport.rank, most)
         self._last_used[key] = self._steps
         return self._slices[key]
 
     def _forget_unused_slices(self) -> None:
         """Paddle sends other sets of weights as some are frozen, unused or given new buffers."""
         self._steps += 1
-        unused = [key for key, at in self._last_used.items() if at + _IDLE_STEPS < self._steps]
+        self._forget([key for key, at in self._last_used.items() if at + _IDLE_STEPS < self._steps])
+
+    def _forget(self, unused: Sequence[_Key]) -> None:
         for key in unused:
             del self._slices[key], self._last_used[key]
         if unused:

@@ -137,14 +137,18 @@ struct Bfloat16 {
   }
 };
 
-// Rounds to `Stored` after each rank, as a ring does.
+// Rounds to `Stored` after each rank, as a ring does. With `has_two_rings`, the second half of the
+// values takes the ranks in reverse: NCCL too divides a call among rings, by the call's size.
 template <class Stored, class Wide = Stored>
-C_Status Combine(const void* parts, size_t ranks, size_t count, C_CCLReduceOp op, void* out) {
+C_Status Combine(const void* parts, size_t ranks, size_t count, C_CCLReduceOp op, void* out,
+                 bool has_two_rings = false) {
   const Stored* values = static_cast<const Stored*>(parts);
   for (size_t i = 0; i < count; i++) {
-    Wide result = values[i];
+    bool is_reversed = has_two_rings && i >= count / 2;
+    auto value_of = [&](size_t turn) { return values[(is_reversed ? ranks - 1 - turn : turn) * count + i]; };
+    Wide result = value_of(0);
     for (size_t rank = 1; rank < ranks; rank++) {
-      Wide next = values[rank * count + i];
+      Wide next = value_of(rank);
       result = Stored(op == MAX       ? std::max(result, next)
                       : op == MIN     ? std::min(result, next)
                       : op == PRODUCT ? Wide(result * next)
@@ -157,7 +161,7 @@ C_Status Combine(const void* parts, size_t ranks, size_t count, C_CCLReduceOp op
 
 // Each rank gets `count` values from every rank, `stride` values apart in `in`. No `out`, no result.
 C_Status Reduce(const void* in, size_t stride, void* out, size_t count, C_DataType dtype,
-                C_CCLReduceOp op, C_CCLComm comm) {
+                C_CCLReduceOp op, C_CCLComm comm, bool has_two_rings) {
   size_t bytes = Bytes(count, dtype), ranks = comm->size;
   std::vector<char> parts(bytes * ranks);
   for (size_t peer = 0; peer < ranks; peer++) {
@@ -174,7 +178,7 @@ C_Status Reduce(const void* in, size_t stride, void* out, size_t count, C_DataTy
     case INT64: return Combine<int64_t>(parts.data(), ranks, count, op, out);
     case FLOAT16: return Combine<_Float16, float>(parts.data(), ranks, count, op, out);
     case BFLOAT16: return Combine<Bfloat16, float>(parts.data(), ranks, count, op, out);
-    case FLOAT32: return Combine<float>(parts.data(), ranks, count, op, out);
+    case FLOAT32: return Combine<float>(parts.data(), ranks, count, op, out, has_two_rings);
     default: return Combine<double>(parts.data(), ranks, count, op, out);
   }
 }
@@ -222,20 +226,20 @@ C_Status IssueInPair(C_Stream stream, Work queue) {
 C_Status AllReduce(void* in, void* out, size_t count, C_DataType dtype, C_CCLReduceOp op,
                    C_CCLComm comm, C_Stream stream) {
   if (!Accept("all_reduce", dtype, count, 2 * Others(comm) / comm->size)) return C_ERROR;
-  return IssueOnAll(comm, stream, [=] { return Reduce(in, 0, out, count, dtype, op, comm); });
+  return IssueOnAll(comm, stream, [=] { return Reduce(in, 0, out, count, dtype, op, comm, false); });
 }
 
 C_Status ReduceToRoot(void* in, void* out, size_t count, C_DataType dtype, C_CCLReduceOp op,
                       size_t root, C_CCLComm comm, C_Stream stream) {
   if (!Accept("reduce", dtype, count, comm->rank != root)) return C_ERROR;
   out = comm->rank == root ? out : nullptr;
-  return IssueOnAll(comm, stream, [=] { return Reduce(in, 0, out, count, dtype, op, comm); });
+  return IssueOnAll(comm, stream, [=] { return Reduce(in, 0, out, count, dtype, op, comm, true); });
 }
 
 C_Status ReduceScatter(void* in, void* out, size_t count, C_DataType dtype, C_CCLReduceOp op,
                        C_CCLComm comm, C_Stream stream) {
   if (!Accept("reduce_scatter", dtype, count, Others(comm))) return C_ERROR;
-  return IssueOnAll(comm, stream, [=] { return Reduce(in, count, out, count, dtype, op, comm); });
+  return IssueOnAll(comm, stream, [=] { return Reduce(in, count, out, count, dtype, op, comm, true); });
 }
 
 C_Status Broadcast(void* data, size_t count, C_DataType dtype, size_t root, C_CCLComm comm,

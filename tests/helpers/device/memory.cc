@@ -1,10 +1,12 @@
 #include "memory.h"
 
+#include <atomic>
 #include <cstdlib>
 #include <cstring>
 #include <string>
 
 #include "ccl.h"
+#include "paddle/phi/backends/device_base.h"
 #include "streams.h"
 
 // Paddle 2.6 exports this class, but does not ship its header.
@@ -20,6 +22,19 @@ namespace {
 constexpr size_t kAlignment = 256;
 constexpr int kNanByte = 0xff;  // In fp16, bf16 and fp32 alike.
 bool has_a_pool_for_each_stream = false;
+constexpr size_t kUsualCapacity = size_t(80) << 30;
+size_t capacity = kUsualCapacity;
+bool tells_its_capacity = true;
+std::atomic<size_t> taken = 0;  // By Paddle's allocator, also for what it only caches.
+
+size_t Available() { return capacity > taken ? capacity - taken : 0; }
+
+C_Status Allocate(C_Device, void** memory, size_t bytes) {
+  if (posix_memalign(memory, kAlignment, bytes)) return C_FAILED;
+  return memset(*memory, kNanByte, bytes), C_SUCCESS;
+}
+
+C_Status Free(C_Device, void* memory, size_t) { return free(memory), C_SUCCESS; }
 
 // Paddle's caching allocator hands freed memory out again at once, even if queued work still uses
 // it. That is safe within one stream only.
@@ -73,19 +88,29 @@ void PoisonNewTensors(const phi::CustomContext& context) {
 }
 
 void AddMemory(C_DeviceInterface* interface) {
-  interface->device_memory_allocate = interface->host_memory_allocate =
-      [](C_Device, void** memory, size_t bytes) {
-        if (posix_memalign(memory, kAlignment, bytes)) return C_FAILED;
-        return memset(*memory, kNanByte, bytes), C_SUCCESS;
-      };
-  interface->device_memory_deallocate = interface->host_memory_deallocate =
-      [](C_Device, void* memory, size_t) { return free(memory), C_SUCCESS; };
+  interface->host_memory_allocate = Allocate;
+  interface->host_memory_deallocate = Free;
+  interface->device_memory_allocate = [](C_Device device, void** memory, size_t bytes) {
+    // As on a GPU, Paddle then frees what it has cached, tries again, and raises MemoryError.
+    if (bytes > Available()) return *memory = nullptr, C_SUCCESS;
+    return taken += bytes, Allocate(device, memory, bytes);
+  };
+  interface->device_memory_deallocate = [](C_Device device, void* memory, size_t bytes) {
+    return taken -= bytes, Free(device, memory, bytes);
+  };
   interface->device_memory_set = [](C_Device, void* memory, unsigned char value, size_t bytes) {
     return memset(memory, value, bytes), C_SUCCESS;
   };
   interface->device_memory_stats = [](C_Device, size_t* total, size_t* unused) {
-    return *total = *unused = size_t(2) << 30, C_SUCCESS;
+    return *total = capacity, *unused = Available(), C_SUCCESS;
   };
+#if __has_include("paddle/phi/core/memory/stats.h")  // Paddle 3
+  interface->get_device_properties = [](C_Device, void* properties) {
+    size_t total = capacity + capacity / 31;  // With what a driver would hold.
+    static_cast<phi::DeviceProp*>(properties)->totalGlobalMem = tells_its_capacity ? total : 0;
+    return C_SUCCESS;
+  };
+#endif
   interface->device_min_chunk_size = [](C_Device, size_t* size) { return *size = kAlignment, C_SUCCESS; };
   interface->memory_copy_h2d = interface->memory_copy_d2d = Copy;
   interface->memory_copy_d2h = CopyToHost;
@@ -94,3 +119,8 @@ void AddMemory(C_DeviceInterface* interface) {
 
 // Paddle 3 has such pools on a GPU, and Paddle 2.6 has not.
 extern "C" void testdev_use_a_pool_for_each_stream(bool is_on) { has_a_pool_for_each_stream = is_on; }
+
+// 0 stands for the usual capacity.
+extern "C" void testdev_set_capacity(size_t bytes) { capacity = bytes ? bytes : kUsualCapacity; }
+
+extern "C" void testdev_tell_capacity(bool is_on) { tells_its_capacity = is_on; }

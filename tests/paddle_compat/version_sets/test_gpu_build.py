@@ -17,6 +17,9 @@ SOURCES = [file.read_text() for file in sorted(FILES)]
 # What the package reads only where it exists, or only on another device.
 NOT_IN_THIS_BUILD = {
     "FLAGS_use_cuda_malloc_async_allocator",
+    "paddle.base.core.get_xpu_device_total_memory",
+    "paddle.base.core.get_xpu_device_used_memory",
+    "core.get_device_properties(kind, number)",  # A custom device's takes its kind too.
 }
 # Each call by a computed name: the methods that it stands for, and their number of arguments.
 COMPUTED = {
