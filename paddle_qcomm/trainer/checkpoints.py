@@ -17,7 +17,7 @@ from typing import Any
 from ..collectives.flags import all_ranks, by_rank, gather_json
 from ..collectives.transport import Transport
 from ..hooks.trainer import around_saving, rotations_put_off
-from ..paddle_compat.versions import saves_in_background
+from ..paddle_compat.trainers import saves_in_background
 from ..serialization.state import pack, unpack
 from ..sync.strategy import Strategy
 from .folders import (

@@ -12,7 +12,8 @@ from typing import Any
 
 from ..hooks.imports import after_import
 from ..hooks.trainer import Wrapper, wrap_methods
-from ..paddle_compat.versions import TESTED, has_option
+from ..paddle_compat.trainers import has_option
+from ..paddle_compat.versions import TESTED
 
 _UNSET: Any = object()
 

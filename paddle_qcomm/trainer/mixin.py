@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..paddle_compat.versions import is_trainer_class
+from ..paddle_compat.trainers import is_trainer_class
 from .arguments import as_text
 from .callback import Callback, add_callback, our_callbacks
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from ..collectives.flags import by_rank, gather_json
 from ..collectives.transport import Transport
-from ..paddle_compat.versions import loads_unified_checkpoints, resumes_through_pdc
+from ..paddle_compat.trainers import loads_unified_checkpoints, resumes_through_pdc
 from .folders import TRAINER_STATE, checkpoints_in, folder_for, step_of, unfinished_after
 
 _UNKNOWN = -1
