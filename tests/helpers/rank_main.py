@@ -17,4 +17,5 @@ options = [
     "--tb=short",
     "--show-capture=no",
 ]
-sys.exit(pytest.main([*options, "--disable-warnings", "--durations=3", *sys.argv[1:]]))
+if __name__ == "__main__":  # A process of an asynchronous save imports this file again.
+    sys.exit(pytest.main([*options, "--disable-warnings", "--durations=3", *sys.argv[1:]]))
