@@ -20,8 +20,17 @@ def around_training_step(trainer: Any, wrapper: Wrapper) -> AbstractContextManag
 
 
 def around_saving(trainer: Any, wrapper: Wrapper) -> AbstractContextManager[None]:
-    require(trainer, "_rotate_checkpoints")
+    require(trainer, "_rotate_checkpoints", "_sorted_checkpoints")
     return wrapped(trainer, "_save_checkpoint", wrapper)
+
+
+def around_step_end(callback: Any, wrapper: Wrapper) -> AbstractContextManager[None]:
+    return wrapped(callback, "on_step_end", wrapper)
+
+
+def around_listing_checkpoints(trainer: Any, wrapper: Wrapper) -> AbstractContextManager[None]:
+    """Where a Trainer lists its checkpoints' paths, in the order in which it deletes them."""
+    return wrapped(trainer, "_sorted_checkpoints", wrapper)
 
 
 def around_reporting(trainer: Any, wrapper: Wrapper) -> AbstractContextManager[None]:

@@ -146,6 +146,7 @@ class Callback:
         if self._session is not None:
             if not (args.load_best_model_at_end and state.best_model_checkpoint):
                 self._session.finish()
+            self._session.complete_saves()
             self._session.report()
         self._close()
 

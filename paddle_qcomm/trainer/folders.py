@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from pathlib import Path
 
-TRAINER_STATE = "trainer_state.json"
 _FOLDER = re.compile(r"checkpoint-(\d+)")
 _OURS = re.compile(r"qcomm_rank\d+_of_(\d+)\.(?:safetensors|after(\d+)\.unfinished)")
 _FINISHED = re.compile(r"qcomm_rank(\d+)_of_(\d+)\.safetensors")
+_SPARE_DIGITS = 20
 
 
-def folder_for(output_dir: str, step: int) -> Path:
+def folder_for(output_dir: str | Path, step: int) -> Path:
     return Path(output_dir, f"checkpoint-{step}")
 
 
@@ -20,9 +20,25 @@ def step_of(folder: Path) -> int | None:
     return int(found[1]) if found else None
 
 
-def checkpoints_in(parent: Path) -> dict[int, Path]:
-    found = {step_of(folder): folder for folder in parent.glob("checkpoint-*") if folder.is_dir()}
-    return {step: folder for step, folder in found.items() if step is not None}
+def spare_for(folder: Path) -> Path:
+    """Where a complete checkpoint waits while its step is saved again.
+
+    The name only gains zeros, so that a script's `get_last_checkpoint` still finds the step.
+    """
+    return folder.with_name(f"checkpoint-{step_of(folder):0{_SPARE_DIGITS}}")
+
+
+def is_spare(folder: Path) -> bool:
+    return step_of(folder) is not None and folder == spare_for(folder)
+
+
+def checkpoints_in(parent: Path, spares: bool = False) -> dict[int, Path]:
+    """By step, the checkpoints' folders or else their spares."""
+    return {
+        step: folder
+        for folder in parent.glob("checkpoint-*")
+        if (step := step_of(folder)) is not None and is_spare(folder) == spares and folder.is_dir()
+    }
 
 
 def state_file(folder: Path, rank: int, ranks: int) -> Path:
@@ -36,8 +52,13 @@ def saved_states(folder: Path) -> dict[tuple[int, int], Path]:
 
 
 def unfinished_file(state: Path, previous_step: int) -> Path:
-    """The name of a state file until every rank has saved everything."""
+    """The name of a state file until all that its rank has saved is on disk."""
     return state.with_suffix(f".after{previous_step}.unfinished")
+
+
+def guard_file(folder: Path, previous_step: int) -> Path:
+    """No rank's own mark. It keeps a folder unfinished while the ranks' files are removed."""
+    return unfinished_file(state_file(folder, 0, 0), previous_step)
 
 
 def our_files(folder: Path) -> dict[Path, tuple[int, int | None]]:

@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-import json
 import warnings
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..collectives.flags import by_rank, gather_json
+from ..collectives.flags import by_rank
 from ..collectives.transport import Transport
-from ..paddle_compat.trainers import loads_unified_checkpoints, resumes_through_pdc
-from .folders import TRAINER_STATE, checkpoints_in, folder_for, step_of, unfinished_after
+from ..paddle_compat.trainers import (
+    loads_from_its_own_disk,
+    loads_unified_checkpoints,
+    resumes_through_pdc,
+    step_in,
+    trainer_state_in,
+)
+from .all_ranks import AllRanks
+from .folders import checkpoints_in, folder_for, is_spare, step_of, unfinished_after
+from .spares import put_back_spares
 
 _UNKNOWN = -1
 """The step of a folder that tells it neither by its name nor by its files."""
@@ -24,7 +31,7 @@ class View:
 
     is_asked: bool
     loads_its_own: bool
-    """Weights and optimizer state, as the first replica does, and with experts every replica."""
+    """Weights and optimizer state, as the first replica always does."""
     is_unified: bool
     named: int | None = None
     whole: list[int] = field(default_factory=list)
@@ -53,9 +60,11 @@ class View:
 
 def agree_on_checkpoint(args: Any, wish: Any) -> Any:
     """From the `resume_from_checkpoint` that each rank was given, the one that this rank takes."""
+    everyone = AllRanks(Transport.of())
+    put_back_spares(Path(args.output_dir), everyone)
+    wish = _after_putting_back(wish)
     view, folders = _look(args, wish)
-    world = Transport.of()
-    views = [View(**told) for told in gather_json(asdict(view), world)] if world else [view]
+    views = [View(**told) for told in everyone.gather(asdict(view), "the start of training")]
     asked, ranks = [other for other in views if other.is_asked], range(len(views))
     if not asked or resumes_through_pdc(args):
         return wish
@@ -87,6 +96,13 @@ def agree_on_checkpoint(args: Any, wish: Any) -> Any:
     return None
 
 
+def _after_putting_back(wish: Any) -> Any:
+    """The script may have found a spare, which has its old name again by now."""
+    if wish and wish is not True and is_spare(folder := Path(wish)) and not folder.exists():
+        return str(folder_for(folder.parent, step_of(folder) or 0))
+    return wish
+
+
 def _names_only_weights(views: Sequence[View]) -> bool:
     """Such a folder is no checkpoint of ours to judge, and the Trainer may well take it."""
     named = {view.named for view in views if view.named in view.whole}
@@ -98,8 +114,7 @@ def _names_only_weights(views: Sequence[View]) -> bool:
 
 
 def _look(args: Any, wish: Any) -> tuple[View, dict[int, Path]]:
-    loads_its_own = args.data_parallel_rank <= 0 or getattr(args, "use_expert_parallel", False)
-    view = View(bool(wish), loads_its_own, loads_unified_checkpoints(args))
+    view = View(bool(wish), loads_from_its_own_disk(args), loads_unified_checkpoints(args))
     folders: dict[int, Path] = {}
     try:
         view.named, folders = _candidates(Path(args.output_dir), wish)
@@ -109,7 +124,7 @@ def _look(args: Any, wish: Any) -> tuple[View, dict[int, Path]]:
                 view.begun_after.append(before)
             elif any(folder.iterdir()):
                 view.whole.append(step)
-                view.described += [step] * (folder / TRAINER_STATE).exists()
+                view.described += [step] if trainer_state_in(folder) else []
     except (OSError, ValueError, KeyError, TypeError) as error:
         view.problem = f"{wish}: {error!r}"
     return view, folders
@@ -124,9 +139,8 @@ def _candidates(output: Path, wish: Any) -> tuple[int | None, dict[int, Path]]:
         # Another host may have it. If none does, the name is wrong.
         return None, {}
     if (named := step_of(folder)) is not None:
-        return named, {
-            at: path for at, path in checkpoints_in(folder.parent).items() if at <= named
-        }
-    state = folder / TRAINER_STATE
-    named = json.loads(state.read_bytes())["global_step"] if state.exists() else _UNKNOWN
+        earlier = {at: path for at, path in checkpoints_in(folder.parent).items() if at < named}
+        return named, {**earlier, named: folder}
+    state = trainer_state_in(folder)
+    named = step_in(state) if state else _UNKNOWN
     return named, {named: folder}

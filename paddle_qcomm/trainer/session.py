@@ -14,8 +14,10 @@ from ..hooks.trainer import around_reporting, around_training_step, without_loss
 from ..paddle_compat.frames import is_running
 from ..paddle_compat.stopwatch import has_timed_events
 from ..sync.report import RunReport, say_once
-from .checkpoints import Checkpoints, on_one_rank
+from .all_ranks import AllRanks
+from .checkpoints import Checkpoints, warn_of_dropped_state
 from .modes import strategy_for
+from .saves import Saves
 
 
 class Session:
@@ -38,10 +40,12 @@ class Session:
                 checkpoints = Checkpoints(trainer, self._strategy, world)
                 if folder and trainer.state.global_step:
                     changes = checkpoints.load(str(folder))
-                undo.enter_context(checkpoints.saving())
+                self._saves = Saves(trainer, checkpoints.everyone, checkpoints.packed_state)
                 undo.enter_context(around_reporting(trainer, partial(self._meet, trainer)))
             else:
-                undo.enter_context(on_one_rank(trainer, folder))
+                warn_of_dropped_state(folder)
+                self._saves = Saves(trainer, AllRanks(None), None)
+            undo.enter_context(self._saves.taking_part())
             self._report = RunReport(self._strategy)
             self._undo = undo.pop_all()
         self._stats = self._channel.stats
@@ -111,6 +115,10 @@ class Session:
         if self._channel.policy.tuner and recent.ratio > 1 and not recent.error:
             del logs["qcomm/error"]  # Measuring it would spoil the times of `auto`'s trial.
         return logs
+
+    def complete_saves(self) -> None:
+        """Waits for the saves that still run in the background."""
+        self._saves.complete(waits=True)
 
     def report(self) -> None:
         self._report.close()

@@ -1,17 +1,27 @@
-"""Small PaddleNLP jobs that run one after another in the same ranks."""
+"""Small jobs that run one after another in the same ranks, on the trainer that is installed."""
 
 import itertools
 from dataclasses import dataclass, field
+from importlib.util import find_spec
 
 import numpy as np
 import paddle
 from paddle import nn
-from paddlenlp.peft import LoRAConfig, LoRAModel
-from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
-from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
 from support import ON_DEVICE, RANK, SAMPLES, TOKENS, WORLD, digest, gather, wire_bytes
 
-from paddle_qcomm.paddlenlp import QCommCallback, QCommTrainer, QCommTrainingArguments
+ON_FORMERS = find_spec("paddlenlp") is None
+if ON_FORMERS:
+    from paddleformers.peft import LoRAConfig, LoRAModel
+    from paddleformers.trainer import Trainer, TrainerCallback, TrainingArguments
+    from paddleformers.transformers import LlamaConfig, LlamaForCausalLM
+
+    from paddle_qcomm.paddleformers import QCommCallback, QCommTrainer, QCommTrainingArguments
+else:
+    from paddlenlp.peft import LoRAConfig, LoRAModel
+    from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
+    from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
+
+    from paddle_qcomm.paddlenlp import QCommCallback, QCommTrainer, QCommTrainingArguments
 
 _numbers = itertools.count()
 
@@ -24,6 +34,7 @@ def llama_config(**changes):
         num_hidden_layers=2,
         num_attention_heads=4,
         max_position_embeddings=TOKENS,
+        **({"fuse_rms_norm": False} if ON_FORMERS else {}),
         **changes,
     )
 
@@ -63,6 +74,8 @@ def settings(**changes):
         "save_strategy": "no",
         "report_to": ["none"],
         "disable_tqdm": True,
+        # PaddleNLP's defaults: data parallel, in fp32.
+        **({"sharding": "", "amp_master_grad": False} if ON_FORMERS else {}),
         **changes,
     }
 

@@ -1,5 +1,6 @@
 """Our state in checkpoints, and how ranks agree on the one to resume from."""
 
+import errno
 import functools
 import os
 import pickle
@@ -10,12 +11,10 @@ from pathlib import Path
 
 import paddle.distributed as dist
 import pytest
-from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 from support import RANK, gather
-from training import build, finish, train, weights
+from training import Trainer, TrainerCallback, TrainingArguments, build, finish, train, weights
 
 import paddle_qcomm as qcomm
-from paddle_qcomm.trainer import checkpoints
 from paddle_qcomm.trainer.resume import agree_on_checkpoint
 
 dist.init_parallel_env()
@@ -211,12 +210,12 @@ def test_nothing_is_deleted_before_every_rank_has_saved(monkeypatch):
 
 
 def test_a_full_disk_on_one_rank_is_named_on_all_and_costs_no_checkpoint(monkeypatch):
-    def full(path, data):
-        raise OSError("No space left on device")
+    def full(descriptor):
+        raise OSError(errno.ENOSPC, "No space left on device")
 
     output = copy_of_run("full", [2])
     if RANK == 1:
-        monkeypatch.setattr(checkpoints, "_write", full)
+        monkeypatch.setattr(os, "fsync", full)
     with pytest.raises(ValueError, match=r"cannot save. rank 1: .*No space left"):
         resume(output, save_total_limit=1, **SAVING)
     monkeypatch.undo()
