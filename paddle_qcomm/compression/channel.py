@@ -8,13 +8,14 @@ from typing import Any
 
 import paddle
 from paddle import Tensor
-from paddle.distributed import ReduceOp
+from paddle.distributed import ReduceOp, get_rank
 
 from ..codecs.catalog import get_codec
 from ..codecs.packers import Packer, packer_for
 from ..codecs.views import first_tensor
 from ..collectives.bucket_size import bucket_mb_for
 from ..collectives.exact import reduce_in_buckets
+from ..collectives.flags import by_rank, gather_json
 from ..collectives.hierarchy import sum_to_all, sum_to_owners
 from ..collectives.pipeline import InFlight
 from ..collectives.quantized import Observer, ring_bytes
@@ -32,6 +33,8 @@ from .slices import GradientSlice, SliceGroup, groups_of
 class Channel:
     transport: Transport
     """The first that `open` is given. A job of one rank opens none."""
+    refusal: str | None = None
+    """Why this rank refuses the state that it was given, if it does. None once the ranks know."""
 
     def __init__(self, policy: Policy) -> None:
         self.policy, self.config = policy, policy.config
@@ -120,6 +123,19 @@ class Channel:
             if reason:  # The other candidates' residuals would never be used again.
                 self.feedback.keep(policy.still_fits)
         policy.step += 1
+        # DiLoCo asks before its first step, as this may be its hundredth.
+        may_refuse = self.refusal is not None and policy.has_feedback and not self.config.diloco
+        if may_refuse and policy.decision_group:
+            self.raise_refusals(policy.decision_group)
+
+    def raise_refusals(self, group: Transport) -> None:
+        """Raises on all ranks if any was given another's state, until it is given its own."""
+        if refusals := by_rank(gather_json(self.refusal, group), group.group.ranks):
+            raise ValueError(
+                f"qcomm cannot resume. {refusals}. Save a state on each rank, and give each rank "
+                "its own."
+            )
+        self.refusal = None
 
     def state_dict(self) -> dict[str, Any]:
         self.meter.settle()
@@ -129,6 +145,7 @@ class Channel:
             "error_feedback": self.feedback.state_dict(),
             "stats": asdict(self.stats),
             "chosen": self.policy.chosen,
+            "rank": get_rank(),
         }
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:

@@ -47,6 +47,7 @@ class ChannelState(_Schema):
     error_feedback: dict[str, ResidualState]
     stats: dict[_Statistic, Union[StrictInt, StrictFloat]] = {}
     chosen: Optional[Literal["none", "bf16", "int8"]] = None
+    rank: Optional[StrictInt] = Field(None, ge=0)
 
 
 class WeightTrafficState(_Schema):

@@ -19,6 +19,7 @@ from .agreement import agree_on_job
 from .data_parallel.strategy import DataParallelStrategy
 from .diloco.sharded import SelfDrivenShardedDiLoCo
 from .diloco.strategy import DiLoCoStrategy
+from .own_state import StateLoader
 from .replicated import replicated
 from .sharded.self_driven import SelfDrivenSharding
 from .strategy import Strategy
@@ -83,6 +84,7 @@ class GradSync:
             made = replicated(model, config, group, broadcast, scaler, optimizer)
             self._strategy, self._island = made
         self.config, self._closed = self._strategy.channel.config, False
+        self._loader = StateLoader(self._strategy)
 
     @property
     def stats(self) -> Stats:
@@ -139,8 +141,10 @@ class GradSync:
 
         Raises:
             ValueError: If the state is damaged, newer than this release, or of another model.
+                If it holds another rank's error feedback or weights, all ranks raise one in the
+                next step.
         """
-        self._strategy.set_state_dict(state)
+        self._loader.load(state)
 
     def close(self) -> None:
         """Remove the hooks, and let a `DataParallel` model sync by itself again."""

@@ -41,4 +41,4 @@ class AllRanks:
 def raise_problems(action: str, problems: list[str], remedy: str = "") -> None:
     """Raises unless each rank's problem is empty."""
     if told := by_rank(problems, range(len(problems))):
-        raise ValueError(f"qcomm cannot {action}. {told}.{remedy}")
+        raise ValueError(f"qcomm cannot {action}. {told.removesuffix('.')}.{remedy}")

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..collectives.transport import Transport
 from ..serialization.state import pack, unpack
+from ..sync.own_state import why_not_own
 from ..sync.strategy import Strategy
 from .all_ranks import AllRanks
 from .folders import folder_for, our_files, saved_states, state_file
@@ -21,7 +22,7 @@ class Checkpoints:
         self.everyone = AllRanks(world, strategy.wait_for_all_ranks)
 
     def load(self, checkpoint: str) -> str:
-        """Raises on every rank if any rank's file is damaged. Returns what has changed, if any."""
+        """Raises on all ranks if a file is damaged or another rank's. Returns what has changed."""
         folder, changes = Path(checkpoint), ""
         if folder.name == "local_tempdir":  # The Trainer's stand-in on a host that was given none.
             folder = folder_for(self._trainer.args.output_dir, self._trainer.state.global_step)
@@ -36,6 +37,8 @@ class Checkpoints:
             if file.exists():
                 state = unpack(file.read_bytes(), "numpy")
                 if is_own:
+                    if refusal := why_not_own(self._strategy, state):
+                        raise ValueError(refusal)
                     self._strategy.set_state_dict(state)
                 else:
                     warnings.warn(

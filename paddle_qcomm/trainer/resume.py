@@ -61,7 +61,7 @@ class View:
 def agree_on_checkpoint(args: Any, wish: Any) -> Any:
     """From the `resume_from_checkpoint` that each rank was given, the one that this rank takes."""
     everyone = AllRanks(Transport.of())
-    put_back_spares(Path(args.output_dir), everyone)
+    put_back_spares(Path(args.output_dir or ""), everyone)
     wish = _after_putting_back(wish)
     view, folders = _look(args, wish)
     views = [View(**told) for told in everyone.gather(asdict(view), "the start of training")]

@@ -80,7 +80,7 @@ class Saves:
         self, trainer: Any, everyone: AllRanks, packed_state: Callable[[], bytes] | None
     ) -> None:
         self._trainer, self._everyone, self._packed_state = trainer, everyone, packed_state
-        self._output = Path(trainer.args.output_dir)
+        self._output = Path(trainer.args.output_dir or "")
         self._is_zero_cost = saves_at_zero_cost(trainer.args)
         self._complete_step = trainer.state.global_step
         self._used_steps = set(checkpoints_in(self._output))
