@@ -16,6 +16,7 @@ from ...hooks.distributed import bools_sent_as_int32
 from ...hooks.manual_all_reduce import redirect_data_all_reduce
 from ...hooks.wrappers import ReducerWrapper
 from ...paddle_compat.layers import inside_wrapper
+from ..own_state import StateLoader
 from ..replicated import replicated
 from ..report import RunReport
 
@@ -27,6 +28,7 @@ class Reducer:
         model, group = inside_wrapper(wrapper), wrapper.group
         self.strategy = replicated(model, config, group, False, None, None, "DataParallel")[1]
         self.report, undo = RunReport(self.strategy), self.strategy.undo
+        self.loader = StateLoader(self.strategy)
         self._idle, self._is_asked, self._has_gradients = ExitStack(), False, False
         self._idle.enter_context(self.strategy.no_sync())
         self._unhooked = [parameter.tensor for parameter in self.strategy.parameters]
@@ -124,7 +126,8 @@ class DataParallel(ReducerWrapper):
             state: What `qcomm_state_dict()` returned on this rank.
 
         Raises:
-            ValueError: If the state is damaged, or newer than this release.
+            ValueError: If the state is damaged, or newer than this release. If it holds another
+                rank's error feedback, all ranks raise one in the next backward pass.
         """
         if self._qcomm and state:
-            self._qcomm.strategy.set_state_dict(state)
+            self._qcomm.loader.load(state)

@@ -131,6 +131,7 @@ class DiLoCoStrategy(Strategy):
         if not (outer.steps or has_updated):
             outer.start_anew()
         plan = resume.make_plan(outer, self._origin)
+        self.channel.raise_refusals(outer.islands.world)
         if plan.is_conflict:
             resume.start_from_first_rank(outer)
         elif plan.joining and plan.source is not None:
