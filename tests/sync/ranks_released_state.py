@@ -37,9 +37,10 @@ def lost(saved, loaded, path=""):
     [(name, "cuda" if "diloco" in name else "numba") for name in JOBS],
     indirect=["backend"],
 )
-def test_a_released_checkpoint_opens_whole_and_trains_on(name, backend):
+def test_a_released_checkpoint_opens_whole_and_trains_on(name, backend, capsys):
     saved = qcomm.unpack((GOLDEN / name / FILE).read_bytes(), "numpy")
     trainer = resume(name, [loaded := Loaded()])
+    assert "another config" not in capsys.readouterr().out
     assert qcomm.Config(**saved.pop("config")) == to_config(JOBS[name][0])
     assert loaded.state["stats"]["seconds"] >= saved["stats"].pop("seconds")  # Loading counts too.
     if "diloco" in saved:
