@@ -1,6 +1,7 @@
 """Kill one rank at seeded moments, start the job again, and compare it with an unbroken run.
 
-No launcher watches the ranks, so the survivor has to notice and exit by itself.
+No launcher watches the ranks, so the survivor has to notice and exit by itself. The job runs on the
+trainer that is installed, with its default format of checkpoints unless a setup names another.
 """
 
 from __future__ import annotations
@@ -26,6 +27,11 @@ SETUPS: dict[str, dict[str, Any]] = {
     "hosts": {"save_total_limit": 1},
     "sharded": {"save_total_limit": 1, "sharding": "stage1"},
     "unified": {"save_total_limit": 1, "unified_checkpoint": True},
+    "async": {
+        "save_total_limit": 1,
+        "unified_checkpoint": True,
+        "unified_checkpoint_config": "async_save",
+    },
     "unlimited": {},
 }
 """With `hosts`, each rank has a disk of its own. With `sharded`, two hosts share one."""
@@ -54,8 +60,10 @@ class Job:
             codes = [rank.wait(max(0, deadline - time.monotonic())) for rank in ranks]
         except subprocess.TimeoutExpired:
             codes = []
-        for rank in ranks:
-            rank.kill()
+        finally:
+            for rank in ranks:
+                if rank.poll() is None:
+                    os.killpg(rank.pid, signal.SIGKILL)  # With the processes that it has started.
         outputs = [log.read_text(errors="replace") for log in logs]
         died_right = moment and all(codes) and codes and codes[moment.rank] == -signal.SIGKILL
         if not (died_right or (not moment and codes == [0] * RANKS)):
@@ -105,6 +113,7 @@ class Job:
                 cwd=self.folder,
                 stdout=file,
                 stderr=subprocess.STDOUT,
+                start_new_session=True,
             )
 
 
@@ -133,7 +142,8 @@ def survives(job: Job, moments: Sequence[Moment], digest: str) -> bool:
         if moment:
             told = "killed rank {} in {} at event {}".format(*moment)
             print(f"{job.setup}: {told}; step {expected} is whole")
-            if expected < int(moment.phase.split()[1]) - SAVE_STEPS:
+            under_way = 2 if job.setup == "async" else 1
+            if expected < int(moment.phase.split()[1]) - under_way * SAVE_STEPS:
                 print(f"{job.setup}: a finished checkpoint was lost")
                 return False
     is_same = [result[0] for result in results_in(outputs)] == [digest] * RANKS
