@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import sys
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -28,11 +29,17 @@ EXPERT_PARALLEL = {"use_expert_parallel": True, "expert_model_parallel_size": 2}
 # On this route its shared expert takes only one sample at a time.
 EXPERT_PARALLEL.update(moe_token_dispatcher_type="alltoall", per_device_train_batch_size=1)
 TOKEN_CALLS = [["all_to_all", "float32"], ["all_to_all", "int64"]]
+FOR_THE_DEVICE = {
+    "device": "testdev",
+    "_attn_implementation": "eager",
+    "use_attn_mask_startend_row_indices": False,
+}
+TINY_MODEL = {"model_name_or_path": "./model", "continue_training": False}
+CHAT_TEMPLATE = "{% for message in messages %}{{ message['content'] }}</s>{% endfor %}"
 JOB = {
     "stage": "SFT",
     "fine_tuning": "full",
-    "model_name_or_path": "./model",
-    "continue_training": False,
+    **TINY_MODEL,
     "train_dataset_path": "./data.jsonl",
     "train_dataset_type": "erniekit",
     "train_dataset_prob": "1.0",
@@ -52,10 +59,7 @@ JOB = {
     "disable_tqdm": True,
     "sharding": "stage1",
     "fp16_opt_level": "O2",
-    # What the test device needs.
-    "device": "testdev",
-    "_attn_implementation": "eager",
-    "use_attn_mask_startend_row_indices": False,
+    **FOR_THE_DEVICE,
 }
 
 
@@ -90,7 +94,11 @@ def write_inputs(folder, shape, stage):
     tokenizer.train_from_iterator(lines, learn)
     (model := folder / "model").mkdir()
     tokenizer.save(str(model / "tokenizer.json"))
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", **special}
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "chat_template": CHAT_TEMPLATE,
+        **special,
+    }
     (model / "tokenizer_config.json").write_text(json.dumps(settings))
     (model / "config.json").write_text(json.dumps(shape))
 
@@ -110,14 +118,34 @@ def train(folder, before=(), shape=DENSE, ranks=2, has_kernels=True, **changes):
     job = {**JOB, **changes}
     write_inputs(folder, shape, job["stage"])
     (folder / "sft.yaml").write_text(yaml.safe_dump(job))
+    command = [*before, "paddleformers-cli", "train", "sft.yaml"]
+    return launch(folder, command, ranks, has_kernels)
+
+
+def train_example(folder, kill_at="", model=TINY_MODEL):
+    """Runs the command at the top of `examples/sft.yaml`. Call it again to resume."""
+    if not folder.exists():
+        folder.mkdir()
+        write_inputs(folder, DENSE, "SFT")
+        (folder / "examples").symlink_to(ROOT / "examples")
+    shutil.rmtree(folder / "log", ignore_errors=True)
+    for trace in [*folder.glob("trace.*"), *folder.glob("order.*")]:
+        trace.unlink()
+    (command,) = re.findall(r"^# +(qcomm run .*)", (ROOT / "examples/sft.yaml").read_text(), re.M)
+    changes = [f"{key}={value}" for key, value in {**model, **FOR_THE_DEVICE}.items()]
+    return launch(folder, [*command.split(), *changes], kill_at=kill_at)
+
+
+def launch(folder, command, ranks=2, has_kernels=True, kill_at=""):
     paths = [Path(__file__).with_name("formers_site"), ROOT / "examples", ROOT]
     code, logs = run_launcher(
         ranks,
-        [*before, "paddleformers-cli", "train", "sft.yaml"],
+        command,
         folder,
         timeout=150,
         device_lacks="",
         CUDA_VISIBLE_DEVICES=",".join(map(str, range(ranks))),
+        KILL_AT=kill_at,
         PADDLEFORMERS_DIST_LOG="log",
         PATH=f"{BIN}{os.pathsep}{os.environ['PATH']}",
         PYTHONPATH=os.pathsep.join(map(str, paths)),
@@ -125,7 +153,7 @@ def train(folder, before=(), shape=DENSE, ranks=2, has_kernels=True, **changes):
         # Its Trainer would add this at the first step, which can crash another thread's getenv.
         TRAINER_GLOBAL_STEP="0",
     )
-    assert code == 0, "\n".join(log[-3000:] for log in logs)
+    assert (code != 0) == bool(kill_at), "\n".join(log[-3000:] for log in logs)
     losses = [float(loss) for loss in re.findall(r" loss: ([^,]+),", logs[0])]
     weights = [file.read_text() for file in sorted(folder.glob("weights.*"))]
     return Run(

@@ -1,10 +1,12 @@
 """A user's own sitecustomize. It lets PaddleFormers' bf16 job run on the test device.
 
 It also marks each step in the device's trace, and writes a digest of the weights at the end.
+A rank is killed as it opens, renames or deletes a file that matches the pattern `KILL_AT`.
 """
 
 import hashlib
 import os
+import signal
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -61,7 +63,15 @@ def give_the_device_kernels():
     backends.kernels_for = lambda tensor: run_on_cpu
 
 
+def die_at_the_chosen_file(event, details):
+    is_change = event in ("open", "os.rename", "os.remove") and not isinstance(details[0], int)
+    if is_change and Path(os.fsdecode(details[0])).match(os.environ["KILL_AT"]):
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
 if "PADDLE_TRAINER_ID" in os.environ:
     adapt_trainer()
     if os.environ["TESTDEV_HAS_KERNELS"]:
         give_the_device_kernels()
+    if os.environ["KILL_AT"]:
+        sys.addaudithook(die_at_the_chosen_file)
