@@ -1,6 +1,7 @@
 """Small jobs that run one after another in the same ranks, on the trainer that is installed."""
 
 import itertools
+import os
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 
@@ -13,17 +14,31 @@ ON_FORMERS = find_spec("paddlenlp") is None
 if ON_FORMERS:
     from paddleformers.peft import LoRAConfig, LoRAModel
     from paddleformers.trainer import Trainer, TrainerCallback, TrainingArguments
+    from paddleformers.trainer.trainer_utils import get_last_checkpoint
     from paddleformers.transformers import LlamaConfig, LlamaForCausalLM
 
     from paddle_qcomm.paddleformers import QCommCallback, QCommTrainer, QCommTrainingArguments
 else:
     from paddlenlp.peft import LoRAConfig, LoRAModel
     from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
+    from paddlenlp.trainer.trainer_utils import get_last_checkpoint  # noqa: F401
     from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
 
     from paddle_qcomm.paddlenlp import QCommCallback, QCommTrainer, QCommTrainingArguments
 
+FORMAT = os.environ.get("CHECKPOINT_FORMAT", "flex" if ON_FORMERS else "plain")
+"""Of checkpoints: `plain`, `unified` or `flex`. By default, the trainer's own."""
 _numbers = itertools.count()
+
+
+def in_format(name):
+    """The arguments that choose a format of checkpoints."""
+    if not ON_FORMERS:
+        return {"unified_checkpoint": name == "unified"}
+    theirs = "sharding_io" if name == "plain" else f"{name}_checkpoint"
+    # It cannot resume from a plain checkpoint whose weights it has converted for Hugging Face.
+    unconverted = {"save_to_hf": False} if name == "plain" else {}
+    return {"save_checkpoint_format": theirs, "load_checkpoint_format": theirs, **unconverted}
 
 
 def llama_config(**changes):
@@ -76,6 +91,7 @@ def settings(**changes):
         "disable_tqdm": True,
         # PaddleNLP's defaults: data parallel, in fp32.
         **({"sharding": "", "amp_master_grad": False} if ON_FORMERS else {}),
+        **in_format(FORMAT),
         **changes,
     }
 

@@ -1,50 +1,35 @@
-"""Our state in checkpoints, and how ranks agree on the one to resume from."""
+"""Our state in checkpoints, and how ranks agree on the one to resume from.
 
-import errno
-import functools
-import os
+It runs on each trainer, and `CHECKPOINT_FORMAT` chooses the format. Flex needs the test device.
+"""
+
 import pickle
 import shutil
-import time
 import warnings
 from pathlib import Path
 
 import paddle.distributed as dist
 import pytest
+from checkpoint_jobs import (
+    CONFIG,
+    OWN_FILE,
+    SAVING,
+    WITH_KERNELS,
+    copy_of_run,
+    own_disk,
+    resume,
+    unbroken,
+)
 from support import RANK, gather
-from training import Trainer, TrainerCallback, TrainingArguments, build, finish, train, weights
+from training import FORMAT, ON_FORMERS, TrainingArguments, build, train, weights
 
 import paddle_qcomm as qcomm
 from paddle_qcomm.trainer.resume import agree_on_checkpoint
 
-dist.init_parallel_env()
+pytestmark = WITH_KERNELS
 GOLDEN = Path(__file__).parents[1] / "golden" / "trainer_state_v1.safetensors"
-CONFIG = {"codec": "int4", "warmup_steps": 1}
-SHORT = {"max_steps": 6, "logging_steps": 2, "per_device_train_batch_size": 1}
-SAVING = {**SHORT, "save_strategy": "steps", "save_steps": 2}
-OWN_FILE = f"qcomm_rank{RANK}_of_2.safetensors"
-
-
-@functools.cache
-def unbroken():
-    return train("mixin", CONFIG, **SAVING)
-
-
-def copy_of_run(target, steps=(2, 4)):
-    """For all ranks, or for this one if `target` is its own."""
-    source = unbroken().args.output_dir
-    if RANK == 0 or "host" in str(target):
-        for step in steps:
-            shutil.copytree(f"{source}/checkpoint-{step}", f"{target}/checkpoint-{step}")
-    dist.barrier()
-    return Path(target)
-
-
-def resume(output, wish=True, config=CONFIG, door="mixin", **changes):
-    trainer = build(door, config, **{**SHORT, "output_dir": str(output), **changes})
-    finish(trainer, wish if isinstance(wish, (bool, type(None))) else str(wish))
-    trainer.first_step = SHORT["max_steps"] - len(trainer.watch.counters)
-    return trainer
+SENDS_STATE = FORMAT != "flex"
+"""Whether the first replica sends a resumed run's state to the others."""
 
 
 def cut_short(folder, previous_step):
@@ -56,9 +41,7 @@ def cut_short(folder, previous_step):
 
 @pytest.fixture
 def host(monkeypatch, request):
-    """A folder that stands for this rank's own disk."""
-    monkeypatch.setenv("PADDLE_RANK_IN_NODE", "0")
-    return Path(f"host{RANK}", request.node.name)
+    return own_disk(monkeypatch, request)
 
 
 def test_the_state_is_whole_and_the_statistics_go_on(capsys):
@@ -73,12 +56,26 @@ def test_the_state_is_whole_and_the_statistics_go_on(capsys):
     assert resumed.watch.logs[-1]["qcomm/ratio"] == unbroken().watch.logs[-1]["qcomm/ratio"]
 
 
+def test_diloco_resumes_between_outer_steps():
+    config = {"diloco": {"local_steps": 3}}
+    whole = train("mixin", config, **SAVING)
+    resumed = resume("between", f"{whole.args.output_dir}/checkpoint-4", config)
+    assert (resumed.first_step, weights(resumed)) == (4, weights(whole))
+
+
 def test_the_golden_file():
     output = copy_of_run("golden", [4])
     (output / "checkpoint-4" / OWN_FILE).unlink()
     with pytest.warns(UserWarning, match="start from zero"):
         without = weights(resume(output))
-    shutil.copy(GOLDEN, output / "checkpoint-4" / OWN_FILE)
+    golden = GOLDEN.read_bytes()
+    if ON_FORMERS:  # Its Llama has another name for that weight.
+        state = qcomm.unpack(golden, "numpy")
+        state["error_feedback"] = {
+            "model.norm.weight": state["error_feedback"]["llama.norm.weight"]
+        }
+        golden = qcomm.pack(state, "none")
+    (output / "checkpoint-4" / OWN_FILE).write_bytes(golden)
     assert weights(resume(output, **SAVING)) != without
     state = qcomm.unpack((output / "checkpoint-6" / OWN_FILE).read_bytes())
     assert state["stats"]["steps"] == 1002
@@ -118,8 +115,12 @@ def test_hosts_whose_newest_differ_take_the_first_hosts(host):
     assert (resumed.first_step, weights(resumed)) == (2, weights(unbroken()))
 
 
-def test_an_old_checkpoint_on_a_spare_host_holds_no_one_back(host):
+def test_an_old_checkpoint_on_a_spare_host_holds_no_one_back_unless_it_must_load(host):
     copy_of_run(host, [2] if RANK else [4])
+    if not SENDS_STATE:
+        with pytest.raises(ValueError, match=r"no checkpoint.*rank 0: step 4; rank 1: step 2"):
+            resume(host)
+        return
     with pytest.warns(UserWarning) as caught:
         assert resume(host).first_step == 4
     assert any("rank 0: step 4; rank 1: step 2" in str(one.message) for one in caught)
@@ -139,6 +140,23 @@ def test_without_the_first_hosts_files_all_stop_with_one_message(host):
     assert len(set(gather(str(raised.value)))) == 1
 
 
+def test_a_renamed_checkpoint_tells_its_step_by_its_files():
+    output = copy_of_run("renamed", [4])
+    if RANK == 0:
+        (output / "checkpoint-4").rename(output / "best")
+    dist.barrier()
+    resumed = resume(output, output / "best")
+    assert (resumed.first_step, weights(resumed)) == (4, weights(unbroken()))
+    cut_short(output / "best", 2)
+    with pytest.raises(ValueError, match=r"no checkpoint that all.*step 4 unfinished"):
+        resume(output, output / "best")
+    if RANK == 0:
+        next(output.glob("best/trainer_state.*")).write_bytes(b"\x80\x04damaged")
+    dist.barrier()
+    with pytest.raises(ValueError, match=r"cannot resume\. ranks 0, 1: .*best"):
+        resume(output, output / "best")
+
+
 def test_an_empty_folder_is_no_checkpoint():
     output = copy_of_run("failed-copy", [2])
     (output / "checkpoint-500").mkdir(exist_ok=True)
@@ -146,81 +164,17 @@ def test_an_empty_folder_is_no_checkpoint():
         resume(output, output / "checkpoint-500")
 
 
-def test_a_step_is_saved_once(monkeypatch):
-    class Again(TrainerCallback):
-        def on_epoch_end(self, args, state, control, **kwargs):
-            control.should_save = True
-
-    def save_model(trainer, *args, **kwargs):
-        steps.append(trainer.state.global_step)
-        stock(trainer, *args, **kwargs)
-
-    stock, steps, trainer = Trainer.save_model, [], build("mixin", CONFIG, **SAVING)
-    monkeypatch.setattr(Trainer, "save_model", save_model)
-    trainer.add_callback(Again())
-    finish(trainer)
-    assert steps == [2, 4, 6]
-
-
-def test_hosts_on_one_disk_delete_in_turns(monkeypatch):
-    def save(trainer, *args, **kwargs):
-        stock(trainer, *args, **kwargs)
-        trainer._rotate_checkpoints()  # As each host does under sharding.
-
-    def rotate(trainer, **kwargs):
-        start = time.monotonic()
-        time.sleep(0.05)
-        spans.append((start, time.monotonic()))
-
-    stock, spans = Trainer._save_checkpoint, []
-    monkeypatch.setattr(Trainer, "_save_checkpoint", save)
-    monkeypatch.setattr(Trainer, "_rotate_checkpoints", rotate)
-    resume("one-disk", None, **{**SAVING, "max_steps": 2})
-    first, second = gather(spans)
-    assert first[-1][1] <= second[0][0]
-
-
-def test_a_new_host_gets_all_but_its_error_feedback(host):
+def test_a_new_host_gets_all_but_its_error_feedback_unless_it_must_load(host):
     copy_of_run(host, [] if RANK else [4])
+    if not SENDS_STATE:
+        with pytest.raises(ValueError, match="rank 0: step 4; rank 1: no checkpoint"):
+            resume(host)
+        return
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         resumed = resume(host)
     assert resumed.first_step == 4 and weights(resumed)
     assert any("start from zero" in str(one.message) for one in caught) == (RANK == 1)
-
-
-def test_each_host_keeps_only_the_newest_checkpoint(host):
-    resume(host, None, save_total_limit=1, **SAVING)
-    dist.barrier()
-    assert (
-        [file.parent.name for file in host.glob("*/qcomm*")] == os.listdir(host) == ["checkpoint-6"]
-    )
-
-
-def test_nothing_is_deleted_before_every_rank_has_saved(monkeypatch):
-    def rotate(trainer, *args, **kwargs):
-        newest = Path(trainer.args.output_dir, f"checkpoint-{trainer.state.global_step}")
-        seen.append(sorted(file.suffix for file in newest.glob("qcomm*")))
-        return stock(trainer, *args, **kwargs)
-
-    stock, seen = Trainer._rotate_checkpoints, []
-    monkeypatch.setattr(Trainer, "_rotate_checkpoints", rotate)
-    resume("rotating", None, save_total_limit=1, **SAVING)
-    assert RANK or seen == [[".safetensors"] * 2] * 6
-
-
-def test_a_full_disk_on_one_rank_is_named_on_all_and_costs_no_checkpoint(monkeypatch):
-    def full(descriptor):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    output = copy_of_run("full", [2])
-    if RANK == 1:
-        monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(ValueError, match=r"cannot save. rank 1: .*No space left"):
-        resume(output, save_total_limit=1, **SAVING)
-    monkeypatch.undo()
-    with pytest.warns(UserWarning, match="resumes from step 2"):
-        assert weights(resume(output)) == weights(unbroken())
 
 
 def test_a_stock_checkpoint_resumes_with_us_and_ours_with_stock():
@@ -247,6 +201,48 @@ def test_another_world_size():
         assert resume(output).first_step == 4
 
 
+def copy_first_ranks_file(folder):
+    if RANK == 1:
+        shutil.copy(folder / "qcomm_rank0_of_2.safetensors", folder / OWN_FILE)
+    dist.barrier()
+
+
+@pytest.mark.parametrize(
+    ("config", "harm"),
+    [(CONFIG, "its error feedback"), ({"diloco": {"local_steps": 3}}, "the weights of its island")],
+    ids=["error feedback", "diloco"],
+)
+def test_another_ranks_file_is_refused_on_all(config, harm):
+    output = Path(train("mixin", config, **{**SAVING, "max_steps": 2}).args.output_dir)
+    copy_first_ranks_file(output / "checkpoint-2")
+    told = (
+        f"cannot resume. rank 1: .*rank1_of_2.safetensors: the state is rank 0's, and holds {harm}"
+    )
+    with pytest.raises(ValueError, match=told):
+        resume(output, config=config)
+
+
+def test_another_ranks_file_loads_if_it_holds_nothing_of_that_rank():
+    whole = train("mixin", "int8", **SAVING)
+    copy_first_ranks_file(folder := Path(whole.args.output_dir, "checkpoint-4"))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "qcomm")
+        assert weights(resume("harmless", folder, "int8")) == weights(whole)
+
+
+def test_only_a_setting_that_both_releases_have_can_have_changed(capsys):
+    config = {"diloco": {"local_steps": 3, "offload": True}}
+    output = Path(train("mixin", config, **{**SAVING, "max_steps": 2}).args.output_dir)
+    state = qcomm.unpack((file := output / "checkpoint-2" / OWN_FILE).read_bytes(), "numpy")
+    del state["config"]["diloco"]["timeout"], state["config"]["weights"]
+    file.write_bytes(qcomm.pack(state, "none"))
+    resume(output, config=config, max_steps=3)
+    assert "another config" not in capsys.readouterr().out
+    resume(output, config={"diloco": {"local_steps": 3, "offload": False}}, max_steps=3)
+    told = "another config: diloco.offload was True and is False; the statistics"
+    assert RANK or told in capsys.readouterr().out
+
+
 def test_another_codec_or_bucket_size(capsys):
     output = copy_of_run("changed", [4])
     assert weights(resume(output, config={**CONFIG, "bucket_mb": 0.1})) == weights(unbroken())
@@ -258,7 +254,12 @@ def test_another_codec_or_bucket_size(capsys):
 
 
 def test_a_folder_of_weights_is_left_to_the_trainer():
-    unbroken().save_model("weights")
+    output = copy_of_run("only-weights", [6])
+    if RANK == 0:
+        (output / "checkpoint-6").rename("weights")
+        for pattern in ("qcomm*", "trainer_state.*", "scheduler.*", "rng_state*"):
+            for file in Path("weights").glob(pattern):
+                file.unlink()
     dist.barrier()
     resumed = resume("from-weights", "weights", ignore_load_lr_and_optim=True, learning_rate=0)
     assert (resumed.first_step, weights(resumed)) == (0, weights(unbroken()))

@@ -1,7 +1,7 @@
 from pathlib import Path
 
 import pytest
-from training import build, train, weights
+from training import Trainer, build, train, weights
 
 
 @pytest.mark.parametrize("door", ["callback", "mixin", "add_callback"])
@@ -20,6 +20,23 @@ def test_one_rank_goes_on_from_a_run_on_two_that_was_cut_short():
     told = " ".join(str(one.message) for one in caught)
     assert "resumes from step 2" in told and "the checkpoint is from 2 ranks" in told
     assert not list(Path("two-then-one/checkpoint-4").glob("qcomm*"))
+
+
+def test_one_rank_passes_over_its_own_save_that_was_cut_short(monkeypatch):
+    def save_model(trainer, folder):
+        stock(trainer, folder)
+        if trainer.state.global_step == 4:
+            raise KeyboardInterrupt
+
+    job = {"save_strategy": "steps", "save_steps": 2, "max_steps": 4, "output_dir": "alone"}
+    stock = Trainer.save_model
+    monkeypatch.setattr(Trainer, "save_model", save_model)
+    with pytest.raises(KeyboardInterrupt):
+        train("mixin", save_total_limit=1, **job)
+    monkeypatch.undo()
+    with pytest.warns(UserWarning, match="resumes from step 2"):
+        assert weights(train("mixin", resume=True, **job)) == weights(train("stock", max_steps=4))
+    assert not list(Path("alone").glob("*/qcomm*"))
 
 
 def test_a_trainer_without_one_model_is_refused():

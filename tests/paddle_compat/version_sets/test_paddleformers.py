@@ -1,12 +1,13 @@
 """Run in an environment with the extra `paddleformers`. The short tests are CI's."""
 
 import json
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from formers_cli import DENSE, EXPERT_PARALLEL, EXPERTS, QCOMM_RUN, train
-from launch import fleetrun, run_on_ranks
+from formers_cli import DENSE, EXPERT_PARALLEL, EXPERTS, QCOMM_RUN, train, train_example
+from launch import ROOT, fleetrun, run_on_ranks
 
 SCRIPT = """
 import sys
@@ -23,11 +24,61 @@ rows = np.random.default_rng(0).standard_normal((16, 128), np.float32)
 samples = [{"values": row, "labels": row} for row in rows]
 Trainer(model=Model(128, 128), args=args, train_dataset=samples).train()
 """
+CORE_OF_RESUMING = """
+    checkpoints::test_a_save_that_was_cut_short_is_passed_over
+    checkpoints::test_a_renamed_checkpoint_tells_its_step_by_its_files
+    checkpoints::test_a_new_host_gets_all_but_its_error_feedback_unless_it_must_load
+    saves::test_what_a_killed_save_left_does_not_spoil_the_next
+    saves::test_a_moving_average_is_saved_into_a_folder_that_is_ready_and_marked
+    saves::test_all_is_on_disk_before_the_checkpoint_counts_and_before_any_is_deleted
+"""
 
 
 @pytest.mark.parametrize("device_lacks", [None, "bool"], ids=["gloo", "device"])
 def test_short_training_and_resume(device_lacks, tmp_path):
     run_on_ranks(2, "formers", tmp_path, device_lacks)
+
+
+def test_short_core_of_resuming(tmp_path):
+    run_on_ranks(2, CORE_OF_RESUMING, tmp_path, "bool")
+
+
+@pytest.mark.parametrize("name", ["flex", "unified", "plain"])
+def test_checkpoints_and_every_moment_of_a_save(name, tmp_path):
+    run_on_ranks(2, "checkpoints saves", tmp_path, "bool", CHECKPOINT_FORMAT=name, EVERY_MOMENT="1")
+
+
+def test_background_saves(tmp_path):
+    run_on_ranks(2, "background_saves", tmp_path, "bool")
+
+
+def test_real_kills():
+    command = [sys.executable, "-m", "pytest", "-q", "tests/test_faults.py"]
+    subprocess.run(command, cwd=ROOT, check=True, timeout=3000)
+
+
+def test_short_the_example_is_killed_during_a_save_and_resumes(tmp_path):
+    folder, metadata = tmp_path / "job", "checkpoint-9/optimizer_state/0.metadata"
+    killed = train_example(folder, kill_at=metadata)
+    assert len(killed.losses) == 9 and (folder / f"output/sft/{metadata}.lock").exists()
+    resumed = train_example(folder)
+    assert "[qcomm] codec int8" in resumed.log and "resumes from step 6" in resumed.log
+    assert len(resumed.losses) == 6 and resumed.losses[:3] == killed.losses[6:]
+    assert len(resumed.weights) == 2 and len(set(resumed.weights)) == 1
+    assert (folder / "output/sft" / metadata).exists() and not list(folder.rglob("*.unfinished"))
+
+
+def test_the_example_ends_with_the_same_bits_after_kills_in_each_save(tmp_path):
+    kills = [
+        "checkpoint-3/trainer_state.bin",
+        "checkpoint-6/model_state/0.metadata",
+        "checkpoint-6/master_weight/1_0.distcp",
+        "checkpoint-9/scheduler.pdparams",
+    ]
+    steps = [len(train_example(tmp_path / "killed", kill_at).losses) for kill_at in kills]
+    resumed = train_example(tmp_path / "killed")
+    assert [*steps, len(resumed.losses)] == [3, 6, 3, 6, 6]
+    assert resumed.weights == train_example(tmp_path / "unbroken").weights
 
 
 def test_an_unmodified_script(tmp_path):
