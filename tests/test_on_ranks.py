@@ -4,7 +4,7 @@ import pytest
 from launch import RANK_FILES, fleetrun, run_on_ranks
 
 EVERYWHERE = "collectives one_way grad_sync every_codec feedback_and_rules"
-TRAINER = "trainer trainer_codecs checkpoints real_loops auto_codec diloco_trainer"
+TRAINER = "trainer trainer_codecs checkpoints saves real_loops auto_codec diloco_trainer"
 DILOCO = "diloco diloco_lag"
 RARER_CODECS = "float4 or uniform8bit or quantile8bit or fp8"
 ON_FOUR = (
@@ -31,13 +31,14 @@ JOBS = [
     (1, f"{EVERYWHERE} trainer_alone", None, f"not ({RARER_CODECS})"),
     (
         2,
-        f"{EVERYWHERE} overlap {DILOCO} differing_configs mistakes check_steps wrapper report",
+        f"{EVERYWHERE} overlap {DILOCO} differing_configs mistakes check_steps wrapper report own_state",
         None,
         f"not ({RARER_CODECS})",
     ),
     (3, "collectives one_way diloco_resize", None, ""),
     (2, TRAINER, None, f"not ({RARER_CODECS})"),
     (2, "trainer_under_fleet", None, ""),
+    (2, "background_saves", "bool", "not use_async_save"),
     (2, f"{ON_THE_DEVICE} precision sharding weights strategies released_state", "bool", ""),
     (4, f"{NEED_FOUR} {ON_FOUR} released_state", "bool", f"test_islands or not ({VARIANTS})"),
     (3, "device_route", "bool all_to_all send reduce_scatter", ""),
@@ -45,6 +46,7 @@ JOBS = [
 # The same tests on further sizes, codecs and back ends, for which CI has no time.
 THOROUGH_JOBS = [
     (2, "every_codec feedback_and_rules trainer_codecs", None, RARER_CODECS),
+    (2, "background_saves", "bool", "use_async_save"),
     (3, "grad_sync every_codec feedback_and_rules", None, ""),
     (4, f"{EVERYWHERE} overlap hierarchy {DILOCO}", None, ""),
     (3, f"{EVERYWHERE} device_ops overlap", "bool", ""),
@@ -87,6 +89,12 @@ def test_a_few_tests_of_each_layer(tmp_path):
 @pytest.mark.thorough
 def test_zeros_after_fifty_steps(tmp_path):
     run_on_ranks(2, "zeros", tmp_path, "bool", ZERO_STEPS="50")
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["plain", "unified"])
+def test_checkpoints_and_every_moment_of_a_save(name, tmp_path):
+    run_on_ranks(2, "checkpoints saves", tmp_path, CHECKPOINT_FORMAT=name, EVERY_MOMENT="1")
 
 
 @pytest.mark.thorough

@@ -62,11 +62,15 @@ def test_codecs_and_formats():
     [
         (3, "collectives one_way grad_sync every_codec feedback_and_rules"),
         (4, "overlap hierarchy diloco"),
-        (2, "trainer trainer_codecs diloco_trainer"),
+        (2, "trainer trainer_codecs diloco_trainer checkpoints saves"),
     ],
 )
 def test_on_gloo(ranks, names, tmp_path):
     run_on_ranks(ranks, names, tmp_path, selection=without(BEYOND_THE_CPU_BUILD))
+
+
+def test_background_saves(tmp_path):
+    run_on_ranks(2, "background_saves", tmp_path, "bool", **NO_VIEWS)
 
 
 def test_on_the_device(tmp_path):
