@@ -13,7 +13,7 @@ from ..hooks.loss_scale import track_loss_scale
 from ..hooks.manual_all_reduce import redirect_data_all_reduce
 from ..hooks.wrappers import pipeline_all_reduces_turned_off
 from ..paddle_compat.topology import Topology
-from ..paddle_compat.versions import is_trainer_class
+from ..paddle_compat.trainers import is_trainer_class
 from ..sync.agreement import agree_on_job
 from ..sync.diloco.sharded import ShardedDiLoCo
 from ..sync.replicated import replicated
