@@ -8,7 +8,7 @@ from typing import Any
 
 import paddle
 from paddle import Tensor
-from paddle.distributed import ReduceOp, get_rank
+from paddle.distributed import ReduceOp
 
 from ..codecs.catalog import get_codec
 from ..codecs.packers import Packer, packer_for
@@ -150,7 +150,6 @@ class Channel:
             "error_feedback": self.feedback.state_dict(),
             "stats": asdict(self.stats),
             "chosen": self.policy.chosen,
-            "rank": get_rank(),
         }
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:

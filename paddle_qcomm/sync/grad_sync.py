@@ -19,7 +19,7 @@ from .agreement import agree_on_job
 from .data_parallel.strategy import DataParallelStrategy
 from .diloco.sharded import SelfDrivenShardedDiLoCo
 from .diloco.strategy import DiLoCoStrategy
-from .own_state import StateLoader
+from .own_state import StateLoader, own_state
 from .replicated import replicated
 from .sharded.self_driven import SelfDrivenSharding
 from .strategy import Strategy
@@ -130,7 +130,7 @@ class GradSync:
         Returns:
             This rank's own. With `diloco`, it includes the rank's weights and optimizer state.
         """
-        return self._strategy.state_dict()
+        return own_state(self._strategy)
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume. Call it on every rank or on none. With `diloco`, a whole island may leave it out.

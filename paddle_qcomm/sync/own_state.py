@@ -12,6 +12,11 @@ from .diloco.strategy import DiLoCoStrategy
 from .strategy import Strategy
 
 
+def own_state(strategy: Strategy) -> dict[str, Any]:
+    """The strategy's state, with the rank that it belongs to."""
+    return {**strategy.state_dict(), "rank": dist.get_rank()}
+
+
 def why_not_own(strategy: Strategy, state: Mapping[str, Any]) -> str:
     """Why this rank must not load a state. Empty if it is its own, or the same for all ranks.
 

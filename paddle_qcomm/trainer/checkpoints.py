@@ -9,7 +9,7 @@ from typing import Any
 
 from ..collectives.transport import Transport
 from ..serialization.state import pack, unpack
-from ..sync.own_state import why_not_own
+from ..sync.own_state import own_state, why_not_own
 from ..sync.strategy import Strategy
 from .all_ranks import AllRanks
 from .folders import folder_for, our_files, saved_states, state_file
@@ -57,7 +57,7 @@ class Checkpoints:
     def packed_state(self) -> bytes:
         """This rank's file. All ranks call it, before the Trainer saves the model."""
         self._strategy.before_saving()
-        return pack({**self._strategy.state_dict(), "config": self._config_in_effect()}, "none")
+        return pack({**own_state(self._strategy), "config": self._config_in_effect()}, "none")
 
     def _file_to_load(self, folder: Path) -> tuple[Path, bool]:
         """And whether this rank wrote it. The file may be missing."""

@@ -8,7 +8,7 @@ import paddle.distributed as dist
 import pytest
 from cpu_stand_ins import separate_gloo_groups
 from paddle.distributed import fleet
-from support import RANK
+from support import ON_DEVICE, RANK
 from training import FORMAT, build, finish, train
 
 if FORMAT == "plain":
@@ -19,7 +19,7 @@ else:
 
 WITH_KERNELS = [
     pytest.mark.usefixtures("backend"),
-    pytest.mark.parametrize("backend", ["numba"], indirect=True),
+    pytest.mark.parametrize("backend", ["cuda" if ON_DEVICE else "numba"], indirect=True),
 ]
 CONFIG = {"codec": "int4", "warmup_steps": 1}
 SHORT = {"max_steps": 6, "logging_steps": 2, "per_device_train_batch_size": 1}

@@ -11,6 +11,7 @@ from ...compression.meter import Stats
 from ...config import ConfigLike, to_config
 from ...hooks.distributed import bools_sent_as_int32
 from ...hooks.wrappers import ReducerWrapper
+from ..own_state import own_state
 from .reducer import Reducer
 
 
@@ -69,7 +70,7 @@ class DataParallel(ReducerWrapper):
         Returns:
             This rank's error feedback, warm-up position and statistics.
         """
-        return self._qcomm.strategy.state_dict() if self._qcomm else {}
+        return own_state(self._qcomm.strategy) if self._qcomm else {}
 
     def set_qcomm_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume. Call it on every rank or on none.
