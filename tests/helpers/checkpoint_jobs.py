@@ -5,10 +5,9 @@ import shutil
 from pathlib import Path
 
 import paddle.distributed as dist
-import pytest
 from cpu_stand_ins import separate_gloo_groups
 from paddle.distributed import fleet
-from support import ON_DEVICE, RANK
+from support import RANK
 from training import FORMAT, build, finish, train
 
 if FORMAT == "plain":
@@ -17,10 +16,6 @@ else:
     separate_gloo_groups()
     fleet.init(is_collective=True)
 
-WITH_KERNELS = [
-    pytest.mark.usefixtures("backend"),
-    pytest.mark.parametrize("backend", ["cuda" if ON_DEVICE else "numba"], indirect=True),
-]
 CONFIG = {"codec": "int4", "warmup_steps": 1}
 SHORT = {"max_steps": 6, "logging_steps": 2, "per_device_train_batch_size": 1}
 SAVING = {**SHORT, "save_strategy": "steps", "save_steps": 2}

@@ -17,7 +17,6 @@ from checkpoint_jobs import (
     CONFIG,
     OWN_FILE,
     SAVING,
-    WITH_KERNELS,
     copy_of_run,
     own_disk,
     resume,
@@ -37,7 +36,6 @@ from training import (
 
 from paddle_qcomm.trainer.folders import spare_for
 
-pytestmark = WITH_KERNELS
 WITH_BEST = {"metric_for_best_model": "loss", "greater_is_better": False}
 
 
