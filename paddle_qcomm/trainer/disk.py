@@ -11,8 +11,10 @@ from pathlib import Path
 from ..paddle_compat.trainers import writer_of
 from .folders import our_files
 
-_HAS_NO_FLUSH = errno.EINVAL, errno.ENOSYS, errno.ENOTSUP
+_HAS_NO_FLUSH = errno.EBADF, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP
 """How a file system answers that has nothing to flush, as some do for a folder."""
+_NOT_OURS = errno.ENOENT, errno.ESTALE, errno.EACCES
+"""How it answers for another rank's lock or temporary file that is gone, or another user's file."""
 
 
 def create_mark(file: Path) -> None:
@@ -54,16 +56,26 @@ def flush_trainer_files(checkpoint: Path, rank: int) -> None:
     for folder, _, names in os.walk(checkpoint, topdown=False):
         for file in (Path(folder, name) for name in names):
             if file not in ours and writer_of(file) in (None, rank):
-                with suppress(FileNotFoundError):  # Another rank's lock or temporary file.
+                try:
                     flush(file)
+                except OSError as error:
+                    if error.errno not in _NOT_OURS:
+                        raise
         flush(Path(folder))
 
 
 def discard(folder: Path, rank: int) -> None:
     """Deletes a folder, and leaves no part of it under its name. Other ranks may do the same."""
-    trash = folder.with_name(f".qcomm_rank{rank}.trash")
-    shutil.rmtree(trash, ignore_errors=True)
+    empty_trash(folder.parent, rank)
     with suppress(FileNotFoundError):
-        folder.rename(trash)
-        flush(trash.parent)
-        shutil.rmtree(trash, ignore_errors=True)
+        folder.rename(_trash(folder.parent, rank))
+        flush(folder.parent)
+    empty_trash(folder.parent, rank)
+
+
+def empty_trash(output: Path, rank: int) -> None:
+    shutil.rmtree(_trash(output, rank), ignore_errors=True)
+
+
+def _trash(output: Path, rank: int) -> Path:
+    return output / f".qcomm_rank{rank}.trash"

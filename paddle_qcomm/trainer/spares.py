@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ..paddle_compat.trainers import TRAINER_STATES
 from .all_ranks import AllRanks
-from .disk import create_mark, discard, flush
+from .disk import create_mark, discard, empty_trash, flush
 from .folders import checkpoints_in, folder_for, guard_file, our_files, spare_for, unfinished_after
 
 
@@ -31,6 +31,7 @@ def drop_spare(folder: Path, rank: int) -> None:
 
 def put_back_spares(output: Path, everyone: AllRanks) -> None:
     """After a kill, gives each step one folder again: of the same save on all hosts."""
+    empty_trash(output, everyone.rank)
     told = everyone.gather(list(checkpoints_in(output, spares=True)), "the start of training")
     for step in sorted({step for steps in told for step in steps}):
         folder = folder_for(output, step)

@@ -92,8 +92,9 @@ def test_a_kill_at_any_moment_of_a_save_costs_no_checkpoint(step):
         newest = step if is_complete(disk / f"checkpoint-{step}") else step - 2
         resumed = resume_as_a_script_does(disk, **SAVING)
         assert (resumed.first_step, weights(resumed)) == (newest, weights(unbroken())), disk
-        # What the killed save left must not spoil the one that took its place.
-        assert weights(resume(disk, disk / f"checkpoint-{step}")) == weights(unbroken()), disk
+        if newest < step:  # What the killed save left must not spoil the one that took its place.
+            again = resume(disk, disk / f"checkpoint-{step}")
+            assert (again.first_step, weights(again)) == (step, weights(unbroken())), disk
 
 
 def test_a_kill_at_any_moment_of_a_second_save_costs_no_checkpoint():
@@ -115,6 +116,7 @@ def test_a_kill_at_any_moment_of_a_second_save_costs_no_checkpoint():
         assert (resumed.first_step, weights(resumed)) == (4, weights(unbroken())), disk
         assert [folder.name for folder in disk.glob("checkpoint-*")] == ["checkpoint-4"], disk
         assert (disk / "checkpoint-4/notes.txt").read_text() == "the user's"
+        assert not list(disk.glob("*.trash")), disk
 
 
 @pytest.mark.parametrize("second_host", ["unfinished", "between two names", "complete"])

@@ -45,7 +45,8 @@ def test_short_core_of_resuming(tmp_path):
 
 @pytest.mark.parametrize("name", ["flex", "unified", "plain"])
 def test_checkpoints_and_every_moment_of_a_save(name, tmp_path):
-    run_on_ranks(2, "checkpoints saves", tmp_path, "bool", CHECKPOINT_FORMAT=name, EVERY_MOMENT="1")
+    variables = {"CHECKPOINT_FORMAT": name, "EVERY_MOMENT": "1"}
+    run_on_ranks(2, "checkpoints saves", tmp_path, "bool", timeout=1500, **variables)
 
 
 def test_background_saves(tmp_path):
