@@ -31,6 +31,7 @@ from ...hooks.optimizers import OPTIMIZER_EVENTS, STEP_STARTS
 from ...paddle_compat.layers import inside_wrapper
 from ...paddle_compat.optimizers import parameters_in
 from ..agreement import first_difference
+from ..own_state import StateLoader
 from ..replicated import replicated
 from ..report import RunReport
 
@@ -50,6 +51,7 @@ class Reducer:
         model, group = inside_wrapper(wrapper), wrapper.group
         self.strategy = replicated(model, config, group, False, None, None, "DataParallel")[1]
         self.report, undo = RunReport(self.strategy), self.strategy.undo
+        self.loader = StateLoader(self.strategy)
         self._idle = ExitStack()
         """Open while backward passes start no bucket."""
         self._idle.enter_context(self.strategy.no_sync())
