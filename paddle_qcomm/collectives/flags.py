@@ -13,6 +13,7 @@ from paddle import Tensor
 from paddle.distributed import ReduceOp
 
 from ..paddle_compat import tensors
+from .rank_names import name_ranks
 from .transport import Transport
 
 
@@ -106,10 +107,6 @@ def checksum_of(values: Iterable[Tensor], prefix: bytes = b"") -> int:
     for tensor in values:
         checksum = zlib.crc32(tensors.to_host(tensor).tobytes(), checksum)
     return checksum
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks))}"
 
 
 def by_rank(statements: Sequence[str], ranks: Sequence[int]) -> str:

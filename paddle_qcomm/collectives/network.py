@@ -36,6 +36,11 @@ def store_address() -> str | None:
     endpoint = _resolved(os.environ.get("PADDLE_CURRENT_ENDPOINT", "").rpartition(":")[0])
     if endpoint and not endpoint.startswith(("127.", "0.")):
         return endpoint
+    return gloo_address()
+
+
+def gloo_address() -> str | None:
+    """The address that Gloo listens on. None if it is no IPv4 address."""
     interface = os.environ.get("GLOO_SOCKET_IFNAME", "")
     if len(interface) > 1:  # Paddle ignores a shorter name.
         return _address_of(interface)
