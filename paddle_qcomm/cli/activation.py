@@ -42,12 +42,14 @@ class Activation:
         return "" if sys.modules["paddle"].distributed.get_world_size() > 1 else "ran on one rank"
 
     def _on_paddle(self) -> None:
+        from ..hooks.distributed import require_qcomm_on_all_ranks
         from ..sync.takeover import Takeover
         from ..trainer.arguments import as_text
 
         if self._codec_file:
             runpy.run_path(self._codec_file)
         if source := as_text(self._source or True):
+            require_qcomm_on_all_ranks()
             self._loops = Takeover(source, is_on=lambda: not self._injection.has_seen_trainer)
 
 

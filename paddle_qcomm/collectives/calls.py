@@ -16,7 +16,7 @@ from ..codecs.pieces import Matrix
 from ..config import Config, ConfigLike, to_config
 from ..config.names import canonical_name
 from ..paddle_compat import tensors
-from .same_setup import compare_if_new
+from .same_setup import agree_on_config
 from .transport import Transport, ranks_of
 
 _NEED_GRAD_SYNC = {"warmup_steps": 0, "rules": (), "error_feedback": None, "diloco": None}
@@ -24,7 +24,17 @@ _NEED_GRAD_SYNC["weights"] = None
 
 
 class Request:
-    def __init__(self, name: str, tensor: Tensor, op: Any, group: Any, config: ConfigLike) -> None:
+    """`block` is the config of the `patch` that makes the call. Ranks then compare that one."""
+
+    def __init__(
+        self,
+        name: str,
+        tensor: Tensor,
+        op: Any,
+        group: Any,
+        config: ConfigLike,
+        block: Config | None = None,
+    ) -> None:
         self.config = stateless_config(config)
         if not isinstance(tensor, Tensor):
             raise TypeError(f"{name} takes a Paddle tensor, not {type(tensor).__name__}")
@@ -38,8 +48,8 @@ class Request:
         wanted = get_codec(self.config.codec, bits=self.config.bits)
         is_sum = op in (ReduceOp.SUM, ReduceOp.AVG)
         # At any size, since the codec decides which sizes travel exact.
-        if self.transport and is_sum and tensor.dtype in tensors.ELEMENTS:
-            compare_if_new(self.config, self.transport)
+        if self.transport and (block or (is_sum and tensor.dtype in tensors.ELEMENTS)):
+            agree_on_config(block or self.config, self.transport)
         self.codec = choose_codec(wanted, tensor, Matrix(1, count)) if is_sum else None
         self.weight = 1 / len(self.ranks) if op == ReduceOp.AVG else 1.0
 

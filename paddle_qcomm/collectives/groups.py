@@ -11,6 +11,7 @@ import paddle.distributed as dist
 from ..paddle_compat.process_groups import job_store, new_group, tcp_store
 from .flags import gather_json
 from .network import host_id, store_address
+from .store import Store
 from .transport import Transport
 
 _FIRST_ID = 1 << 20
@@ -74,6 +75,6 @@ def subgroup(parent: Transport, members: Sequence[int], inline: bool = False) ->
         store = store if is_first else tcp_store(endpoint[0], endpoint[1], False)
     made = Transport(new_group(parent.backend, store, rank, ranks, number))
     made.is_inline = made.agreed.is_inline = inline or parent.is_inline
-    made.agreed.store = store if is_gloo else None
+    made.agreed.store = Store(ranks[0], lambda: store) if is_gloo else None
     gather_json(None, made)  # A CCL connects at its first call, which blocks the host.
     return made

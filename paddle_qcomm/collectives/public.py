@@ -52,7 +52,10 @@ def all_reduce(
     Example:
         >>> qcomm.all_reduce(gradient, dist.ReduceOp.AVG, codec="int4")
     """
-    request = Request("all_reduce", tensor, op, group, codec)
+    return run_all_reduce(Request("all_reduce", tensor, op, group, codec), tensor, op, sync_op)
+
+
+def run_all_reduce(request: Request, tensor: Tensor, op: Any, sync_op: bool) -> Finished:
     if request.transport is None:
         return Finished()
     with tensors.plain_ops():

@@ -2,25 +2,34 @@
 
 from __future__ import annotations
 
-import json
-import os
+import atexit
+import logging
+import threading
 import time
-import warnings
 import zlib
+from collections.abc import Sequence
 from contextlib import suppress
 
+import numpy as np
+import paddle.distributed as dist
 from paddle import Tensor
 
 from ..codecs import backends
 from ..config import Config
+from ..log import say
+from ..paddle_compat import tensors
 from ..paddle_compat.process_groups import job_store
 from ..version import __version__
+from .attendance import check_in
 from .bucket_size import chosen_bucket_mb
-from .flags import by_rank, gather_json, largest
+from .config_forecast import ConfigForecast, Settings
+from .flags import by_rank, gather_json
+from .roll_call import RollCall, StoreLostError, StoreSilentError, library_seconds, name_of
+from .store import store_of_job
 from .transport import Transport
 
-_SECONDS_UNTIL_A_WARNING = 10.0
-_GLOO_SECONDS = 30.0
+_SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
+_OCCASION = "a single collective"
 
 
 def agree_on_kernels(device_of: Tensor, transport: Transport) -> None:
@@ -38,70 +47,142 @@ def agree_on_kernels(device_of: Tensor, transport: Transport) -> None:
     transport.agreed.has_same_kernels = True
 
 
-def compare_if_new(config: Config, transport: Transport) -> None:
-    """Before each call whose config matters. A config that the group knows costs no call."""
-    agreed = transport.agreed
-    agreed.calls += 1
-    if _settings(config, transport) in agreed.configs:
-        return
-    if agreed.configs and (problem := _await_peers(config, agreed.calls, transport)):
-        raise ValueError(problem)
-    compare(config, transport)
+def agree_on_config(config: Config, transport: Transport) -> None:
+    """Before each single collective whose config matters. Raises if the ranks' configs differ."""
+    if transport.agreed.config_check is None:
+        check_in(transport)
+        # Gloo's calls make the host wait anyway, so one more small call is the simplest way.
+        check = _compare if transport.blocks else _DeviceCheck(transport).before_call
+        transport.agreed.config_check = check
+    transport.agreed.config_check(config, transport)
 
 
-def compare(config: Config, transport: Transport) -> None:
-    """All ranks of the group must call it. If they differ, all raise."""
-    facts = [f"paddle_qcomm {__version__}", *_settings(config, transport)]
-    digest = zlib.crc32(json.dumps(facts).encode()) >> 1
-    most, minus_least = largest([digest, -digest], transport)
-    if most != -minus_least:
-        rows = [row for row in zip(*gather_json(facts, transport)) if len(set(row)) > 1]
-        told = by_rank([", ".join(own) for own in zip(*rows)], transport.group.ranks)
-        raise ValueError(f"qcomm needs the same config on all ranks. {told}")
-    transport.agreed.configs.add(_settings(config, transport))
+class _DeviceCheck(RollCall):
+    """Compares configs at the job's store, so that the host never waits for its device.
 
-
-def _await_peers(config: Config, call: int, transport: Transport) -> str:
-    """A peer that passes a known config starts to send at once, and never joins a comparison.
-
-    Our call would meet its payload, and hang. So ranks first meet in the job's store. Returns
-    who never came, or nothing.
+    All ranks expect the same config, since they have made the same calls. One that passes it
+    leaves a note, and goes on without waiting. So of ranks that differ, at least one has an
+    unexpected config. It sends nothing until the others have come too, and reads the notes of
+    those that have not.
     """
-    store, ranks = job_store(), transport.group.ranks
-    key, own = f"qcomm/config/{transport.group.id}/{ranks[0]}/{call}", ranks[transport.rank]
-    limit, start, has_warned = _seconds_to_wait(transport), time.monotonic(), False
 
-    def absence() -> str:
-        new = f"a new one ({', '.join(_settings(config, transport))})"
-        old = "an earlier one, or is late"
-        told = [new if rank == own else old * (not store.add(f"{key}/{rank}", 0)) for rank in ranks]
-        return f"qcomm needs the same config on all ranks. {by_rank(told, ranks)}"
+    def __init__(self, transport: Transport) -> None:
+        name, seconds = f"config/{name_of(transport)}", library_seconds(is_gloo=False)
+        advice = "Look for the cause there."
+        super().__init__(store_of_job(), name, transport.group.ranks, seconds, advice)
+        self._forecast = ConfigForecast()
+        self._settings: Settings = ()
+        self._calls, self._last_call_at = 0, 0.0
+        self._digest_sums = [0, 0]
+        """Of even and of odd meetings, since a rank may be at the next one already."""
+        self._compared: set[Settings] = set()
+        self._has_store = True
+        self._watcher: threading.Thread | None = None
+        self._failure: Exception | None = None
 
-    # The store ends with rank 0, which a subgroup may outlive. `compare` runs all the same.
-    with suppress(RuntimeError, OSError, ValueError):
-        store.add(f"{key}/{own}", 1)
-        store.add(key, 1)
-        while store.add(key, 0) < transport.size:
-            waited = time.monotonic() - start
-            if waited > limit:
-                return absence()
-            if waited > _SECONDS_UNTIL_A_WARNING and not has_warned:
-                has_warned = True
-                warnings.warn(f"{absence()}. Rank {own} waits up to {limit:g} s.", stacklevel=5)
-            time.sleep(min(0.1, 0.001 + waited / 10))
-    return ""
+    def before_call(self, config: Config, transport: Transport) -> None:
+        if self._failure:
+            raise self._failure
+        self._calls += 1
+        self._settings = settings = _settings(config, transport)
+        if settings == self._forecast.expected:
+            self._leave_note()
+        elif not (self._meet_with(_digest(settings)) and settings in self._compared):
+            self._forecast.unsettle()
+            _compare(config, transport)  # All ranks are here, and all learn what differs.
+            self._compared.add(settings)
+        self._forecast.note(settings)
+
+    def judge(self, late: list[int], waited: float, occasion: str) -> Exception | None:
+        gone_on = [rank for rank in late if self.number(f"{self.key}/call/{rank}") >= self._calls]
+        if gone_on and (expected := self._forecast.expected):
+            settings = dict.fromkeys(gone_on, expected) | {dist.get_rank(): self._settings}
+            ranks = sorted(settings)
+            return _difference([settings[rank] for rank in ranks], ranks)
+        return super().judge(late, waited, occasion)
+
+    def _meet_with(self, digest: int) -> bool:
+        """Whether no rank has brought another digest."""
+        if not self._has_store:
+            return True
+        turn = self.meetings % 2
+        key, expected = f"{self.key}/digests/{turn}", self._digest_sums[turn]
+        try:
+            with self.reaching_the_store(_OCCASION):
+                self.add(key, digest)
+            self.meet(_OCCASION)
+            with self.reaching_the_store(_OCCASION):
+                self._digest_sums[turn] = self.number(key)
+        except (StoreLostError, StoreSilentError):
+            if 0 in self.ranks:
+                raise
+            self._go_on_without_store()
+            return True
+        except (OSError, ValueError) as error:
+            self._failure = error  # Other ranks may have queued the call: the group is out of step.
+            raise
+        return self._digest_sums[turn] == expected + digest * len(self.ranks)
+
+    def _leave_note(self) -> None:
+        """On this thread, since Paddle may hold the GIL while it waits for the device."""
+        self._last_call_at = time.monotonic()
+        if self._has_store:
+            try:  # It has no answer to wait for.
+                job_store().set(f"{self.key}/call/{dist.get_rank()}", str(self._calls))
+            except (OSError, RuntimeError, ValueError):
+                self._go_on_without_store()
+        if self._watcher is None:
+            stop = threading.Event()
+            self._watcher = threading.Thread(target=self._watch, args=[stop], daemon=True)
+            self._watcher.start()
+            # A thread that returns from Paddle while Python shuts down aborts the process.
+            atexit.register(self._watcher.join, _LONGEST_PAUSE)
+            atexit.register(stop.set)
+
+    def _watch(self, stop: threading.Event) -> None:
+        """Learns of a rank that has refused a call which this one has queued on its device."""
+        while not self._failure:
+            idle = time.monotonic() - self._last_call_at
+            if stop.wait(min(max(idle / 10, _SHORTEST_PAUSE), _LONGEST_PAUSE)):
+                return
+            try:
+                with suppress(TimeoutError):
+                    if failure := self.failure():
+                        say(str(failure), logging.ERROR)
+                        self._failure = failure
+            except ConnectionError:
+                return
+
+    def _go_on_without_store(self) -> None:
+        """A subgroup may outlive rank 0."""
+        self._has_store = False
+        say("rank 0 has left the job, so from now on only new configs are compared between ranks")
 
 
-def _seconds_to_wait(transport: Transport) -> float:
-    """As long as the CCL would, so that a late rank fails no sooner than in the call itself."""
-    if transport.blocks:
-        return _GLOO_SECONDS
-    return int(os.environ.get("PADDLE_PG_TIMEOUT", 30 * 60 * 1000)) / 1000
+def _compare(config: Config, transport: Transport) -> None:
+    """All ranks of the group must call it. If they differ, all raise."""
+    settings = _settings(config, transport)
+    # On Gloo, an all-gather has half the round trips of an all-reduce.
+    digests, task = transport.all_gather(tensors.to_device(np.array([_digest(settings)], np.int32)))
+    task.wait()
+    if len(set(tensors.to_host(digests).tolist())) > 1:
+        raise _difference(gather_json(settings, transport), transport.group.ranks)
 
 
-def _settings(config: Config, transport: Transport) -> tuple[str, ...]:
+def _difference(settings: Sequence[Settings], ranks: Sequence[int]) -> ValueError:
+    rows = [row for row in zip(*settings) if len(set(row)) > 1]
+    told = by_rank([", ".join(own) for own in zip(*rows)], ranks)
+    return ValueError(f"qcomm needs the same config on all ranks. {told}")
+
+
+def _digest(settings: Settings) -> int:
+    return zlib.crc32("\n".join(settings).encode()) >> 1
+
+
+def _settings(config: Config, transport: Transport) -> Settings:
     bucket_mb = chosen_bucket_mb(config, transport) or "not set"
     return (
+        f"paddle_qcomm {__version__}",
         f"codec = {config.codec}",
         f"bits = {config.bits}",
         f"bucket_mb = {bucket_mb}",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -14,8 +15,11 @@ import paddle.distributed as dist
 from paddle import Tensor
 from paddle.distributed import ReduceOp
 
+from ..config import Config
 from ..paddle_compat import tensors
 from ..paddle_compat.process_groups import global_group
+from .liveness import GlooCall
+from .store import Store
 from .tasks import Finished, Queued
 
 
@@ -46,14 +50,13 @@ class Agreed:
     """How the group makes each collective that a CCL may lack."""
     ranks_by_host: list[list[int]] = field(default_factory=list)
     hosts: Hosts | None = None
-    store: Any = None
+    store: Store | None = None
     """The group's own key-value store, on its first rank, if it does not use the job's."""
     link_speeds: dict[int, float] = field(default_factory=dict)
     background_groups: dict[int, Transport] = field(default_factory=dict)
     busy_background_groups: set[int] = field(default_factory=set)
-    configs: set[tuple[object, ...]] = field(default_factory=set)
-    """Those that its single collectives have compared, in `calls` calls."""
-    calls: int = 0
+    config_check: Callable[[Config, Transport], None] | None = None
+    """Compares the configs of the group's single collectives."""
 
 
 _AGREED: WeakKeyDictionary[Any, Agreed] = WeakKeyDictionary()
@@ -83,6 +86,7 @@ class Transport:
         self.backend: str = group.backend.lower()
         self.blocks = self.backend == "gloo"
         """Whether a call returns only once the data has arrived."""
+        self._naming_missing_ranks = GlooCall(group.ranks) if self.blocks else nullcontext()
         self.agreed = _AGREED.setdefault(group, Agreed())
         self.is_inline = self.agreed.is_inline
         """Whether calls go on the current stream. The group's own stream is a blocking one, for
@@ -188,11 +192,13 @@ class Transport:
         return self._first_that_works("reduce-scatter", ["native", "all-to-all"], works)
 
     def _call(self, collective: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
-        collective(*args, **kwargs, group=self.group, use_calc_stream=self.is_inline)
+        with self._naming_missing_ranks:
+            collective(*args, **kwargs, group=self.group, use_calc_stream=self.is_inline)
 
     def _start(self, collective: Callable[..., Any], *args: Any) -> Any:
         if not self.is_inline:
-            return collective(*args, group=self.group, sync_op=False)
+            with self._naming_missing_ranks:
+                return collective(*args, group=self.group, sync_op=False)
         if self.own_stream is None:
             self._call(collective, *args)
             return Finished()
@@ -237,7 +243,8 @@ class Transport:
         elif method == "scatter":
             for root in range(self.size):
                 shard = self.shard(incoming, root)
-                self.group.process_group.scatter_tensor(shard, outgoing, root, True)
+                with self._naming_missing_ranks:
+                    self.group.process_group.scatter_tensor(shard, outgoing, root, True)
         else:
             for owner in range(self.size):
                 shards, task = self.all_gather(self.shard(outgoing, owner))
@@ -267,7 +274,8 @@ class Transport:
                 # Gloo wants a list on every rank.
                 whole = tensors.empty(widest * self.size, part.dtype, part)
                 shards = tensors.cut(whole, [widest] * self.size)
-                self.group.process_group.gather(part, shards, root, True, False)
+                with self._naming_missing_ranks:
+                    self.group.process_group.gather(part, shards, root, True, False)
             else:
                 whole, task = self.all_gather(part)
                 task.wait()
@@ -291,7 +299,8 @@ class Transport:
                     getattr(process_group, f"{name}_on_calc_stream")(shards[peer], peer)
                 else:
                     # On a device, `sync_op` alone does not make the compute stream wait.
-                    getattr(process_group, name)(shards[peer], peer, True).wait()
+                    with self._naming_missing_ranks:
+                        getattr(process_group, name)(shards[peer], peer, True).wait()
 
     def _swap_by_gathering(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> bool:
         """Gloo's send and recv take turns, and its all-gather uses both directions at once."""

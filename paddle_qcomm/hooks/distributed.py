@@ -1,4 +1,4 @@
-"""Temporary replacements for functions of `paddle.distributed`."""
+"""Replacements for functions of `paddle.distributed`."""
 
 from __future__ import annotations
 
@@ -11,14 +11,13 @@ import paddle.distributed as dist
 from paddle import Tensor
 from paddle.distributed import ReduceOp
 
-from ..collectives.calls import stateless_config
+from ..collectives.attendance import check_signatures, sign_in
+from ..collectives.calls import Request, stateless_config
 from ..collectives.exact import sendable
-from ..collectives.public import all_reduce
-from ..collectives.same_setup import compare
-from ..collectives.transport import Transport
+from ..collectives.public import run_all_reduce
 from ..config import ConfigLike
 from ..paddle_compat import tensors
-from .swap import swapped, wrapped
+from .swap import around, swapped, wrapped
 
 SMALL = 1024
 """Tensors of fewer values are losses, norms or flags, which `patch` keeps exact."""
@@ -37,27 +36,47 @@ def patch(config: ConfigLike = "int8") -> Iterator[None]:
         A context manager, which all ranks must enter at the same point.
 
     Raises:
-        ValueError: If the config is bad, or at a group's first call if its ranks' configs differ.
+        ValueError: If the config is bad, or at a call in which the ranks' configs differ.
 
     Example:
         >>> with qcomm.patch("int8"):
         ...     train()
     """
     settings = stateless_config(config)
-    compared: set[Any] = set()
 
     def patched(
         tensor: Tensor, op: Any = ReduceOp.SUM, group: Any = None, sync_op: bool = True
     ) -> Any:
-        transport = Transport.of(group)
-        if transport and transport.group not in compared:
-            compare(settings, transport)
-            compared.add(transport.group)
         codec: ConfigLike = "none" if tensors.count_of(tensor) < SMALL else settings
-        return all_reduce(tensor, op, group, sync_op, codec=codec)
+        request = Request("all_reduce", tensor, op, group, codec, block=settings)
+        return run_all_reduce(request, tensor, op, sync_op)
 
     with swapped(dist, "all_reduce", patched):
         yield
+
+
+def require_qcomm_on_all_ranks() -> None:
+    """For the life of the process: `init_parallel_env` raises if a rank has not called this."""
+
+    def join_store(stock: Callable[[], Any]) -> Any:
+        if dist.get_rank():
+            sign_in()
+        store = stock()
+        if not dist.get_rank():  # Its store did not exist before.
+            sign_in()
+        return store
+
+    def make_group(stock: Callable[..., Any], backend: str, *args: Any, **kwargs: Any) -> Any:
+        group = stock(backend, *args, **kwargs)
+        check_signatures(backend == "gloo")
+        return group
+
+    hooks: list[tuple[Any, str, Any]] = [
+        (paddle.base.core, "create_or_get_global_tcp_store", join_store),
+        (dist.parallel, "_new_process_group_impl", make_group),
+    ]
+    for owner, name, wrapper in hooks:
+        setattr(owner, name, around(owner, name, wrapper))
 
 
 @contextmanager

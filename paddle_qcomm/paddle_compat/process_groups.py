@@ -16,6 +16,8 @@ from paddle.distributed.communication.group import Group, _get_global_group
 from .versions import require
 
 global_group = _get_global_group
+JOINED_RANKS = "init/"
+"""The key under which the job's store counts the ranks that Paddle has connected to it."""
 
 
 def job_store() -> Any:
@@ -23,17 +25,22 @@ def job_store() -> Any:
     return _prepared(collective._default_store)
 
 
+def job_store_endpoint() -> tuple[str, int]:
+    """Where Paddle looks for it."""
+    endpoints = os.environ.get("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"]
+    address, _, port = endpoints.split(",")[0].rpartition(":")
+    return address, int(port)
+
+
 @cache
 def _prepared(store: Any) -> Any:
-    endpoints = os.environ.get("PADDLE_MASTER") or os.environ.get("PADDLE_TRAINER_ENDPOINTS", "")
-    if (port := endpoints.split(",")[0].rpartition(":")[2]).isdigit():
-        _turn_off_nagle(int(port))
+    _turn_off_nagle(job_store_endpoint()[1])
     return store
 
 
 def tcp_store(address: str, port: int, is_server: bool) -> Any:
-    """The server does not wait for its clients."""
-    store = paddle.base.core.TCPStore(address, port, is_server, 1)
+    """It does not count among the `JOINED_RANKS`, and the server waits for no client."""
+    store = paddle.base.core.TCPStore(address, port, is_server, 0)
     _turn_off_nagle(port)
     return store
 

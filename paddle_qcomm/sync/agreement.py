@@ -10,6 +10,7 @@ from itertools import zip_longest
 
 from paddle import Tensor, nn
 
+from ..collectives.attendance import check_in
 from ..collectives.bucket_size import chosen_bucket_mb
 from ..collectives.flags import by_rank, gather_json
 from ..collectives.transport import Transport
@@ -38,6 +39,7 @@ def agree_on_setup(
 ) -> Config:
     if transport is None:
         return to_config(source)
+    check_in(transport)
     problem, facts = "", []
     try:
         config = to_config(source)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import functools
 import inspect
 import warnings
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from paddle import nn
 
+from ..collectives.attendance import training_without_qcomm
 from ..config import ConfigLike
 from ..hooks.distributed import bools_sent_as_int32
 from ..hooks.reducer import reducers_built_on_demand
@@ -58,6 +59,7 @@ class Callback:
         if not self._given:
             self._source = as_text(getattr(trainer.args, "qcomm", True))
         if self._source is None:
+            _tell_others_if_off(trainer)
             return
         warn_if_untested(self.trainer_package)
         require(trainer, "model_wrapped", "training_step", "do_grad_scaling")
@@ -160,11 +162,25 @@ def _is_followed(trainer: Any, source: str) -> bool:
 
 def add_callback(trainer: Any, source: str | None, callback_class: type[Callback]) -> None:
     """Unless `source` is off, or a callback with the same config is there."""
+    if source is None:
+        _tell_others_if_off(trainer)
     if source is None or _is_followed(trainer, source):
         return
     callback = callback_class(source)
     trainer.callback_handler.add_callback(callback)
     callback.attach(trainer)
+
+
+def _tell_others_if_off(trainer: Any) -> None:
+    """Ranks that have qcomm on then need not wait for this one."""
+
+    def train(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_on = any(callback._source for callback in our_callbacks(trainer))
+        with nullcontext() if is_on else training_without_qcomm():
+            return stock(*args, **kwargs)
+
+    if trainer.args.world_size > 1 and not hasattr(trainer.train, "qcomm_callback"):
+        wrap_train(trainer, train, train)
 
 
 def _warn_if_argument_is_unused(trainer: Any) -> None:

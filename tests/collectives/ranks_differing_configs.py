@@ -1,31 +1,22 @@
 """Ranks that bring different configs to a collective are told so."""
 
-import re
 import time
 
 import paddle
 import paddle.distributed as dist
 import pytest
-from support import (
-    ON_DEVICE,
-    RANK,
-    WORLD,
-    one_warning,
-    recorded_calls,
-    silence,
-)
+from attendance_fixtures import fresh_attendance, messages  # noqa: F401
+from support import ON_DEVICE, RANK, WORLD, cpu_only, recorded_calls, silence
 
 import paddle_qcomm as qcomm
-from paddle_qcomm.collectives import same_setup
+from paddle_qcomm.collectives.config_forecast import CALLS_UNTIL_SETTLED
+from paddle_qcomm.collectives.roll_call import RollCall
 from paddle_qcomm.collectives.transport import Transport
 
 dist.init_parallel_env()
 HALVES = "rank 0: codec = fp16; rank 1: codec = bf16"
-
-
-@pytest.fixture
-def no_known_config():
-    Transport.of().agreed.configs.clear()
+pytestmark = pytest.mark.usefixtures("fresh_attendance")
+on_the_device = pytest.mark.skipif(not ON_DEVICE, reason="Gloo compares in every call")
 
 
 @pytest.mark.parametrize("count", [1, 4096])
@@ -38,7 +29,6 @@ def test_patch_compares_configs_in_each_block_even_if_one_is_known(count):
                 dist.all_reduce(paddle.ones([count]))
 
 
-@pytest.mark.usefixtures("no_known_config")
 @pytest.mark.parametrize("is_first", [True, False])
 @pytest.mark.parametrize(
     "call",
@@ -60,7 +50,6 @@ def test_each_collective_compares_a_new_config(call, is_first):
 
 
 @pytest.mark.skipif(not ON_DEVICE, reason="on Gloo the two are the same size")
-@pytest.mark.usefixtures("no_known_config")
 def test_a_bucket_that_is_not_set_differs_from_one_of_25_mib():
     config, message = {"bucket_mb": 25} if RANK else {}, "not set.*25"
     with pytest.raises(ValueError, match=message):
@@ -69,22 +58,6 @@ def test_a_bucket_that_is_not_set_differs_from_one_of_25_mib():
         qcomm.GradSync(paddle.nn.Linear(4, 4), config)
 
 
-@pytest.mark.usefixtures("no_known_config")
-def test_a_known_config_costs_no_call(monkeypatch):
-    def sums():
-        with recorded_calls() as calls:
-            for codec in ("fp16", "bf16"):
-                qcomm.all_reduce(paddle.ones([4096]), codec=codec)
-            dist.all_reduce(paddle.ones([4096]))
-        return sum(dtype == "int32" for _, dtype in calls)
-
-    with qcomm.patch("fp16"):
-        assert sums() == 3
-        monkeypatch.setattr(dist.collective, "_default_store", None)
-        assert sums() == 0
-
-
-@pytest.mark.usefixtures("no_known_config")
 def test_differences_that_never_reach_the_wire_are_allowed():
     ones = paddle.ones([256])
     qcomm.all_reduce(ones, codec={"codec": "FP16", "overlap": False} if RANK else "fp16")
@@ -92,28 +65,88 @@ def test_differences_that_never_reach_the_wire_are_allowed():
     assert set(ones.tolist()) == {WORLD}
 
 
-@pytest.mark.usefixtures("no_known_config")
-def test_a_rank_that_alone_has_a_new_config_sends_nothing_and_says_so(monkeypatch):
-    qcomm.all_reduce(paddle.ones([256]), codec="fp16")
-    monkeypatch.setattr(same_setup, "_GLOO_SECONDS", 0.1)
-    monkeypatch.setenv("PADDLE_PG_TIMEOUT", "100")
+def total(codec):
+    qcomm.all_reduce(ones := paddle.ones([4096]), codec=codec)
+    return ones
+
+
+def patched_total(codec):
+    with qcomm.patch(codec):
+        dist.all_reduce(ones := paddle.ones([4096]))
+    return ones
+
+
+@pytest.mark.parametrize("call", [total, patched_total])
+@pytest.mark.parametrize("earlier", [["fp16"], ["fp16", "bf16"], ["bf16", "fp16"] * 2])
+def test_all_ranks_notice_whichever_configs_they_have_used_before(call, earlier):
+    for codec in earlier:
+        call(codec)
+    with pytest.raises(ValueError, match=HALVES):
+        call("bf16" if RANK else "fp16")
+    assert set(call("fp16").tolist()) == {WORLD}
+
+
+def test_a_rank_that_alone_enters_an_inner_block_is_noticed():
+    with qcomm.patch("fp16"):
+        dist.all_reduce(paddle.ones([4096]))
+        patched_total("bf16")
+        with pytest.raises(ValueError, match=HALVES):
+            patched_total("bf16") if RANK else dist.all_reduce(paddle.ones([4096]))
+
+
+def settle():
+    for codec in ["fp16", "bf16"] * CALLS_UNTIL_SETTLED:
+        total(codec)
+
+
+@cpu_only
+def test_on_gloo_all_ranks_notice_also_in_a_settled_loop():
+    settle()
+    with pytest.raises(ValueError, match=HALVES):
+        total("bf16" if RANK else "fp16")
+
+
+@on_the_device
+def test_in_a_settled_loop_a_rank_with_another_config_sends_nothing_and_the_others_learn_why(
+    messages,  # noqa: F811
+):
+    settle()
     if RANK == 0:
-        qcomm.all_reduce(paddle.ones([256]), codec="fp16")
-        return
-    told = "rank 0: an earlier one, or is late; rank 1: a new one (codec = bf16"
-    with recorded_calls() as calls, pytest.raises(ValueError, match=re.escape(told)):
-        qcomm.all_reduce(paddle.ones([256]), codec="bf16")
-    assert not calls
-    Transport.of().agreed.calls -= 1  # Takes the call back, to release the other rank.
-    qcomm.all_reduce(paddle.ones([256]), codec="fp16")
+        total("fp16")  # As expected, so it is queued unchecked.
+    else:
+        with recorded_calls() as calls, pytest.raises(ValueError, match=HALVES):
+            total("bf16")
+        assert not calls
+        with pytest.MonkeyPatch.context() as patch:  # Releases the other rank.
+            patch.setattr(Transport.of().agreed, "config_check", lambda *_: None)
+            total("fp16")
+    deadline = time.monotonic() + 30
+    while RANK == 0 and not messages and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert RANK or HALVES in messages[0]
+    with pytest.raises(ValueError, match=HALVES):
+        total("bf16")
 
 
-@pytest.mark.usefixtures("no_known_config")
-def test_a_late_rank_is_waited_for(monkeypatch):
-    ones = paddle.ones([256])
-    qcomm.all_reduce(ones, codec="fp16")
-    monkeypatch.setattr(same_setup, "_SECONDS_UNTIL_A_WARNING", 0.01)
-    time.sleep(0.5 * RANK)
-    with silence() if RANK else one_warning("rank 1: an earlier one, or is late"):
-        qcomm.all_reduce(ones, codec="bf16")
-    assert set(ones.tolist()) == {WORLD**2}
+@on_the_device
+def test_a_known_config_never_makes_the_host_wait_for_the_device():
+    total("fp16"), total("bf16")
+    with recorded_calls() as calls:
+        for codec in ["bf16", "fp16", "fp16", "bf16"]:
+            total(codec), patched_total(codec)
+    assert {dtype for _, dtype in calls} == {"uint8"}  # A comparison is in int32, and is read.
+
+
+@on_the_device
+def test_a_settled_loop_waits_for_no_other_rank(monkeypatch):
+    settle()
+    monkeypatch.delattr(RollCall, "meet")
+    settle()
+
+
+@pytest.mark.parametrize("is_settled", [False, True])
+def test_a_late_rank_is_waited_for(is_settled):
+    settle() if is_settled else total("fp16")
+    time.sleep(0.3 * RANK)
+    with silence():
+        assert set(total("bf16").tolist()) == {WORLD}

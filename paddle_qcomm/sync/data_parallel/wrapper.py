@@ -9,6 +9,8 @@ from typing import Any
 
 from paddle import Tensor, nn
 
+from ...collectives.attendance import check_in
+from ...collectives.transport import Transport
 from ...compression.meter import Stats
 from ...config import ConfigLike, to_config
 from ...hooks.backward_end import BACKWARD_END
@@ -92,6 +94,8 @@ class DataParallel(ReducerWrapper):
         self._qcomm_config = qcomm
         self._qcomm: Reducer | None = None
         sizes = comm_buffer_size, last_comm_buffer_size
+        if transport := Transport.of(group):
+            check_in(transport)  # Before Paddle's broadcast, which sends bools in another way here.
         with bools_sent_as_int32():
             super().__init__(layers, strategy, *sizes, find_unused_parameters, group)
         if self._qcomm is None:  # One rank has no reducer, but should hear of a bad config.

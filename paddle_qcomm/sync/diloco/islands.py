@@ -19,6 +19,7 @@ class Islands:
 
     def __init__(self, world: Transport, settings: DiLoCo, topology: Topology) -> None:
         self.world, self._timeout, is_sharded = world, settings.timeout, topology.sharding > 1
+        self._roll_calls: list[RollCall] = []
         groups = [[rank] for rank in range(world.size)]
         if is_sharded:
             groups = gather_json(topology.sharding_group.ranks, world)
@@ -49,7 +50,13 @@ class Islands:
 
     def roll_call(self, transport: Transport) -> RollCall:
         advice = "Look for the cause there. If a site is only slow, raise `diloco.timeout`."
-        return RollCall(transport, self._timeout, advice)
+        self._roll_calls.append(made := RollCall.of(transport, self._timeout, advice))
+        return made
+
+    def set_timeout(self, seconds: float) -> None:
+        self._timeout = seconds
+        for roll_call in self._roll_calls:
+            roll_call.seconds = seconds
 
 
 def _ranks_by_island(

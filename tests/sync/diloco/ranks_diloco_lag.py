@@ -1,11 +1,14 @@
 """A rank that falls behind. With LAG_SECONDS above 30, it outlasts Gloo's own timeout."""
 
 import os
+import signal
 import socket
+import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import paddle.distributed as dist
+import psutil
 import pytest
 from ranks_diloco import SHAPES, Job, diloco, on_four
 from support import RANK, WORLD, digest, gather
@@ -40,7 +43,7 @@ def test_every_rank_learns_whom_the_outer_step_waited_for(settings, steps):
     for roll_call in filter(
         None, [(outer := job.sync._strategy.outer).roll_call, outer._thread_roll_call]
     ):
-        roll_call._seconds = 0.2  # Only now, since ranks may start further apart than that.
+        roll_call.seconds = 0.2  # Only now, since ranks may start further apart than that.
     dist.barrier()
     with pytest.raises(TimeoutError) as caught:
         if RANK in late:
@@ -53,6 +56,42 @@ def test_every_rank_learns_whom_the_outer_step_waited_for(settings, steps):
     assert all(text.startswith(expected) for text in gather(str(caught.value)))
 
 
+@pytest.mark.parametrize("settings", [{}, {"fragments": 2, "delay": 1}])
+def test_the_timeout_holds_when_rank_0_is_frozen(settings):
+    job = Job(diloco(**settings), {"first": SHAPES["big"], "second": SHAPES["big"]}).run(1)
+    job.sync._strategy.outer.islands.set_timeout(0.2)
+    with frozen_rank_0():
+        if RANK:
+            with pytest.raises(TimeoutError, match=r"waited 0\.2 s for rank 0 at DiLoCo's outer"):
+                job.run(3)
+
+
+def test_a_rank_0_that_is_frozen_for_less_than_the_timeout_changes_nothing():
+    expected, job = Job(diloco()).run(4).end(), Job(diloco()).run(3)
+    with frozen_rank_0(seconds=2.5):  # Longer than any one request may take after the timeout.
+        job.run(1)
+    assert digest(*job.end().model.parameters()) == digest(*expected.model.parameters())
+
+
+@contextmanager
+def frozen_rank_0(seconds=20):
+    """For the other ranks' block, or for that long. Its own block comes afterwards."""
+    process = psutil.Process(gather(os.getpid())[0])
+    if RANK == 0:
+        os.kill(process.pid, signal.SIGSTOP)
+    while RANK and process.status() != psutil.STATUS_STOPPED:
+        time.sleep(0.01)
+    timer = threading.Timer(seconds, process.resume)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+        time.sleep(0.5 * (WORLD > 2))  # The other ranks' blocks end too.
+        process.resume()
+    dist.barrier()
+
+
 def test_requests_to_the_jobs_store_are_not_held_back():
     Job(diloco()).end()
     port, options = int(os.environ["PADDLE_MASTER"].rpartition(":")[2]), []
@@ -63,4 +102,4 @@ def test_requests_to_the_jobs_store_are_not_held_back():
         ):
             if own.getpeername()[1:2] == (port,):
                 options.append(own.getsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY))
-    assert options == [1]
+    assert options and set(options) == {1}
