@@ -19,11 +19,12 @@ from tiny_gpt import CONTEXT, VOCABULARY, TinyGPT
 import paddle_qcomm as qcomm
 
 STOCK, ALONE = "stock", "alone"
-CONFIGS = Path(__file__).parents[1] / "configs"
 TUNED_ARMS = [
     [STOCK, "0.005"],
     [ALONE, "0.0035"],
-    [str(CONFIGS / "diloco_pretraining.yaml"), "0.005"],
+    ['{"diloco": true}', "0.005"],
+    ['{"diloco": {"local_steps": 100, "outer_lr": 0.7, "outer_momentum": 0.9}}', "0.005"],
+    ['{"warmup_steps": 240, "diloco": {"fragments": 5, "delay": 1}}', "0.005"],
 ]
 HELD_OUT_WINDOWS, RISING_SHARE = 2048, 0.1
 
@@ -97,7 +98,7 @@ def show(results: dict[Arm, list[Result]]) -> None:
     for arm, runs in results.items():
         loss, ratio = means[arm], runs[0].ratio
         table.add_row(
-            arm.sync.removeprefix(f"{CONFIGS}/"),
+            arm.sync,
             *(f"{arm.rate:g}", f"{loss:.4f}"),
             f"{loss / stock - 1:+.2%}" if stock else "",
             f"{(alone - loss) / (alone - stock):.0%}" if stock and alone else "",

@@ -4,7 +4,7 @@ import pytest
 from launch import RANK_FILES, fleetrun, run_on_ranks
 
 EVERYWHERE = "collectives one_way grad_sync every_codec feedback_and_rules"
-TRAINER = "trainer trainer_codecs checkpoints real_loops auto_codec diloco_trainer"
+TRAINER = "trainer trainer_codecs checkpoints real_loops auto_codec diloco_trainer trainer_on_some"
 DILOCO = "diloco diloco_lag"
 RARER_CODECS = "float4 or uniform8bit or quantile8bit or fp8"
 ON_FOUR = (
@@ -21,17 +21,21 @@ NEED_FOUR = """
     diloco::test_islands
     diloco::test_the_warm_up_is_exact_data_parallel
     diloco::test_ranks_that_become_one_island_start_from_the_anchor
+    diloco::test_a_wait_for_each_micro_batch_counts_no_step
+    diloco::test_islands_that_the_config_leaves_out_are_named
     diloco_lag::test_lag_delays_the_others_and_changes_nothing
     grad_sync::test_a_sharded_model_is_refused
 """
 ON_THE_DEVICE = f"device_itself device_route device_ops overlap second_stream {DILOCO}"
 ON_THE_DEVICE += " differing_configs mistakes wrapper check_steps device_trainer zeros"
+ON_THE_DEVICE += " qcomm_on_some trainer_on_some"
 # Ranks; files; None for Gloo, or what the test device's CCL lacks; and which tests to take.
 JOBS = [
     (1, f"{EVERYWHERE} trainer_alone", None, f"not ({RARER_CODECS})"),
     (
         2,
-        f"{EVERYWHERE} overlap {DILOCO} differing_configs mistakes check_steps wrapper report",
+        f"{EVERYWHERE} overlap {DILOCO} differing_configs mistakes check_steps wrapper report"
+        " qcomm_on_some",
         None,
         f"not ({RARER_CODECS})",
     ),

@@ -90,10 +90,13 @@ class Rule(_Section):
     codec: Annotated[str, BeforeValidator(rule_target)]
 
 
+ISLAND_KEYS = "island", "island_codec"
+
+
 class DiLoCo(_Section):
-    local_steps: Annotated[int, Field(ge=1, le=10**9), _Number] = 100
-    outer_lr: Annotated[float, Field(gt=0, le=10), _Number] = 0.7
-    outer_momentum: Annotated[float, Field(ge=0, lt=1), _Number] = 0.9
+    local_steps: Annotated[int, Field(ge=1, le=10**9), _Number] = 30
+    outer_lr: Annotated[float, Field(gt=0, le=10), _Number] = 0.8
+    outer_momentum: Annotated[float, Field(ge=0, lt=1), _Number] = 0.75
     fragments: Annotated[int, Field(ge=1, le=10**4), _Number] = 1
     delay: Annotated[Optional[int], Field(ge=0), _Number] = None
     island: Annotated[Union[int, str], BeforeValidator(_island)] = 1
@@ -107,8 +110,22 @@ class DiLoCo(_Section):
             return self.delay or 0
         return max(1, self.local_steps // max(10, self.fragments))
 
+    def resumed_from(self, saved: Mapping[str, Any]) -> DiLoCo:
+        """With a saved run's value for each key that is not set here.
+
+        The islands are the exception, since their groups are made before a state is loaded.
+        """
+        kept = {key: value for key, value in saved.items() if key not in ISLAND_KEYS}
+        settings = kept | self.model_dump(exclude_unset=True)
+        resumed = _validated("with the saved run's settings", lambda: {"diloco": settings}).diloco
+        assert resumed is not None
+        return resumed
+
     @model_validator(mode="after")
     def _fragments_take_turns(self) -> DiLoCo:
+        if "local_steps" not in self.model_fields_set:  # The default makes room, and stays unset.
+            needed = self.fragments * (self.delay or 1)
+            vars(self)["local_steps"] = max(self.local_steps, needed)
         if not (gap := self.local_steps // self.fragments):
             raise ValueError(
                 f"{self.fragments} fragments cannot take turns in {self.local_steps} local steps."

@@ -62,7 +62,8 @@ class ReplicaState(_Schema):
 
 
 class DiLoCoState(_Schema):
-    VERSION: ClassVar[int] = 2
+    VERSION: ClassVar[int] = 3
+    settings: dict[str, Any]
     steps: int
     started_at: Optional[int]
     ranks: Optional[int]
@@ -81,9 +82,13 @@ class DiLoCoState(_Schema):
 
     @model_validator(mode="before")
     @classmethod
-    def _from_version_1(cls, state: Any) -> Any:
-        """It knew no warm-up or sharding, and did not say who had saved it."""
-        if not isinstance(state, Mapping) or state.get("version") != 1:
+    def _from_earlier_versions(cls, state: Any) -> Any:
+        """Version 2 had no settings, so the defaults of its time stand for them. Version 1 also
+        knew no warm-up or sharding, and did not say who had saved it."""
+        if not isinstance(state, Mapping) or state.get("version") not in (1, 2):
+            return state
+        state = {"settings": {"local_steps": 100, "outer_lr": 0.7, "outer_momentum": 0.9}, **state}
+        if state["version"] == 2:
             return state
         averages = state.get("averages")
         added = {"started_at": 0, "ranks": None, "island_number": None, "sharding": ""}

@@ -18,6 +18,7 @@ from ...collectives.background import Background, why_no_background
 from ...collectives.bucket_size import bucket_mb_for
 from ...collectives.flags import checksum_of
 from ...collectives.quantized import ring_bytes
+from ...collectives.roll_call import RollCall
 from ...compression.channel import Channel
 from ...compression.parameters import Parameter, in_buckets
 from ...compression.policy import Policy
@@ -48,25 +49,50 @@ class OuterLoop:
         assert config.diloco is not None
         self._settings, self.replica, self.islands = config.diloco, replica, islands
         parameters, peers, settings = replica.parameters, islands.peers, config.diloco
+        self.given_settings = settings
+        self.saved_settings: dict[str, Any] = {}
+        """Those of the run that this one resumes."""
         self._fragments = _fragments(parameters, settings.fragments)
         self.channel = Channel(Policy(config, parameters, set(), Layout.DILOCO))
         self._why_waiting = ""
-        if settings.steps_in_flight and parameters:
-            codecs, device_of = self.channel.policy.codecs, parameters[0].tensor
-            self._why_waiting = why_no_background(peers, codecs, device_of)
-        is_streaming = settings.steps_in_flight and not self._why_waiting
-        self._background = Background(peers) if is_streaming else None
-        wire = self._background.transport if self._background else peers
-        self.channel.open(islands.crossing(wire))
+        self._background: Background | None = None
+        self._thread_roll_call: RollCall | None = None
+        self.prepare_streaming()
+        if not self._background:
+            self.channel.open(islands.crossing(peers))
         self.roll_call = islands.roll_call(islands.world)
-        # On a device, a call that waits for a lost rank would hold up the host at its next copy.
-        self._thread_roll_call = islands.roll_call(wire) if is_streaming and wire.blocks else None
         self._anchors, self._momenta = (Store(replica.shards, settings.offload) for _ in range(2))
         self._average = MoveAverage(self.channel, replica)
         gradients = sum(map(_gradient_bytes, replica.shards.values()))
         self._stock_bytes = ring_bytes(gradients, peers.size)
         self._pending: _PendingFragment | None = None
         self.start_anew()
+
+    def prepare_streaming(self) -> None:
+        """If the settings ask for it, and it is not ready yet. All ranks call it."""
+        parameters, islands = self.replica.parameters, self.islands
+        if self._background or not (self._settings.steps_in_flight and parameters):
+            return
+        codecs, device_of = self.channel.policy.codecs, parameters[0].tensor
+        self._why_waiting = why_no_background(islands.peers, codecs, device_of)
+        if self._why_waiting:
+            return
+        self._background = Background(islands.peers)
+        wire = self._background.transport
+        self.channel.transport = islands.crossing(wire)
+        self.channel.open(self.channel.transport)
+        # On a device, a call that waits for a lost rank would hold up the host at its next copy.
+        self._thread_roll_call = islands.roll_call(wire) if wire.blocks else None
+
+    def keep_settings(self, saved: Mapping[str, Any]) -> None:
+        """Take a saved run's settings where the config gives none. It calls no other rank."""
+        self._settings = settings = self.given_settings.resumed_from(saved)
+        self.saved_settings = dict(saved)
+        self._fragments = _fragments(self.replica.parameters, settings.fragments)
+        self._anchors.offload = self._momenta.offload = settings.offload
+        self.islands.set_timeout(settings.timeout)
+        config = self.channel.config.model_copy(update={"diloco": settings})
+        self.channel.config = self.channel.policy.config = config
 
     def start_anew(self) -> None:
         self.steps = 0
@@ -86,6 +112,11 @@ class OuterLoop:
     @property
     def is_shared(self) -> bool:
         return not self._moved
+
+    def has_left_the_anchor(self) -> bool:
+        with self.working():
+            weights = map(self.replica.weights, self._anchors.kept)
+            return checksum_of(weights) != checksum_of(self._anchors.kept.values())
 
     def fingerprint(self) -> int:
         """Of all that peers must have in common."""
@@ -140,6 +171,7 @@ class OuterLoop:
                 self._take_anchors()
             return {
                 "version": DiLoCoState.VERSION,
+                "settings": self._settings.model_dump(),
                 "steps": self.steps,
                 "started_at": self.started_at,
                 "ranks": self.islands.world.size,
@@ -166,6 +198,7 @@ class OuterLoop:
             }
 
         self._refuse_other_shards(state)
+        self.keep_settings(state.settings)
         with self.working():
             self._drop_pending()
             self.replica.set_state_dict(state.replica)

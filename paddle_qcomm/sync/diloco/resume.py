@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...collectives.flags import gather_json, largest, name_ranks
+from ...collectives.flags import by_rank, gather_json, largest, name_ranks
 from ...collectives.transport import Transport
+from ...config.model import ISLAND_KEYS, DiLoCo
 from ...paddle_compat import tensors
+from ...serialization.schemas import DiLoCoState, validated
+from ..report import say_once
 from .outer_loop import OuterLoop
 
 _CHUNK_BYTES = 1 << 24
@@ -62,6 +65,44 @@ def make_plan(outer: OuterLoop, origin: str) -> Plan:
         for rank in ranks
     ]
     return Plan(whole[0], joining)
+
+
+def saved_state(state: Mapping[str, Any]) -> DiLoCoState:
+    """From a strategy's state. A Trainer's file had the settings before DiLoCo's own state did."""
+    outer, config = state["diloco"], state.get("config")
+    if isinstance(outer, Mapping) and isinstance(config, Mapping) and config.get("diloco"):
+        outer = {"settings": config["diloco"], **outer}
+    return validated(DiLoCoState, outer, "DiLoCo")
+
+
+def agree_on_settings(outer: OuterLoop) -> None:
+    """All ranks take the saved settings, also those that have loaded no state."""
+    world, given = outer.islands.world, outer.given_settings
+    told = gather_json([outer.saved_settings, given.model_dump(exclude_unset=True)], world)
+    if not (saved := next((saved for saved, _ in told if saved), None)):
+        return
+    resumed = [DiLoCo(**own).resumed_from(saved).model_dump() for _, own in told]
+    if keys := [key for key in resumed[0] if len({own[key] for own in resumed}) > 1]:
+        found = by_rank([_listed(own, keys) for own in resumed], world.group.ranks)
+        raise ValueError(
+            f"qcomm needs the same setup on all ranks. {found}. Only some of their configs set "
+            "that, and the others keep the saved run's value."
+        )
+    outer.keep_settings(saved)
+    outer.prepare_streaming()
+    if kept := [key for key, value in given if resumed[0][key] != value]:
+        say_once(f"DiLoCo keeps the saved run's {_listed(resumed[0], kept)}")
+    unset = [key for key in ISLAND_KEYS if key in saved and key not in given.model_fields_set]
+    if lost := [key for key in unset if saved[key] != resumed[0][key]]:
+        warnings.warn(
+            f"the saved run had {_listed(saved, lost)}, and this one has "
+            f"{_listed(resumed[0], lost)}. DiLoCo takes its islands from the config alone.",
+            stacklevel=5,
+        )
+
+
+def _listed(settings: Mapping[str, Any], keys: Iterable[str]) -> str:
+    return ", ".join(f"{key} = {settings[key]}" for key in keys)
 
 
 def start_from_first_rank(outer: OuterLoop) -> None:

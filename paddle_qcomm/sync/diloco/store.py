@@ -14,7 +14,7 @@ from ...paddle_compat.optimizer_shards import OptimizerShard
 
 class Store:
     def __init__(self, shards: Mapping[str, OptimizerShard], offload: bool) -> None:
-        self._shards, self._offload = shards, offload
+        self._shards, self.offload = shards, offload
         self.kept: dict[str, Tensor] = {}
 
     def __contains__(self, name: str) -> bool:
@@ -23,10 +23,10 @@ class Store:
     def __getitem__(self, name: str) -> Tensor:
         """On the weight's device."""
         kept = self.kept[name]
-        return tensors.moved_to(kept, self._shards[name].weight.place) if self._offload else kept
+        return tensors.moved_to(kept, self._shards[name].weight.place) if self.offload else kept
 
     def __setitem__(self, name: str, values: Tensor) -> None:
-        self.kept[name] = tensors.on_host(values) if self._offload else values
+        self.kept[name] = tensors.on_host(values) if self.offload else values
 
     def state_dict(self) -> dict[str, Tensor]:
         return {name: tensors.on_host(values) for name, values in self.kept.items()}
@@ -36,5 +36,5 @@ class Store:
         for name, values in saved.items():
             array, weight = np.array(values), self._shards[name].weight
             self.kept[name] = (
-                tensors.from_numpy(array) if self._offload else tensors.to_device(array, weight)
+                tensors.from_numpy(array) if self.offload else tensors.to_device(array, weight)
             )

@@ -11,9 +11,8 @@ from typing import Any
 from ...compression.parameters import Parameter
 from ...config import Config
 from ...paddle_compat import tensors
-from ...serialization.schemas import DiLoCoState, validated
+from ...serialization.schemas import DiLoCoState
 from ...serialization.state import pack, unpack
-from ..data_parallel.loop_guard import STEPS_WITHOUT_A_COUNT
 from ..strategy import Strategy
 from . import resume
 from .outer_loop import OuterLoop
@@ -26,7 +25,7 @@ class DiLoCoStrategy(Strategy):
 
     def __init__(self, inner: Strategy, outer: OuterLoop) -> None:
         self._inner, self.outer = inner, outer
-        self.channel, self.undo, self._updates = outer.channel, inner.undo, 0
+        self.channel, self.undo = outer.channel, inner.undo
         parameters = inner.channel.policy.parameters
         self._frozen = [weight for weight in parameters if not weight.is_trainable]
         self._is_agreed = self._has_stale_gradients = False
@@ -46,11 +45,10 @@ class DiLoCoStrategy(Strategy):
             yield
 
     def before_update(self) -> None:
-        self._updates += 1
-        if not self.outer.steps and self._updates > STEPS_WITHOUT_A_COUNT:
-            raise RuntimeError("with `diloco`, call sync.step() after each optimizer step")
+        """A loop may call it for each micro-batch, so it counts no step."""
         self.agree_on_state(has_gradients=True)
         self.before_inner_update()
+        self.follow_warm_up()
 
     def after_update(self) -> None:
         if any(weight.is_trainable for weight in self._frozen):
@@ -60,7 +58,6 @@ class DiLoCoStrategy(Strategy):
             )
         self.agree_on_state(has_updated=True)
         self.after_inner_update()
-        self._updates = 0
         was_warming_up = self.outer.is_warming_up
         self.outer.step()
         self.follow_warm_up()
@@ -78,6 +75,12 @@ class DiLoCoStrategy(Strategy):
 
     def finish(self) -> None:
         self.agree_on_state()
+        # A loop that updates its weights by hand shows no optimizer step to count.
+        if not self.outer.steps and self.outer.has_left_the_anchor():
+            raise RuntimeError(
+                "with `diloco`, call sync.step() after each optimizer step. The weights have "
+                "changed without it, so ranks have trained apart."
+            )
         self.outer.finish()
         self._inner.finish()
 
@@ -92,7 +95,7 @@ class DiLoCoStrategy(Strategy):
             self._is_agreed = False
             warnings.warn("DiLoCo starts anew, from the present weights", stacklevel=3)
             return
-        saved = validated(DiLoCoState, state["diloco"], "DiLoCo")
+        saved = resume.saved_state(state)
         if saved.ranks is not None and self.outer.islands.world.rank >= saved.ranks:
             self.start_from(state)
         else:
@@ -106,7 +109,7 @@ class DiLoCoStrategy(Strategy):
         if "diloco" not in state:
             self.set_state_dict({**state, "error_feedback": {}})
             return
-        saved = validated(DiLoCoState, state["diloco"], "DiLoCo").at_the_anchor()
+        saved = resume.saved_state(state).at_the_anchor()
         self._load({**state, "error_feedback": {}}, saved, f"anchor of {saved.island_number}")
 
     def describe(self) -> str:
@@ -131,6 +134,7 @@ class DiLoCoStrategy(Strategy):
         if not (outer.steps or has_updated):
             outer.start_anew()
         plan = resume.make_plan(outer, self._origin)
+        resume.agree_on_settings(outer)
         if plan.is_conflict:
             resume.start_from_first_rank(outer)
         elif plan.joining and plan.source is not None:

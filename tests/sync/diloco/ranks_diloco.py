@@ -60,7 +60,8 @@ class Job:
 
 
 def diloco(codec="none", **settings):
-    return {"codec": codec, "diloco": {"local_steps": 4, **settings}}
+    outer = {"local_steps": 4, "outer_lr": 0.7, "outer_momentum": 0.9}
+    return {"codec": codec, "diloco": {**outer, **settings}}
 
 
 def in_numpy(shape, steps, first=4, delay=0, islands=None, warm_up=0):
@@ -187,6 +188,14 @@ def test_ranks_that_become_one_island_start_from_the_anchor():
     job.end()
 
 
+@on_four
+def test_islands_that_the_config_leaves_out_are_named():
+    saved = Job(diloco(island=2)).run(2)
+    with pytest.warns(UserWarning, match="saved run had island = 2, and this one has island = 1"):
+        resumed(saved, True).run(1).end()
+    saved.end()
+
+
 @pytest.mark.parametrize("island", ["host", WORLD, 100])
 def test_a_single_island_is_refused(island):
     with pytest.raises(ValueError, match=f"all {WORLD} ranks are one island"):
@@ -201,11 +210,82 @@ def test_a_resume_is_bit_identical(fragments, stop):
 
 def assert_resumes(config, stop):
     unbroken = Job(config, adam=True).run(stop)
-    saved, resumed = qcomm.pack(unbroken.sync.state_dict(), "none"), Job(config, adam=True)
-    resumed.sync.set_state_dict(qcomm.unpack(saved))
-    resumed.steps = stop
-    ends = [digest(*job.run(11 - stop).end().model.parameters()) for job in (unbroken, resumed)]
-    assert ends[0] == ends[1] and resumed.sync.stats.bytes_sent == unbroken.sync.stats.bytes_sent
+    saved, job = qcomm.pack(unbroken.sync.state_dict(), "none"), Job(config, adam=True)
+    job.sync.set_state_dict(qcomm.unpack(saved))
+    job.steps = stop
+    assert_same_end(unbroken, job, 11 - stop)
+    assert job.sync.stats.bytes_sent == unbroken.sync.stats.bytes_sent
+
+
+def resumed(saved, given, state=None):
+    """A job that goes on from another, with only these keys under `diloco`."""
+    job = Job({"codec": "none", "diloco": given})
+    if state is None:
+        state = saved.sync.state_dict()
+    if state:
+        job.sync.set_state_dict(qcomm.unpack(qcomm.pack(state, "none")))
+    job.steps = saved.steps
+    return job
+
+
+def assert_same_end(job, other, steps=9):
+    ends = [digest(*one.run(steps).end().model.parameters()) for one in (job, other)]
+    assert ends[0] == ends[1]
+
+
+@pytest.mark.parametrize("more", [{}, {"fragments": 2, "delay": 2, "offload": True, "timeout": 99}])
+def test_a_resumed_run_keeps_the_settings_that_its_config_leaves_out(more):
+    saved = Job(diloco(outer_lr=0.5, **more)).run(5)
+    job = resumed(saved, True)
+    assert job.sync.config == saved.sync.config
+    assert_same_end(job, saved)
+    assert str(job.sync) == str(saved.sync)
+    assert job.sync._strategy.outer.roll_call.seconds == more.get("timeout", 1800)
+
+
+def test_a_key_that_the_config_sets_wins_also_at_its_default():
+    saved, default = Job(diloco(outer_lr=0.5)).run(2), qcomm.Config(diloco=True).diloco.outer_lr
+    job = resumed(saved, {"outer_lr": default})
+    assert_same_end(job, Job(diloco(outer_lr=default)).run(2))
+    with pytest.raises(ValueError, match=r"saved run's settings.* 5 fragments cannot take turns"):
+        resumed(saved, {"fragments": 5})
+    job = resumed(saved, {"outer_lr": default} if RANK else {})
+    with pytest.raises(ValueError, match=r"rank 0: outer_lr = 0\.5; ranks? 1"):
+        job.run(1)
+
+
+def test_a_rank_without_a_state_takes_the_saved_settings_too():
+    saved = Job(diloco(outer_lr=0.5, fragments=2, delay=0)).run(4)
+    job = resumed(saved, True, {} if RANK else None)
+    with pytest.warns(UserWarning, match="from the anchor"):
+        job.run(4)
+    assert_same_on_all_ranks(job.model.square)
+    assert job.end().sync.state_dict()["diloco"]["settings"]["outer_lr"] == 0.5
+
+
+@pytest.mark.parametrize("given", [{}, {"fragments": 2, "delay": 40}])
+def test_a_state_without_settings_keeps_the_defaults_of_its_time(given):
+    saved = Job(diloco(local_steps=100, **given)).run(98)
+    state = saved.sync.state_dict()
+    del state["diloco"]["settings"]
+    state["diloco"]["version"] = 2
+    assert_same_end(resumed(saved, given, state), saved, steps=3)
+
+
+@pytest.mark.parametrize("island", [1, pytest.param(2, marks=on_four)])
+def test_a_wait_for_each_micro_batch_counts_no_step(island):
+    inside = {"island_codec": "int4"} if island > 1 else {}
+    job = Job({**diloco(island=island, **inside), "warmup_steps": 2})
+    for step in range(2):
+        for _ in range(5):
+            target = paddle.to_tensor(draws(RANK, SHAPES["big"], step))
+            (((job.model.big - target) ** 2).sum() / 10).backward()
+            job.sync.wait()
+        job.optimizer.step()
+        job.optimizer.clear_grad()
+        job.sync.step()
+    exact = in_numpy(SHAPES["big"], 2, first=6, warm_up=2)
+    np.testing.assert_allclose(as_numpy(job.end().model.big), exact[RANK], atol=2e-6)
 
 
 def test_weights_that_are_loaded_late_or_differ_become_one_anchor():
@@ -228,13 +308,18 @@ def test_the_golden_state():
         Job(diloco()).sync.set_state_dict({**state, "error_feedback": {}})
 
 
-def test_the_golden_state_of_version_2():
+@pytest.mark.parametrize(
+    ("version", "given"), [(2, {"local_steps": 4, "fragments": 2}), (3, {})], ids=["2", "3"]
+)
+def test_the_golden_state_of_version(version, given):
     config = {**diloco("int4", fragments=2), "warmup_steps": 1}
-    job = Job(config, {"first": (200,), "second": (200,)}, adam=True)
-    state = qcomm.unpack(GOLDEN.with_stem("diloco_state_v2").read_bytes(), "numpy")
+    job = Job({**config, "diloco": given}, {"first": (200,), "second": (200,)}, adam=True)
+    state = qcomm.unpack(GOLDEN.with_stem(f"diloco_state_v{version}").read_bytes(), "numpy")
     job.sync.set_state_dict(state)
     loaded = qcomm.unpack(qcomm.pack(job.sync.state_dict()["diloco"], "none"), "numpy")
-    saved = {**state["diloco"], "ranks": WORLD, "island_number": RANK}
+    settings = qcomm.Config(**config).diloco.model_dump()
+    saved = {"settings": settings, **state["diloco"], "ranks": WORLD, "island_number": RANK}
+    saved["version"] = 3
     if state["diloco"]["ranks"] > RANK:
         np.testing.assert_equal(loaded, saved)
     else:  # A new island, which starts from the anchor.
@@ -297,10 +382,11 @@ def test_mistakes_in_the_loop_are_named():
         qcomm.GradSync(Weights(), diloco())
     with pytest.raises(RuntimeError, match=r"with `warmup_steps`, call sync\.wait\(\)"):
         Job({**diloco(), "warmup_steps": 1}).sync.step()
-    sync = Job(diloco()).sync
+    job = Job(diloco())
+    job.sync.wait()
+    job.model.big.set_value(job.model.big + 1)
     with pytest.raises(RuntimeError, match=r"call sync\.step\(\) after each optimizer step"):
-        for _ in range(4):
-            sync.wait()
+        job.sync.finish()
     model = Weights()
     model.big.stop_gradient = True
     sync = qcomm.GradSync(model, diloco(), optimizer=paddle.optimizer.SGD(1.0, model.parameters()))

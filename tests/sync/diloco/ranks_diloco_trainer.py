@@ -55,6 +55,25 @@ def test_a_resume_between_outer_steps_is_bit_identical(fragments, door):
     assert weights(resumed) == weights(trainer)
 
 
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_resumed_run_keeps_the_settings_of_its_checkpoint(version, capsys):
+    trainer, _ = unbroken(2)
+    checkpoint = Path(trainer.args.output_dir, "checkpoint-2")
+    file = checkpoint / f"qcomm_rank{RANK}_of_2.safetensors"
+    state = qcomm.unpack(original := file.read_bytes(), "numpy")
+    if version == 2:  # It had them only in the file's config.
+        del state["diloco"]["settings"]
+        state["diloco"]["version"] = 2
+        file.write_bytes(qcomm.pack(state, "none"))
+    config = {"codec": "int4", "diloco": True}
+    resumed = train("mixin", config, resume=str(checkpoint), max_steps=7)
+    file.write_bytes(original)
+    assert weights(resumed) == weights(trainer)
+    told = capsys.readouterr().out
+    assert "another config" not in told
+    assert RANK or "DiLoCo keeps the saved run's local_steps = 4, fragments = 2" in told
+
+
 class FirstWeights(TrainerCallback):
     """Notes the weights of the first forward pass."""
 
