@@ -3,7 +3,7 @@
 fleetrun --devices 0,1 examples/plain_loop.py int8
 PADDLE_DISTRI_BACKEND=gloo fleetrun --nproc_per_node 2 examples/plain_loop.py int8
 
-The argument is any config. With configs/diloco.yaml, ranks sync only every 50 steps.
+The argument is any config. With configs/diloco.yaml, ranks sync only every 30 steps.
 """
 
 import sys

@@ -141,6 +141,7 @@ class GradSync:
             ValueError: If the state is damaged, newer than this release, or of another model.
         """
         self._strategy.set_state_dict(state)
+        self.config = self._strategy.channel.config  # DiLoCo keeps the saved run's settings.
 
     def close(self) -> None:
         """Remove the hooks, and let a `DataParallel` model sync by itself again."""

@@ -58,7 +58,7 @@ def test_files_as_people_save_them(saved, content):
         ("diloco: {outer_momentum: 1}", "diloco.outer_momentum = 1.0: should be less than 1"),
         ("diloco: {island: rack}", "diloco.island = 'rack': expected `host`, or the number"),
         ("diloco: {local_steps: 3, fragments: 4}", "4 fragments cannot take turns in 3 local"),
-        ("diloco: {fragments: 4, delay: 26}", "more than local_steps / fragments = 25"),
+        ("diloco: {local_steps: 8, fragments: 4, delay: 3}", "than local_steps / fragments = 2"),
         ("diloco: {island_codec: int8}", "island_codec has no effect"),
         ("diloco: true\ncodec: auto", "cannot take codec: auto"),
         ("diloco: {timeout: 0}", "diloco.timeout = 0.0: should be greater than 0"),
@@ -134,6 +134,13 @@ def test_shipped_configs():
     loaded = {path.stem: Config.load(path) for path in (ROOT / "configs").iterdir()}
     assert loaded["int8"] == Config()
     assert len(set(loaded.values())) == len(loaded) > 1
+
+
+def test_dilocos_defaults_are_the_measured_ones_and_make_room_for_fragments():
+    settings = Config(diloco=True).diloco
+    assert (settings.local_steps, settings.outer_lr, settings.outer_momentum) == (30, 0.8, 0.75)
+    settings = Config(diloco={"fragments": 5, "delay": 10}).diloco
+    assert settings.local_steps == 50 and "local_steps" not in settings.model_fields_set
 
 
 def test_bits_may_be_for_the_islands_codec():

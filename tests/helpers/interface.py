@@ -32,6 +32,14 @@ def released(part):
     return json.loads((RELEASE / f"interface_{part}.json").read_text())
 
 
+# Each has an upgrade step in the changelog.
+CHANGED_ON_PURPOSE = {
+    ("diloco local_steps", "default"): "30",
+    ("diloco outer_lr", "default"): "0.8",
+    ("diloco outer_momentum", "default"): "0.75",
+}
+
+
 def breaks(old, new):
     """What would stop a user of `old` from running on `new`, in words."""
     found = [f"{name} is gone" for name in old if name not in new]
@@ -42,7 +50,8 @@ def breaks(old, new):
             continue
         for key, before in old[name].items():
             now = facts.get(key)
-            if now != before and not (key in facts and _ALLOWED.get(key, _never)(before, now)):
+            is_kept = now in (before, CHANGED_ON_PURPOSE.get((name, key), before))
+            if not is_kept and not (key in facts and _ALLOWED.get(key, _never)(before, now)):
                 found.append(f"{name}: {key} was {before}, and is {now}")
     return found
 

@@ -40,10 +40,14 @@ def lost(saved, loaded, path=""):
 def test_a_released_checkpoint_opens_whole_and_trains_on(name, backend):
     saved = qcomm.unpack((GOLDEN / name / FILE).read_bytes(), "numpy")
     trainer = resume(name, [loaded := Loaded()])
-    assert qcomm.Config(**saved.pop("config")) == to_config(JOBS[name][0])
+    config, saved_config = to_config(JOBS[name][0]), qcomm.Config(**saved.pop("config"))
+    if config.diloco:  # The keys that the job leaves out keep the defaults of that release.
+        kept = loaded.state["diloco"]["settings"]
+        config = to_config({**JOBS[name][0], "diloco": kept})
+    assert saved_config == config
     assert loaded.state["stats"]["seconds"] >= saved["stats"].pop("seconds")  # Loading counts too.
     if "diloco" in saved:
-        assert (saved["diloco"].pop("version"), loaded.state["diloco"]["version"]) == (1, 2)
+        assert (saved["diloco"].pop("version"), loaded.state["diloco"]["version"]) == (1, 3)
     assert lost(saved, loaded.state) == []
     # An encoder may change, so these are not the same bits. Without the state they are far off.
     error = relative_error(trainer.weights, np.load(GOLDEN / name / "last_weights.npy"))
