@@ -60,10 +60,11 @@ def test_every_rank_learns_whom_the_outer_step_waited_for(settings, steps):
 def test_the_timeout_holds_when_rank_0_is_frozen(settings):
     job = Job(diloco(**settings), {"first": SHAPES["big"], "second": SHAPES["big"]}).run(1)
     job.sync._strategy.outer.islands.set_timeout(0.2)
-    with frozen_rank_0():
+    with frozen_rank_0() as has_thawed:
         if RANK:
             with pytest.raises(TimeoutError, match=r"waited 0\.2 s for rank 0 at DiLoCo's outer"):
                 job.run(3)
+            assert not has_thawed()
 
 
 def test_a_rank_0_that_is_frozen_for_less_than_the_timeout_changes_nothing():
@@ -84,7 +85,7 @@ def frozen_rank_0(seconds=20):
     timer = threading.Timer(seconds, process.resume)
     timer.start()
     try:
-        yield
+        yield timer.finished.is_set
     finally:
         timer.cancel()
         time.sleep(0.5 * (WORLD > 2))  # The other ranks' blocks end too.
