@@ -52,6 +52,18 @@ def wrap_train(trainer: Any, callback: object, wrapper: Wrapper) -> None:
         trainer.train.qcomm_callback = callback
 
 
+def wrap_next_train(trainer: Any, wrapper: Wrapper) -> None:
+    """For one call, unless `train` is wrapped already."""
+
+    def once(*args: Any, **kwargs: Any) -> Any:
+        if vars(trainer).get("train") is train:  # Else another wrapper has come on top.
+            del trainer.train
+        return wrapper(*args, **kwargs)
+
+    if "train" not in vars(trainer):
+        trainer.train = train = around(trainer, "train", once)
+
+
 def wrap_methods(module: str, wrappers: dict[tuple[str, str], Wrapper]) -> None:
     """By class and method, for the life of the process."""
     for (kind, name), wrapper in wrappers.items():
