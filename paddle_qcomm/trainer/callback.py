@@ -14,7 +14,7 @@ from ..collectives.attendance import training_without_qcomm
 from ..config import ConfigLike
 from ..hooks.distributed import bools_sent_as_int32
 from ..hooks.reducer import reducers_built_on_demand
-from ..hooks.trainer import wrap_train
+from ..hooks.trainer import wrap_next_train, wrap_train
 from ..paddle_compat.frames import calling_trainer
 from ..paddle_compat.topology import Topology
 from ..paddle_compat.versions import require, warn_if_untested
@@ -59,7 +59,6 @@ class Callback:
         if not self._given:
             self._source = as_text(getattr(trainer.args, "qcomm", True))
         if self._source is None:
-            _tell_others_if_off(trainer)
             return
         warn_if_untested(self.trainer_package)
         require(trainer, "model_wrapped", "training_step", "do_grad_scaling")
@@ -108,7 +107,8 @@ class Callback:
         self._session, self._broadcast = None, True
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.attach(calling_trainer(self)[0])
+        self.attach(trainer := calling_trainer(self)[0])
+        _tell_others_if_off(trainer)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer, loop = calling_trainer(self)
@@ -179,8 +179,8 @@ def _tell_others_if_off(trainer: Any) -> None:
         with nullcontext() if is_on else training_without_qcomm():
             return stock(*args, **kwargs)
 
-    if trainer.args.world_size > 1 and not hasattr(trainer.train, "qcomm_callback"):
-        wrap_train(trainer, train, train)
+    if trainer.args.world_size > 1:
+        wrap_next_train(trainer, train)
 
 
 def _warn_if_argument_is_unused(trainer: Any) -> None:

@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 import time
+import zlib  # noqa: F401  Paddle 2.6 breaks it unless it comes first.
 
 import paddle
 import paddle.distributed as dist

@@ -27,7 +27,12 @@ Trainer(model=Model(128, 128), args=args, train_dataset=samples).train()
 
 @pytest.mark.parametrize("device_lacks", [None, "bool"], ids=["gloo", "device"])
 def test_short_training_and_resume(device_lacks, tmp_path):
-    run_on_ranks(2, "trainer_on_some formers", tmp_path, device_lacks)
+    run_on_ranks(2, "formers", tmp_path, device_lacks)
+
+
+@pytest.mark.parametrize("device_lacks", [None, "bool"], ids=["short on gloo", "device"])
+def test_qcomm_on_for_only_some_ranks(device_lacks, tmp_path):
+    run_on_ranks(2, "trainer_on_some", tmp_path, device_lacks)
 
 
 def test_an_unmodified_script(tmp_path):
