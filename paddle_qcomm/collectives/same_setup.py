@@ -163,9 +163,10 @@ def _compare(config: Config, transport: Transport) -> None:
     """All ranks of the group must call it. If they differ, all raise."""
     settings = _settings(config, transport)
     # On Gloo, an all-gather has half the round trips of an all-reduce.
-    digests, task = transport.all_gather(tensors.to_device(np.array([_digest(settings)], np.int32)))
+    own = tensors.to_device(np.array([_digest(settings)], np.int32).view(np.uint8))
+    digests, task = transport.all_gather(own)
     task.wait()
-    if len(set(tensors.to_host(digests).tolist())) > 1:
+    if len(set(tensors.to_host(digests).view(np.int32))) > 1:
         raise _difference(gather_json(settings, transport), transport.group.ranks)
 
 

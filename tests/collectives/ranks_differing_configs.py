@@ -6,7 +6,7 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from attendance_fixtures import fresh_attendance, messages  # noqa: F401
-from support import ON_DEVICE, RANK, WORLD, cpu_only, recorded_calls, silence
+from support import ON_DEVICE, RANK, WORLD, cpu_only, recorded_calls, silence, traced
 
 import paddle_qcomm as qcomm
 from paddle_qcomm.collectives.config_forecast import CALLS_UNTIL_SETTLED
@@ -129,12 +129,15 @@ def test_in_a_settled_loop_a_rank_with_another_config_sends_nothing_and_the_othe
 
 
 @on_the_device
-def test_a_known_config_never_makes_the_host_wait_for_the_device():
-    total("fp16"), total("bf16")
-    with recorded_calls() as calls:
-        for codec in ["bf16", "fp16", "fp16", "bf16"]:
-            total(codec), patched_total(codec)
-    assert {dtype for _, dtype in calls} == {"uint8"}  # A comparison is in int32, and is read.
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+def test_a_known_config_never_makes_the_host_wait_for_the_device(backend):
+    ones, seen = paddle.ones([4096]), []
+    for codec in ["fp16", "bf16", "bf16", "fp16", "fp16", "bf16"]:
+        with traced() as calls, qcomm.patch(codec):
+            qcomm.all_reduce(ones, codec=codec)
+            dist.all_reduce(ones)
+        seen.append({call for call, *_ in calls})
+    assert "to_host" in seen[1] and seen[2:] == [{"all_gather"}] * 4
 
 
 @on_the_device
