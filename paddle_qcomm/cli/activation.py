@@ -40,11 +40,13 @@ class Activation:
         return "" if sys.modules["paddle"].distributed.get_world_size() > 1 else "ran on one rank"
 
     def _on_paddle(self) -> None:
+        from ..hooks.distributed import require_qcomm_on_all_ranks
         from ..sync.takeover import Takeover
 
         if self._codec_file:
             run_codec_file(self._codec_file)
         if self._source is not None:
+            require_qcomm_on_all_ranks()
             self._loops = Takeover(self._source, is_on=lambda: not self._injection.has_seen_trainer)
 
 

@@ -145,6 +145,7 @@ class GradSync:
                 next step.
         """
         self._loader.load(state)
+        self.config = self._strategy.channel.config  # DiLoCo keeps the saved run's settings.
 
     def close(self) -> None:
         """Remove the hooks, and let a `DataParallel` model sync by itself again."""

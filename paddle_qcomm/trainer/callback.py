@@ -5,15 +5,16 @@ from __future__ import annotations
 import functools
 import inspect
 import warnings
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from paddle import nn
 
+from ..collectives.attendance import training_without_qcomm
 from ..config import ConfigLike
 from ..hooks.distributed import bools_sent_as_int32
 from ..hooks.reducer import reducers_built_on_demand
-from ..hooks.trainer import wrap_train
+from ..hooks.trainer import wrap_next_train, wrap_train
 from ..paddle_compat.frames import calling_trainer
 from ..paddle_compat.topology import Topology
 from ..paddle_compat.versions import require, warn_if_untested
@@ -106,7 +107,8 @@ class Callback:
         self._session, self._broadcast = None, True
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self.attach(calling_trainer(self)[0])
+        self.attach(trainer := calling_trainer(self)[0])
+        _tell_others_if_off(trainer)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         trainer, loop = calling_trainer(self)
@@ -161,11 +163,25 @@ def _is_followed(trainer: Any, source: str) -> bool:
 
 def add_callback(trainer: Any, source: str | None, callback_class: type[Callback]) -> None:
     """Unless `source` is off, or a callback with the same config is there."""
+    if source is None:
+        _tell_others_if_off(trainer)
     if source is None or _is_followed(trainer, source):
         return
     callback = callback_class(source)
     trainer.callback_handler.add_callback(callback)
     callback.attach(trainer)
+
+
+def _tell_others_if_off(trainer: Any) -> None:
+    """Ranks that have qcomm on then need not wait for this one."""
+
+    def train(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
+        is_on = any(callback._source for callback in our_callbacks(trainer))
+        with nullcontext() if is_on else training_without_qcomm():
+            return stock(*args, **kwargs)
+
+    if trainer.args.world_size > 1:
+        wrap_next_train(trainer, train)
 
 
 def _warn_if_argument_is_unused(trainer: Any) -> None:

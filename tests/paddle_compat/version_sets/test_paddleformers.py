@@ -82,6 +82,11 @@ def test_the_example_ends_with_the_same_bits_after_kills_in_each_save(tmp_path):
     assert resumed.weights == train_example(tmp_path / "unbroken").weights
 
 
+@pytest.mark.parametrize("device_lacks", [None, "bool"], ids=["short on gloo", "device"])
+def test_qcomm_on_for_only_some_ranks(device_lacks, tmp_path):
+    run_on_ranks(2, "trainer_on_some", tmp_path, device_lacks)
+
+
 def test_an_unmodified_script(tmp_path):
     job = {"output_dir": "output", "device": "cpu", "max_steps": 2, "report_to": "none"}
     job.update(sharding="", amp_master_grad=False, save_strategy="no", qcomm="int4")
