@@ -22,7 +22,7 @@ from paddle.distributed.fleet.utils import mix_precision_utils, tensor_fusion_he
 from support import RANK, WORLD, digest, draws, traced
 
 import paddle_qcomm as qcomm
-from paddle_qcomm.collectives import transport
+from paddle_qcomm.collectives import roll_call, same_setup, transport
 
 MIB = 1 << 20
 MODES = "data parallel", "stage 1", "split_param", "stage 2", "stage 3"
@@ -112,6 +112,8 @@ def on_hosts(layout):
     with (
         patch.dict("os.environ", QCOMM_HOST_ID=layout[RANK]),
         patch.object(transport, "_AGREED", _agreed_by_layout[layout]),
+        # Each layout's group counts its calls anew, so it needs its own keys in the store.
+        patch.object(same_setup, "name_of", lambda group: f"{layout}/{roll_call.name_of(group)}"),
     ):
         yield
 

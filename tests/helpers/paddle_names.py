@@ -57,6 +57,8 @@ class Uses:
     def _note_import(self, node):
         for alias in node.names if isinstance(node, (ast.Import, ast.ImportFrom)) else ():
             path = ".".join(filter(None, [getattr(node, "module", None), alias.name]))
+            if path == "threading":  # Its events are no device's.
+                self._imports[path] = path, _UNKNOWN
             if path.split(".")[0] == "paddle" and not getattr(node, "level", 0):
                 self._note(path, (value := _imported(path)) is not _UNKNOWN)
                 is_dotted = not alias.asname and "." in alias.name

@@ -298,7 +298,8 @@ def test_extra_memory_is_about_three_buckets(codec):
     sync = qcomm.GradSync(model, {"codec": codec, "bucket_mb": 1})
     for parameter in model.parameters():
         parameter.grad = paddle.ones_like(parameter)
-    sync.wait()  # The first step also measures the error.
+    sync.wait()  # The first step also measures the error,
+    sync.wait()  # and the second looks for an optimizer.
     recycling._kept.clear()
     core = paddle.base.core
     core.host_memory_stat_reset_peak_value("Allocated", 0)
