@@ -37,6 +37,13 @@ def with_mark(step: Tensor, needed: Tensor, errors: Tensor, shift: int = 0) -> T
     return paddle.where(needed, viewed_as(cleared + code, paddle.float32) * -1.0, step)
 
 
+def with_code(header: Tensor, code: int) -> Tensor:
+    """The headers, each with a mark of at least that code."""
+    cleared, own = _split_bits(header.abs(), 0)
+    own = own * (header < scalar(0.0, header)).astype("int32")
+    return viewed_as(cleared + paddle.maximum(own, scalar(code, header)), paddle.float32) * -1.0
+
+
 def split_off_mark(header: Tensor, shift: int = 0) -> tuple[Tensor, Tensor]:
     """The step, and the magnitude in steps that a value must exceed to be kept.
 

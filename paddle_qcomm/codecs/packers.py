@@ -12,6 +12,7 @@ from ..kernels.tasks import Call
 from ..paddle_compat import tensors
 from . import backends
 from .base import FlatCodec, FusedCodec, TileCodec
+from .guard import Guard
 from .piece_packer import RESIDUAL, Packer, ceiling_for
 from .pieces import TileRange, tasks_for
 from .tile_packer import TilePacker
@@ -25,7 +26,7 @@ class FusedPacker(Packer):
 
     def encode(self, pieces: Sequence[TileRange], nbytes: int) -> Tensor:
         payload = self._allocate(pieces, nbytes)
-        self._run(Call("encode", self._format, bool(self.residuals)), pieces, payload)
+        self._run(Call("encode", self._format, bool(self.residuals)), pieces, payload, 0, self.guard)
         return payload
 
     def merge(
@@ -34,7 +35,8 @@ class FusedPacker(Packer):
         stride = payloads.shape[0] // sources
         merged = self._allocate(pieces, stride)
         call = Call("merge", self._format, bool(self.residuals), sources, stride, weight)
-        self._run(call, pieces, payloads, merged.data_ptr())
+        guard = self.guard and self.guard.of_sums(sources, weight)
+        self._run(call, pieces, payloads, merged.data_ptr(), guard)
         return merged
 
     def decode(
@@ -71,12 +73,16 @@ class FusedPacker(Packer):
     def _format(self) -> str:
         return self.codec.tile_format if isinstance(self.codec, FusedCodec) else self.codec.name
 
-    def _run(self, call: Call, pieces: Sequence[TileRange], payload: Tensor, out: int = 0) -> None:
+    def _run(self, call: Call, pieces: Sequence[TileRange], payload: Tensor, out: int = 0, guard: Guard | None = None) -> None:
         residuals = [
             self.residuals[piece.index].data_ptr() + piece.first_tile * RESIDUAL.tile_bytes
             for piece in (pieces if call.feedback else ())
         ]
-        tasks = tasks_for(pieces, self.values, payload.data_ptr(), residuals, out)
+        if guard:
+            factor = guard.factor_for(call.format)
+            call = call._replace(alarms=guard.alarms.data_ptr(), guard_factor=factor)
+        limits = guard.limits if guard else ()
+        tasks = tasks_for(pieces, self.values, payload.data_ptr(), residuals, out, limits)
         backends.run(call, tasks, payload)
 
     def _allocate(self, pieces: Sequence[TileRange], nbytes: int) -> Tensor:
@@ -92,11 +98,11 @@ class FusedPacker(Packer):
 
 
 def packer_for(
-    codec: FlatCodec, values: Sequence[Tensor], residuals: Sequence[Tensor] = ()
+    codec: FlatCodec, values: Sequence[Tensor], residuals: Sequence[Tensor] = (), guard: Guard | None = None
 ) -> Packer:
     if (isinstance(codec, FusedCodec) or codec.survey) and codec.has_kernels(first_tensor(values)):
-        return FusedPacker(codec, values, residuals)
-    return (TilePacker if isinstance(codec, TileCodec) else Packer)(codec, values, residuals)
+        return FusedPacker(codec, values, residuals, guard)
+    return (TilePacker if isinstance(codec, TileCodec) else Packer)(codec, values, residuals, guard)
 
 
 def standalone_packer(codec: FlatCodec, values: Sequence[Tensor]) -> Packer:

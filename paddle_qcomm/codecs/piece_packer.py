@@ -11,9 +11,11 @@ from collections.abc import Sequence
 import paddle
 from paddle import Tensor
 
+from ..kernels.formats import GUARDED_FORMATS
 from ..paddle_compat import tensors
 from .base import FlatCodec
 from .blocks import as_blocks, is_zero
+from .guard import Guard
 from .pieces import TileRange
 from .rotated import Int8
 
@@ -33,11 +35,16 @@ class Packer:
     """
 
     def __init__(
-        self, codec: FlatCodec, values: Sequence[Tensor], residuals: Sequence[Tensor] = ()
+        self,
+        codec: FlatCodec,
+        values: Sequence[Tensor],
+        residuals: Sequence[Tensor] = (),
+        guard: Guard | None = None,
     ) -> None:
         self.codec = codec
         self.values = values
         self.residuals = residuals
+        self.guard = guard if codec.name in GUARDED_FORMATS else None
 
     def encode(self, pieces: Sequence[TileRange], nbytes: int) -> Tensor:
         parts = []

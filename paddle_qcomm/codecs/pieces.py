@@ -247,8 +247,10 @@ def tasks_for(
     payload: int,
     residuals: Sequence[int] = (),
     out: int = 0,
+    guards: Sequence[int] = (),
 ) -> list[Task]:
-    """`payload` and `out` are the addresses that offsets count from. Each piece has a residual."""
+    """`payload` and `out` are the addresses that offsets count from. Each piece has a residual,
+    and each tensor a guard."""
     memory, tasks = memory_of(values, {piece.index for piece in pieces}), []
     for piece, residual in zip(pieces, residuals or repeat(0)):
         (address, element, size), (start, row_step, column_step) = memory[piece.index], piece.window
@@ -258,6 +260,7 @@ def tasks_for(
         task = Task(
             address + start * size, element, piece.rows, piece.width, row_step * size,
             column_step * size, payload + piece.offset, layout, residual, out + piece.offset,
+            guards[piece.index] if guards else 0,
         )  # fmt: skip
         tasks.append(task)
     return tasks

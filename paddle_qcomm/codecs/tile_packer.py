@@ -13,6 +13,7 @@ from ..paddle_compat import tensors
 from .adaptive import LEVELS
 from .base import TileCodec
 from .blocks import Padding
+from .guard import Guard
 from .piece_packer import RESIDUAL, Packer, ceiling_for
 from .pieces import TileRange, gather, scatter
 
@@ -27,7 +28,7 @@ class TilePacker(Packer):
             return tensors.zeros(nbytes, paddle.uint8, self.values[0])
         if not self.residuals or self.codec is LEVELS:
             packed = self.codec.pack_tiles(self._to_send(pieces), _padding(pieces))
-            return self._spread(pieces, packed, nbytes)
+            return self._spread(pieces, packed, nbytes, self.guard)
         old, tiles = self._residuals_of(pieces), self._tiles_of(pieces)
         is_zero = _add_residuals(tiles, old)
         packed = self.codec.pack_tiles(tiles, _padding(pieces))
@@ -36,24 +37,25 @@ class TilePacker(Packer):
         old, new = (tensors.viewed_as(payload, paddle.int32) for payload in (old, new))
         kept = paddle.where(is_zero.expand(old.shape), old, new)
         self._store_residuals(pieces, tensors.viewed_as(kept, paddle.uint8))
-        return self._spread(pieces, packed, nbytes)
+        return self._spread(pieces, packed, nbytes, self.guard)
 
     def merge(
         self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, weight: float
     ) -> Tensor:
         nbytes, padding = payloads.shape[0] // sources, _padding(pieces)
+        guard = self.guard and self.guard.of_sums(sources, weight)
         if not pieces:
             return tensors.zeros(nbytes, paddle.uint8, payloads)
         if not self.residuals:
             packed = self.codec.pack_tiles(self._sum(pieces, payloads, sources, weight), padding)
-            return self._spread(pieces, packed, nbytes)
+            return self._spread(pieces, packed, nbytes, guard)
         total = self._sum(pieces, payloads, sources, weight)
         packed = self.codec.pack_tiles(total, padding)
         # It will be weighted again, as a part of this rank's next gradient.
         lost = _scaled(total.subtract_(self.codec.unpack_tiles(packed)), 1 / weight)
         lost.add_(RESIDUAL.unpack_tiles(self._residuals_of(pieces)))
         self._store_residuals(pieces, RESIDUAL.pack_tiles(lost))
-        return self._spread(pieces, packed, nbytes)
+        return self._spread(pieces, packed, nbytes, guard)
 
     def decode(
         self,
@@ -122,8 +124,10 @@ class TilePacker(Packer):
             return terms(0, 1).add_(terms(1, 2))
         return terms(0, sources).reshape([sources, -1]).sum(axis=0).reshape([-1, TILE])
 
-    def _spread(self, pieces: Sequence[TileRange], packed: Tensor, nbytes: int) -> Tensor:
+    def _spread(self, pieces: Sequence[TileRange], packed: Tensor, nbytes: int, guard: Guard | None) -> Tensor:
         """The payload: each piece's tiles at its offset, with zeros between them."""
+        if guard:
+            packed = guard.applied(packed, pieces, self.codec.tile_format)
         starts, sizes = zip(*self._runs(pieces))
         parts = tensors.cut(packed.reshape([-1]), sizes)
         return _joined(tensors.with_zeros_between(parts, starts, nbytes))

@@ -55,19 +55,16 @@ def all_ranks(flag: bool, group: Any = None) -> bool:
     return not any_rank(not flag, group)
 
 
-def largest(
-    numbers: Sequence[int], transport: Transport | None, last: Tensor | None = None
-) -> list[int]:
-    """The maximum of each number over the ranks. `last` is one more, from the device."""
+def largest(numbers: Sequence[int], transport: Transport | None, *more: Tensor) -> list[int]:
+    """The maximum of each number over the ranks. `more` are further int32 values, on the device."""
     if transport is None:
         return list(numbers)
-    return largest_of(np.asarray(numbers, np.int32), transport, last).tolist()
+    return largest_of(np.asarray(numbers, np.int32), transport, *more).tolist()
 
 
-def largest_of(numbers: np.ndarray, transport: Transport, last: Tensor | None = None) -> np.ndarray:
+def largest_of(numbers: np.ndarray, transport: Transport, *more: Tensor) -> np.ndarray:
     parts = [tensors.to_device(numbers.astype(np.int32))] if len(numbers) else []
-    parts += [] if last is None else [last.reshape([1])]
-    mine = parts[0] if last is None else paddle.concat(parts)
+    mine = paddle.concat([*parts, *(part.reshape([-1]) for part in more)]) if more else parts[0]
     transport.all_reduce(mine, ReduceOp.MAX)
     return tensors.to_host(mine)
 

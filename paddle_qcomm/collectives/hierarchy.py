@@ -162,7 +162,7 @@ class _Route:
 
     def __init__(self, packer: Packer, hosts: Hosts, weight: float) -> None:
         self._packer, self.inside = packer, InsideHost(packer.values, hosts)
-        peers = len(hosts.members)
+        peers, self._ranks_inside = len(hosts.members), len(hosts.members[hosts.host])
         # An average starts inside, since a host's sum could overflow a 16-bit codec.
         self.weight_between = 1.0 if weight == 1 else 1 / peers
         self.weight_inside = weight / self.weight_between
@@ -181,7 +181,10 @@ class _Route:
         starts = [piece.offset // 4 for piece in own]
         values = Views([total], [(0, at, at + count) for at, count in zip(starts, counts)])
         matrices = [Matrix(1, count) for count in counts]
-        return packer_for(self._packer.codec, values, residuals), matrices
+        if guard := self._packer.guard:
+            limits = [guard.limits[piece.index] for piece in own]
+            guard = guard._replace(limits=limits).of_sums(self._ranks_inside, self.weight_inside)
+        return packer_for(self._packer.codec, values, residuals, guard), matrices
 
 
 def _run(

@@ -9,6 +9,8 @@ import paddle
 from paddle import Tensor
 
 from ..codecs.base import FlatCodec
+from ..codecs.guard import Guard, guard_word
+from ..paddle_compat import tensors
 from ..codecs.packers import RESIDUAL, packer_for
 from ..codecs.pieces import TileRange
 from ..config import Config
@@ -53,7 +55,8 @@ def _warm_up_kernels(
         packer_for(codec.survey, values, residuals).encode([TileRange.whole(TILE)], 1)
         layout = codec.layout_for(np.ones(1, np.uint8))
     pieces, nbytes = lay_out([TileRange.whole(TILE, layout)], codec)
-    packer = packer_for(codec, values, residuals)
+    guard = Guard([guard_word(1.0, 0)], tensors.zeros(1, paddle.int32, device_of))
+    packer = packer_for(codec, values, residuals, guard)
     payload = packer.encode(pieces, nbytes)
     if ranks > 2:
         packer.merge(pieces, payload, 1, 1.0)

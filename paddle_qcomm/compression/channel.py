@@ -27,6 +27,9 @@ from ..paddle_compat import tensors
 from ..serialization.schemas import STATE_VERSION, ChannelState, validated
 from .error_feedback import ErrorFeedback
 from .meter import Stats, StepMeter
+from .parameters import Parameter
+from .protected import describe_protected
+from .protection import Protection, Sample, saved_protection
 from .policy import Policy
 from .slices import GradientSlice, SliceGroup, groups_of
 
@@ -45,6 +48,32 @@ class Channel:
         """What the gradients are multiplied by at present."""
         weights = [parameter.tensor for parameter in policy.parameters[:1]]
         self.device_of = next(filter(tensors.has_memory, weights), paddle.zeros([1]))
+        self.protection = Protection(policy, self.device_of)
+        self._announced: set[str] = set()
+
+    def slice_of(self, parameter: Parameter, values: Tensor) -> GradientSlice:
+        """How a parameter's whole gradient travels in this step."""
+        return self.protection.applied(self.policy.slice_of(parameter, values))
+
+    def sample(self, due: Sequence[Sample], transport: Transport) -> None:
+        """As `Protection.sample`."""
+        self.protection.sample(due, transport)
+        self.follow_protection(self.protection)
+        self.stats.worst_error, self.stats.worst_parameter = self.protection.worst()
+
+    def follow_protection(self, protection: Protection) -> None:
+        """Drop the residuals of the parameters that have got another codec."""
+        if changed := protection.take_changed():
+            self.feedback.keep(lambda key, _: self.policy.name_in(key) not in changed)
+
+    def announce_protection(self, what: str = "gradients") -> None:
+        """Once for each parameter, on the first rank of the group."""
+        if not self.protection.take_news() or self.transport.rank:
+            return
+        protected = self.protection.protected()
+        if not self._announced.issuperset(names := {one.name for one in protected}):
+            self._announced |= names
+            say(describe_protected(protected, what, self.policy.payload_bytes()))
 
     def open(self, transport: Transport, to_owners: bool = False) -> None:
         """Do now what would count as the first step's time. All ranks of the group call it."""
@@ -57,11 +86,12 @@ class Channel:
     def ready_residuals(self, parts: Sequence[GradientSlice]) -> list[Tensor]:
         """Makes or rescales them now, so that a second stream frees no memory of this one."""
         scale = self.loss_scale()
-        return [
+        residuals = [
             self.feedback.residual(part.key, part.matrix, scale, part.values)
             for part in parts
             if part.feedback
         ]
+        return [*residuals, self.protection.alarms] if self.protection.has_guards else residuals
 
     def all_reduce(
         self,
@@ -142,6 +172,8 @@ class Channel:
             if reason:  # The other candidates' residuals would never be used again.
                 self.feedback.keep(policy.still_fits)
         policy.step += 1
+        self.protection.end_sync()
+        self.announce_protection()
         # DiLoCo asks before its first step, as this may be its hundredth.
         may_refuse = self.refusal is not None and policy.has_feedback and not self.config.diloco
         if may_refuse and policy.decision_group:
@@ -162,16 +194,20 @@ class Channel:
             "version": STATE_VERSION,
             "step": self.policy.step,
             "error_feedback": self.feedback.state_dict(),
-            "stats": asdict(self.stats),
+            "stats": self.stats.saved(),
             "chosen": self.policy.chosen,
+            "protection": self.protection.state_dict(),
         }
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
         saved = validated(ChannelState, state, "GradSync")
+        protection = saved_protection(state.get("protection"))
         self.meter.settle()
         self.policy.resume(saved.step, saved.chosen)
         self.feedback.set_state_dict(saved.error_feedback, self.policy.still_fits, self.device_of)
         vars(self.stats).update(asdict(Stats()) | saved.stats)
+        self.protection.set_state_dict(protection)
+        self.stats.worst_error, self.stats.worst_parameter = self.protection.worst()
 
     def _packer(self, group: SliceGroup, kept_by: int | None = None) -> Packer:
         """Slices of the rank `kept_by` never travel, and so need no residual."""
@@ -184,4 +220,5 @@ class Channel:
                 else self.feedback.residual(key, matrix, scale, device_of)
                 for key, matrix, owner in zip(group.keys, group.matrices, group.owners)
             ]
-        return packer_for(group.codec or get_codec("none"), group.values, residuals)
+        guard = self.protection.guard_for(group.names)
+        return packer_for(group.codec or get_codec("none"), group.values, residuals, guard)

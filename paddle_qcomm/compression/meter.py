@@ -20,6 +20,8 @@ from .policy import Policy
 _SAMPLE_TILES, _SAMPLES = 2048, 16
 """A large model's error is measured on about this many samples in a step, of at most this size."""
 
+_TOTALS = "steps", "bytes_sent", "stock_bytes", "timed_steps", "seconds"
+
 
 @dataclass
 class Stats:
@@ -36,6 +38,9 @@ class Stats:
     """What the loop waited in the timed steps: all on a CPU, the measured ones on a device."""
     error: float = 0.0
     """Relative L2 error of this rank's encoded gradient, at the last measured step."""
+    worst_error: float = 0.0
+    """The largest per-weight error of any parameter, as the ranks last estimated it."""
+    worst_parameter: str = ""
 
     @property
     def ratio(self) -> float:
@@ -46,8 +51,11 @@ class Stats:
         return self.seconds / self.timed_steps if self.timed_steps else 0.0
 
     def since(self, earlier: Stats) -> Stats:
-        differences = {key: value - getattr(earlier, key) for key, value in vars(self).items()}
-        return Stats(**{**differences, "error": self.error})
+        return replace(self, **{key: getattr(self, key) - getattr(earlier, key) for key in _TOTALS})
+
+    def saved(self) -> dict[str, float]:
+        """What a checkpoint holds."""
+        return {key: getattr(self, key) for key in (*_TOTALS, "error")}
 
 
 class ErrorMeter:

@@ -30,6 +30,8 @@ class Route:
     codec: FlatCodec
     matrix: Matrix
     feedback: bool
+    is_by_rule: bool = False
+    """Whether a rule names the codec, so that no finer one stands in for it."""
 
 
 class Policy:
@@ -48,7 +50,7 @@ class Policy:
         self._rule_targets = by_rule = targets_for(config.model_copy(update={"codec": ""}), names)
         """Empty where no rule matches."""
         self._tables = {
-            name: _routes_for(config, parameters, [rule or name for rule in by_rule], exact)
+            name: _routes_for(config, parameters, name, by_rule, exact)
             for name in (AUTO_CANDIDATES if self.tuner else [config.codec])
         }
         self.every_route = [route for table in self._tables.values() for route in table.values()]
@@ -108,8 +110,18 @@ class Policy:
             return GradientSlice(key, values, choose_codec(get_codec("none"), values, flat), flat)
         codec = choose_codec(route.codec, values, route.matrix)
         if codec is route.codec:
-            return GradientSlice(key, values, codec, route.matrix, route.feedback)
+            return GradientSlice(key, values, codec, route.matrix, route.feedback, 0, parameter.name)
         return GradientSlice(key, values, codec, Matrix.flat(values))
+
+    def name_in(self, key: str) -> str:
+        """The parameter that a slice's key stands for."""
+        return key.rpartition("|")[0] if self._layout else key
+
+    def payload_bytes(self) -> int:
+        """Of all trainable parameters, in their routes' codecs."""
+        weights = (weight for weight in self.parameters if weight.is_trainable)
+        routes = filter(None, (self.routes.get(weight.name) for weight in weights))
+        return sum(route.matrix.rows * route.codec.nbytes(route.matrix.width) for route in routes)
 
     def still_fits(self, key: str, matrix: Matrix) -> bool:
         """Whether a residual can be used again."""
@@ -126,17 +138,17 @@ def takes_feedback(config: Config, codec: FlatCodec) -> bool:
 
 
 def _routes_for(
-    config: Config, parameters: Sequence[Parameter], targets: Sequence[str], exact: set[int]
+    config: Config, parameters: Sequence[Parameter], default: str, by_rule: Sequence[str], exact: set[int]
 ) -> dict[str, Route]:
     """By name, for every parameter that is averaged. The others combine by MAX."""
     routes = {}
-    for parameter, target in zip(parameters, targets):
-        if target != MAX_GRAD:
+    for parameter, rule in zip(parameters, by_rule):
+        if (target := rule or default) != MAX_GRAD:
             if id(parameter.tensor) in exact:
                 target = "none"
             codec = get_codec(target, bits=config.bits)
             feedback = takes_feedback(config, codec)
-            route = Route(codec, parameter.matrix(codec), feedback and target != "none")
+            route = Route(codec, parameter.matrix(codec), feedback and target != "none", bool(rule))
             routes[parameter.name] = route
             _announce_padding(parameter, route)
     return routes

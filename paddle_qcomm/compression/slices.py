@@ -23,6 +23,8 @@ class GradientSlice:
     feedback: bool = False
     owner: int = 0
     """The rank of the group that needs the sum, if only one does."""
+    name: str = ""
+    """Of its parameter."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,7 @@ class SliceGroup:
     keys: tuple[str, ...]
     matrices: tuple[Matrix, ...]
     owners: tuple[int, ...]
+    names: tuple[str, ...]
     values: Sequence[Tensor]
 
 
@@ -46,7 +49,7 @@ def alike(parts: Sequence[GradientSlice]) -> list[list[int]]:
 
 
 def group_of(parts: Sequence[GradientSlice]) -> SliceGroup:
-    fields = zip(*((part.key, part.matrix, part.owner, part.values) for part in parts))
+    fields = zip(*((part.key, part.matrix, part.owner, part.name, part.values) for part in parts))
     return SliceGroup(parts[0].codec, parts[0].feedback, *fields)
 
 

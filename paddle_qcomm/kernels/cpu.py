@@ -10,8 +10,8 @@ import numba
 import numpy as np
 
 from .changes import run_changes
-from .compiler import compile_kernel
-from .formats import CHANGES, FP16, FP32, MARKING_FORMATS, TILE, TILE_BYTES
+from .compiler import compile_kernel, kernel
+from .formats import CHANGES, FP16, FP32, GUARD_CODE, MARKING_FORMATS, SMALLEST_STEP, TILE, TILE_BYTES
 from .intrinsics import (
     add,
     count_zeros,
@@ -58,23 +58,23 @@ class TileKernels:
 
     @cached_property
     def encode(self) -> Callable[[Window, Payload, int], None]:
-        kernel = _encoder(self._name, self._feedback)
-        return compile_kernel(kernel, f"void({_WINDOW}, {_PAYLOAD}, int64)", self._variant)
+        function = _encoder(self._name, self._feedback)
+        return compile_kernel(function, f"void({_WINDOW}, {_PAYLOAD}, int64)", self._variant)
 
     @cached_property
     def decode(self) -> Callable[[Payload, int, int, float, Window, float], None]:
-        kernel = _decoder(self._name, False)
-        return compile_kernel(kernel, _DECODER, self._variant)
+        function = _decoder(self._name, False)
+        return compile_kernel(function, _DECODER, self._variant)
 
     @cached_property
     def collect(self) -> Callable[[Payload, int, int, float, Window, float], None]:
-        kernel = _decoder(self._name, True)
-        return compile_kernel(kernel, _DECODER, f"{self._variant}_collect")
+        function = _decoder(self._name, True)
+        return compile_kernel(function, _DECODER, f"{self._variant}_collect")
 
     @cached_property
     def merge(self) -> Callable[[Payload, int, int, float, int, int, int], None]:
-        kernel = _merger(self._name, self._feedback)
-        return compile_kernel(kernel, f"void({_SUM}, int64, int64, int64)", self._variant)
+        function = _merger(self._name, self._feedback)
+        return compile_kernel(function, f"void({_SUM}, int64, int64, int64)", self._variant)
 
 
 @cache
@@ -85,17 +85,33 @@ def tile_kernels(name: str, feedback: bool = False) -> TileKernels:
 def run_on_cpu(call: Call, tasks: Sequence[Task]) -> None:
     if call.format == CHANGES:
         return run_changes(call, tasks)
-    kernel = getattr(tile_kernels(call.format, call.feedback), call.kernel)
+    run = getattr(tile_kernels(call.format, call.feedback), call.kernel)
     for task in tasks:
         window, payload = task[:6], (task.payload, task.layout)
         if call.kernel == "encode":
-            kernel(window, payload, task.residual)
+            run(window, payload, task.residual)
         elif call.kernel in ("decode", "collect"):
-            kernel(payload, call.sources, call.stride, call.weight, window, call.ceiling)
+            run(payload, call.sources, call.stride, call.weight, window, call.ceiling)
         else:
-            kernel(
+            run(
                 payload, call.sources, call.stride, call.weight, task.tiles, task.out, task.residual
             )
+        if task.guard:
+            packed = task.out if call.kernel == "merge" else task.payload
+            tiles = packed, task.tiles, TILE_BYTES[call.format]
+            _guard(*tiles, task.guard, call.guard_factor, call.alarms)
+
+
+@kernel("void(int64, int64, int64, int64, float32, int64)")
+def _guard(packed: int, tiles: int, nbytes: int, guard: int, factor: float, alarms: int) -> None:
+    limit = max(np.uint32(guard & 0xFFFFFFFF).view(np.float32) * factor, np.float32(SMALLEST_STEP))
+    for number in range(tiles):
+        header = numba.carray(pointer(packed + number * nbytes), 1, np.uint32)
+        bits = header[0]
+        if limit < np.uint32(bits & 0x7FFFFFFF).view(np.float32) < np.inf:
+            code = max(bits & 15 if bits >> 31 else 0, GUARD_CODE)
+            header[0] = (bits & 0x7FFFFFF0) | 0x80000000 | code
+            numba.carray(pointer(alarms + 4 * (guard >> 32)), 1, np.int32)[0] = 1
 
 
 @_inlined

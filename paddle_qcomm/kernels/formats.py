@@ -49,6 +49,12 @@ ZERO_THRESHOLDS = (*range(1, 9), *(8 + 2**power for power in range(8)))
 The last one is beyond any rounding error, which is at most one step for each of 128 levels.
 """
 
+GUARDED_FORMATS = {"int8": 127.0, "int4": 7.5}
+"""Those whose kernels can mark a tile that has outgrown a limit, each with its highest level."""
+
+GUARD_CODE = ZERO_THRESHOLDS.index(16)
+"""The mark of such a tile. Its threshold is five standard deviations of the rounding error."""
+
 HUGE_STEP_BITS = 0x76800000
 """From a step of 2^110 on, a finite value's error could take it past fp32's range."""
 

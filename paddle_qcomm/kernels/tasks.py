@@ -22,6 +22,10 @@ class Call(NamedTuple):
     weight: float = 1.0
     ceiling: float = 0.0
     """An fp16 window stores magnitudes from its largest one up to this as the largest, not inf."""
+    alarms: int = 0
+    """Where the int32 flags lie that the tasks' guards set."""
+    guard_factor: float = 0.0
+    """Turns a guard's limit into the largest step that passes."""
 
 
 class Task(NamedTuple):
@@ -40,6 +44,9 @@ class Task(NamedTuple):
     residual: int = 0
     """The window's error feedback, in the format `residual`."""
     out: int = 0
+    guard: int = 0
+    """A limit as fp32 in the low half, and the number of a flag in the high half. A tile that
+    encode or merge writes with a larger step gets the mark `GUARD_CODE`, and sets the flag."""
 
     @property
     def tiles(self) -> int:

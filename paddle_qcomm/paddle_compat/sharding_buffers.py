@@ -61,8 +61,8 @@ def in_storage(storages: Any, tensor: Tensor) -> list[Gradient]:
     return [Gradient(weight, tensor, offset) for weight, offset in zip(storage._params, offsets)]
 
 
-def spans_in(buffer: Tensor, weights: Iterable[Tensor]) -> list[tuple[int, int]]:
-    """The start and stop of each weight that lies in the buffer's memory."""
+def offsets_in(buffer: Tensor, weights: Iterable[Tensor]) -> list[tuple[int, int]]:
+    """The offset and the number of each weight that lies in the buffer's memory, in its order."""
     start, size, count = buffer.data_ptr(), buffer.element_size(), tensors.count_of(buffer)
-    offsets = [((weight.data_ptr() - start) // size, weight) for weight in weights]
-    return [(at, at + tensors.count_of(weight)) for at, weight in offsets if 0 <= at < count]
+    offsets = [((weight.data_ptr() - start) // size, at) for at, weight in enumerate(weights)]
+    return sorted((offset, at) for offset, at in offsets if 0 <= offset < count)

@@ -169,6 +169,11 @@ def zeros(count: int, dtype: Any, device_of: Tensor) -> Tensor:
     return paddle._C_ops.full([count], 0, dtype, device_of.place)
 
 
+def filled(count: int, value: float, device_of: Tensor) -> Tensor:
+    """That many times one fp32 value."""
+    return paddle._C_ops.full([count], value, paddle.float32, device_of.place)
+
+
 def one_int32(number: int) -> Tensor:
     """On the default device. The checks of paddle.full take longer than its launch."""
     return paddle._C_ops.full([1], number, paddle.int32, paddle.framework._current_expected_place())

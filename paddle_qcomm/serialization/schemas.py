@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal, Optional, TypeVar, Union
+from typing import Annotated, Any, ClassVar, Literal, Optional, TypeVar, Union
 
 import numpy as np
 from paddle import Tensor
@@ -42,11 +42,41 @@ class ResidualState(_Schema):
         return self
 
 
+_Size = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_Count = Annotated[StrictInt, Field(ge=0, le=1 << 24)]
+
+
+class ProtectionRecord(_Schema):
+    codec: str
+    name: str
+    errors: list[_Size]
+    held: list[_Size]
+    peak: _Size
+    rung: _Count
+    samples: _Count
+    misses: _Count
+    due: _Count
+    quiet_until: _Count
+    is_alarmed: bool
+
+    @model_validator(mode="after")
+    def _has_each_error_twice(self) -> ProtectionRecord:
+        if len(self.errors) != len(self.held):
+            raise ValueError("`errors` and `held` must be equally long")
+        return self
+
+
+class ProtectionState(_Schema):
+    records: list[ProtectionRecord]
+    raised: list[_Count]
+    unread: list[_Count]
+
+
 class ChannelState(_Schema):
     step: StrictInt = Field(ge=0)
     error_feedback: dict[str, ResidualState]
     stats: dict[_Statistic, Union[StrictInt, StrictFloat]] = {}
-    chosen: Optional[Literal["none", "bf16", "int8"]] = None
+    chosen: Optional[Literal["none", "bf16", "int8", "int4"]] = None
     rank: Optional[StrictInt] = Field(None, ge=0)
 
 

@@ -11,13 +11,15 @@ struct Task {
   u8* payload;
   const i64* layout;
   u8 *residual, *out;
-  i64 first_block;
+  i64 guard, first_block;
 };
 
 // Passed by value, so that a launch copies nothing else to the device.
 struct Launch {
   i64 count, sources, stride;
   double weight, ceiling;
+  int* alarms;
+  double guard_factor;
   Task tasks[TASKS_PER_LAUNCH];
 };
 static_assert(sizeof(Launch) <= 4096, "a kernel's arguments may take 4 KiB");
@@ -223,6 +225,22 @@ INLINE void merge(const Launch& launch) {
   Format marked = work.pack<Format>(total, zeros, work.task.out);
   if (FEEDBACK) keep(rotate(total + values_alone(marked, 1.0f) * -1.0f), zeros.are_some);
   pack(rotate(total), is_alone && !zeros.are_some);
+}
+
+// After encode or merge: marks the tiles whose step has outgrown the task's limit.
+template <class Format, bool MERGED>
+INLINE void guard(const Launch& launch) {
+  if (!launch.alarms) return;
+  __syncthreads();  // Another thread may have stored the step.
+  Work work(launch);
+  if (!work.task.guard || work.is_spare || lane()) return;
+  u32* header = reinterpret_cast<u32*>((MERGED ? work.task.out : work.task.payload) + work.number * Format::BYTES);
+  u32 bits = *header, step = bits & 0x7fffffffu;
+  float limit = at_least(float_of(u32(work.task.guard)) * float(launch.guard_factor), 0x1p-126f);
+  if (step <= bits_of(limit) || step >= 0x7f800000u) return;
+  u32 code = bits >> 31 ? bits & 15u : 0u;
+  *header = (step & ~15u) | 0x80000000u | (code > GUARD_CODE ? code : GUARD_CODE);
+  launch.alarms[work.task.guard >> 32] = 1;
 }
 
 template <class Format, bool COLLECTS>

@@ -11,7 +11,7 @@ from .. import formats
 from ..tasks import Call, Task
 
 THREADS = 256
-TASKS_PER_LAUNCH = 46
+TASKS_PER_LAUNCH = 42
 OPTIONS = ("--std=c++17", "--fmad=false")
 """A fused multiply-add would round differently from the CPU kernels."""
 
@@ -30,7 +30,7 @@ FAST_FORMATS = ("int8", "int4")
 _TILES_PER_BLOCK = THREADS // 8
 _BLOCKS_PER_SM = 4
 """Caps a thread at 64 registers, or the rare path for zeros would halve every tile's occupancy."""
-_HEAD, _TASK = struct.Struct("<3q2d"), struct.Struct(f"<{len(Task.__annotations__) + 1}q")
+_HEAD, _TASK = struct.Struct("<3q2dqd"), struct.Struct(f"<{len(Task.__annotations__) + 1}q")
 LAUNCH_BYTES = _HEAD.size + TASKS_PER_LAUNCH * _TASK.size
 
 
@@ -74,6 +74,8 @@ def definition_of(call: Call, variant: str) -> str:
         body = f"changes::{call.kernel}(launch)"
     elif _is_fast(call.format, variant):
         body, blocks = f"if (!fast::{body}) {body}", VARIANTS[variant].get(call.kernel, blocks)
+    if call.format in formats.GUARDED_FORMATS and call.kernel in ("encode", "merge"):
+        body += f"; guard<{struct_name}, {call.kernel == 'merge':d}>(launch)"
     return (
         f'extern "C" __global__ void __launch_bounds__(THREADS, {blocks}) '
         f"{entry_point(call, variant)}(const Launch launch) {{ {body}; }}"
@@ -86,9 +88,10 @@ def launches(call: Call, tasks: Sequence[Task]) -> Iterator[tuple[int, bytes]]:
     of_changes = THREADS // 32 * formats.CHANGES_TILE // formats.TILE
     tiles_per_block = of_changes if call.format == formats.CHANGES else _TILES_PER_BLOCK
     pack, tile = _TASK.pack, formats.TILE
+    settings = call.sources, call.stride, call.weight, call.ceiling, call.alarms, call.guard_factor
     for start in range(0, len(tasks), TASKS_PER_LAUNCH):
         batch, blocks = tasks[start : start + TASKS_PER_LAUNCH], 0
-        parts = [_HEAD.pack(len(batch), call.sources, call.stride, call.weight, call.ceiling)]
+        parts = [_HEAD.pack(len(batch), *settings)]
         for task in batch:
             parts.append(pack(*task, blocks))
             # Not `task.tiles`, whose two calls would take as long as the rest of this loop.
@@ -107,7 +110,7 @@ def _constants() -> Iterator[str]:
     yield f"constexpr int CHANGES_TILE = {formats.CHANGES_TILE};"
     for number, odd in enumerate(formats.HASH_FACTORS):
         yield f"constexpr unsigned HASH_{number} = {odd};"
-    for name in ("LEVEL_SHIFT", "LEVEL_OFFSET", "TOP_LEVEL", "HUGE_STEP_BITS"):
+    for name in ("LEVEL_SHIFT", "LEVEL_OFFSET", "TOP_LEVEL", "HUGE_STEP_BITS", "GUARD_CODE"):
         yield f"constexpr unsigned {name} = {getattr(formats, name)};"
     for name in ("FP16_LARGEST", "BF16_LARGEST"):
         yield f"constexpr float {name} = {getattr(formats, name)};"

@@ -20,6 +20,7 @@ from ...collectives.pipeline import InFlight
 from ...collectives.transport import Transport
 from ...compression.channel import Channel
 from ...compression.parameters import Parameter
+from ...compression.protection import ALARMS
 from ...hooks.backward_end import BACKWARD_END
 from ...hooks.swap import swapped
 from ...kernels.formats import TILE
@@ -80,6 +81,9 @@ class Averager:
         self._other_calls: OtherCalls | None = None
         self._had_other_calls = self._has_rival = False
         """`_has_rival` is whether any rank had a later model at the last sync."""
+        self._samples_next = False
+        """Whether the next sync measures a gradient in a bucket, before that may travel."""
+        self._has_lossy_bucket = any(codec.name != "none" for codec in self._policy.codecs)
         self._why_no_overlap, self._could_overlap = why_no_overlap, False
         self._meetings: dict[Transport, Callable[[], None]] = {}
         for maximum in self._maxima.values():
@@ -104,7 +108,9 @@ class Averager:
         # Only the sync will tell whether the last exact step is over on all ranks.
         may_end_warm_up = 0 < self._policy.config.warmup_steps == self._policy.step
         is_in_order = self._other_calls is None or self._other_calls.allows_buckets
-        is_unsure = may_end_warm_up or self._boundary.is_first_step
+        will_sample = self._samples_next or self.channel.protection.is_fresh
+        is_measured = will_sample and self._has_lossy_bucket and not self._policy.is_warming_up
+        is_unsure = may_end_warm_up or is_measured or self._boundary.is_first_step
         return self._any_rank_may_send and is_in_order and not is_unsure
 
     @property
@@ -245,7 +251,7 @@ class Averager:
         channel, is_sample = self.channel, number % _BUCKETS_PER_SAMPLE == 0
         channel.feedback.settle_alone()
         channel.meter.begin(times_itself=False)
-        parts = list(map(self._policy.slice_of, bucket, gradients))
+        parts = list(map(self.channel.slice_of, bucket, gradients))
         call = parts, channel.transport, ReduceOp.AVG, is_sample, self._unfinished
         work = partial(channel.all_reduce, *call)
         if self._meetings:
@@ -287,7 +293,10 @@ class Averager:
         has_rival = self._other_calls is not None and not self._other_calls.is_newest
         steps = self._boundary.has_ended(ran_backward), self._boundary.steps_to_take_back
         facts = [is_new, *steps, self._had_other_calls, has_rival]
-        flags = iter(largest([*uses, *facts, *report, *votes], transport, feedback.unread))
+        protection = self.channel.protection
+        on_device = [protection.alarms_of_last_sync()] if protection.has_guards else []
+        on_device += [] if feedback.unread is None else [feedback.unread]
+        flags = iter(largest([*uses, *facts, *report, *votes], transport, *on_device))
         agreed = _Agreement(
             {weight.name: next(flags) for weight in self._parameters},
             may_be_new=bool(next(flags)),
@@ -298,6 +307,8 @@ class Averager:
             overlap_report=list(islice(flags, len(report))),
             votes=list(islice(flags, len(votes))),
         )
+        if protection.has_guards:
+            protection.answer_alarms(list(islice(flags, ALARMS)))
         if feedback.unread is not None:
             feedback.settle(any(flags))
         self._has_rival = agreed.has_rival
@@ -308,9 +319,10 @@ class Averager:
     def _combine(self, used: list[Parameter], sparse: list[Tensor], report: list[int]) -> None:
         channel, wire = self.channel, self.channel.transport
         with channel.meter.timed(wire):
+            self._sample(used, started=report[0] if report else 0)
             left = self._finish_buckets(used, report)
             parts = [
-                (weight, self._policy.slice_of(weight, weight.dense_gradient())) for weight in left
+                (weight, self.channel.slice_of(weight, weight.dense_gradient())) for weight in left
             ]
             averaged = [part for weight, part in parts if weight.name not in self._maxima]
             maxima = [
@@ -328,6 +340,20 @@ class Averager:
         if self._policy.has_feedback:
             channel.feedback.check([weight.dense_gradient() for weight in used])
         channel.end_step()
+        if channel.protection.has_guards:
+            channel.protection.sealed_alarms()
+        if self._overlap:
+            self._samples_next = any(map(channel.protection.has_due, self._overlap.buckets))
+
+    def _sample(self, used: list[Parameter], started: int) -> None:
+        """Measure the gradients that are due, unless some rank has started their bucket."""
+        buckets = self._overlap.buckets[:started] if self._overlap else []
+        sent = {weight.name for bucket in buckets for weight in bucket}
+        is_due = self.channel.protection.is_due
+        if due := [weight for weight in used if is_due(weight.name) and weight.name not in sent]:
+            assert self.transport is not None
+            samples = [(weight, weight.dense_gradient(), 0) for weight in due]
+            self.channel.sample(samples, self.transport)
 
     def _finish_buckets(self, used: list[Parameter], report: list[int]) -> list[Parameter]:
         """Returns the parameters that are still to be averaged."""

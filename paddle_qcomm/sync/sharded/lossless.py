@@ -14,7 +14,7 @@ from ...collectives.transport import Transport
 from ...compression.channel import Channel
 from ...paddle_compat import tensors
 from .weight_slices import WeightSlice, WeightSlices, values_per_lossless_slice
-from .weight_transfer import Key, Payloads, WeightTransfer, agree_on_checksums
+from .weight_transfer import Key, Payloads, WeightTransfer
 
 
 class LosslessTransfer(WeightTransfer):
@@ -41,7 +41,7 @@ class LosslessTransfer(WeightTransfer):
         checksums[slices.others + own] = in_turn
         mine[own] = list(map(changes.payload_bytes, measured))
         by_tile = dict(zip(own, measured))
-        is_same, sizes = agree_on_checksums(checksums, mine, transport)
+        is_same, sizes = self.agree_on_checksums(checksums, mine, transport)
         for number in np.flatnonzero(~is_same):
             part = slices[number]
             by_tile[number] = changes.whole_sizes(

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -24,16 +24,19 @@ from ...codecs.pieces import TileRange
 from ...codecs.views import Views
 from ...collectives.plan import ALIGNMENT, round_up
 from ...collectives.transport import Transport
+from ...compression.meter import Stats
 from ...compression.policy import Policy
 from ...paddle_compat import tensors
+from .weight_protection import Choice, WeightProtection
 from .weight_slices import WeightSlice, WeightSlices
-from .weight_transfer import Key, Payloads, WeightTransfer, agree_on_checksums
+from .weight_transfer import Key, Payloads, WeightTransfer
 
 
 class QuantizedTransfer(WeightTransfer):
-    def __init__(self, codec: FlatCodec, policy: Policy) -> None:
+    def __init__(self, codec: FlatCodec, policy: Policy, stats: Stats) -> None:
         super().__init__(policy.config)
         self._codec, self._policy = codec, policy
+        self._protection = WeightProtection(codec, stats)
         self._updates = 0
         """Since the start or a checkpoint. The first is sent whole, as a resumed run must."""
         self._known: dict[Transport, dict[Key, WeightSlice]] = {}
@@ -59,6 +62,7 @@ class QuantizedTransfer(WeightTransfer):
     def make_exact(self) -> int:
         self._take_exact_weights(list(self._shared))
         self._updates, sent = 0, 0
+        self._protection.start_anew()
         for transport, known in self._known.items():
             sent += self.send(WeightSlices(known.values(), transport.rank), transport)
         self._known, self._shared, self._exact, self._as_sent, self.copies = {}, {}, {}, {}, {}
@@ -80,24 +84,17 @@ class QuantizedTransfer(WeightTransfer):
                 self.copies[key] = tensors.copy_of(values[number])
             copies[number] = self.copies[key]
         counts = [stop - start for _, start, stop in values.runs]
-        coded = {count: self._codec.nbytes(count) for count in set(counts)}
-        is_quantized = [
-            may_be and coded[count] < nbytes
-            for may_be, count, nbytes in zip(
-                self._agree_on_quantizing(slices, values, copies, transport), counts, slices.sizes
-            )
-        ]
+        codecs = self._agree_on_codecs(slices, values, copies, transport)
         sizes = [
-            round_up(coded[count] if is_so else nbytes, ALIGNMENT)
-            for count, nbytes, is_so in zip(counts, slices.sizes, is_quantized)
+            round_up(codec.nbytes(count) if codec else nbytes, ALIGNMENT)
+            for codec, count, nbytes in zip(codecs, counts, slices.sizes)
         ]
 
         def encode(numbers: Sequence[int], payloads: Views) -> None:
             for number, payload in zip(numbers, payloads):
                 exact, shared = values[number], copies[number]
-                if is_quantized[number]:
-                    whole = TileRange.whole(len(exact))
-                    octets = self._codec.encode(whole.read(exact) - whole.read(shared))
+                if codec := codecs[number]:
+                    octets = codec.encode(_difference(exact, shared))
                     _swap(exact, shared)
                 else:
                     octets = tensors.reinterpret(exact, paddle.uint8)
@@ -107,31 +104,31 @@ class QuantizedTransfer(WeightTransfer):
             add_differences(numbers, payloads)
 
         def add_differences(numbers: Sequence[int], payloads: Views) -> None:
-            by_source: dict[int, list[TileRange]] = {}
+            alike: dict[tuple[FlatCodec, int], list[TileRange]] = {}
             for number, (source, offset, _) in zip(numbers, payloads.runs):
-                if is_quantized[number]:
+                if codec := codecs[number]:
                     piece = _whole(number, counts[number], offset)
-                    by_source.setdefault(source, []).append(piece)
-            packer = standalone_packer(self._codec, values)
-            for source, pieces in by_source.items():
-                packer.collect(pieces, payloads.sources[source], 1, 1.0)
+                    alike.setdefault((codec, source), []).append(piece)
+            for (codec, source), pieces in alike.items():
+                standalone_packer(codec, values).collect(pieces, payloads.sources[source], 1, 1.0)
 
         def decode(numbers: Sequence[int], payloads: Views) -> None:
             add_differences(numbers, payloads)
             for at, number in enumerate(numbers):
-                if not is_quantized[number]:
+                if not codecs[number]:
                     shared = values[number]
                     octets = tensors.narrow(payloads[at], 0, slices.sizes[number])
                     tensors.copy_into(shared, tensors.reinterpret(octets, shared.dtype))
 
         return Payloads(sizes, encode, decode)
 
-    def _agree_on_quantizing(
+    def _agree_on_codecs(
         self, slices: WeightSlices, values: Views, copies: dict[int, Tensor], transport: Transport
-    ) -> list[bool]:
-        """A slice travels whole if ranks hold different weights, or one that is not finite."""
+    ) -> list[FlatCodec | None]:
+        """None for a slice that travels whole: if ranks hold different weights, or one that is not
+        finite, or if its codec would not make it smaller."""
         if self._updates < 2 or self._policy.is_warming_up:
-            return [False] * len(slices)
+            return [None] * len(slices)
         held = filter(len, [values.only(slices.others), list(copies.values())])
         found = list(map(_checksums, held))
         flags: list[Any] = [
@@ -144,10 +141,18 @@ class QuantizedTransfer(WeightTransfer):
         checksums, is_bad = np.zeros((2, len(slices)), np.int32)
         checksums[slices.others + slices.own] = in_turn
         is_bad[slices.own] = 1 - np.reshape(flags or on_device, (-1, 2)).all(axis=1)
-        is_same, bad = agree_on_checksums(checksums, is_bad, transport)
+        mine = np.zeros((len(slices), 1 + len(Choice._fields)), np.int32)
+        mine[:, 0] = is_bad
+        for at in slices.own:
+            if not is_bad[at] and _shrinks(slices[at], self._codec):
+                difference = partial(_difference, values[at], copies[at])
+                mine[at, 1:] = self._protection.choose(slices[at], self._updates, difference)
+        is_same, numbers = self.agree_on_checksums(checksums, mine.reshape(-1), transport)
+        rows = np.reshape(numbers, mine.shape).tolist()
+        codecs = self._protection.adopt(slices, [Choice(*row[1:]) for row in rows], not transport.rank)
         return [
-            same and not (spoiled or part.is_exact)
-            for part, same, spoiled in zip(slices, is_same.tolist(), bad)
+            codec if same and not row[0] and _shrinks(part, codec) else None
+            for part, codec, same, row in zip(slices, codecs, is_same.tolist(), rows)
         ]
 
     def _note_shared(self, parts: Sequence[WeightSlice], values: Sequence[Tensor]) -> None:
@@ -195,6 +200,17 @@ class QuantizedTransfer(WeightTransfer):
 @lru_cache(maxsize=1 << 15)
 def _whole(index: int, count: int, offset: int) -> TileRange:
     return replace(TileRange.whole(count), index=index, offset=offset)
+
+
+def _shrinks(part: WeightSlice, codec: FlatCodec) -> bool:
+    """Whether the codec may round it, and makes it smaller."""
+    is_exact = part.span is not None and part.span.is_exact
+    return not is_exact and codec.nbytes(part.stop - part.start) < part.nbytes
+
+
+def _difference(exact: Tensor, shared: Tensor) -> Tensor:
+    whole = TileRange.whole(len(exact))
+    return whole.read(exact) - whole.read(shared)
 
 
 def _checksums(values: Sequence[Tensor]) -> Tensor:

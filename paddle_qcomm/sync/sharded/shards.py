@@ -8,6 +8,7 @@ from dataclasses import replace
 from paddle import Tensor
 
 from ...codecs.views import Views
+from ...compression.protection import Protection
 from ...compression.slices import GradientSlice, SliceGroup, alike, group_of, runs_of
 from ...paddle_compat import tensors
 from ...paddle_compat.sharding_buffers import Gradient
@@ -17,10 +18,12 @@ class Shards:
     """Rank i owns the i-th shard. It holds no tensor, since Paddle may free the buffer."""
 
     def __init__(
-        self, gradients: Sequence[Gradient], whole: Sequence[GradientSlice], ranks: int, rank: int
+        self, gradients: Sequence[Gradient], whole: Sequence[GradientSlice], ranks: int, rank: int,
+        protection: Protection,
     ) -> None:
         """`whole` says how each of the gradients would travel uncut."""
-        size, unset = gradients[0].buffer.shape[0] // ranks, Tensor()
+        flat, unset = gradients[0].buffer.reshape([-1]), Tensor()
+        size = gradients[0].buffer.shape[0] // ranks
         self._parts: list[GradientSlice] = []
         self._runs: list[tuple[int, int, int]] = []
         self._own: list[tuple[int, int]] = []
@@ -38,10 +41,13 @@ class Shards:
                     cut = replace(uncut, key=key, values=unset, matrix=matrix, owner=owner)
                     self._parts.append(cut)
                     self._runs.append((0, start + first, start + last))
-        self._groups = []
-        for numbers in alike(self._parts):
-            numbers.sort(key=lambda number: self._parts[number].owner)
-            group = group_of([self._parts[number] for number in numbers])
+        self._groups, sent = [], []
+        for part, (_, start, stop) in zip(self._parts, self._runs):
+            values = tensors.narrow(flat, start, stop) if protection.stands_in_for(part) else unset
+            sent.append(replace(protection.applied(replace(part, values=values)), values=unset))
+        for numbers in alike(sent):
+            numbers.sort(key=lambda number: sent[number].owner)
+            group = group_of([sent[number] for number in numbers])
             self._groups.append((group, [self._runs[number] for number in numbers]))
 
     def groups(self, buffer: Tensor) -> list[SliceGroup]:

@@ -21,6 +21,8 @@ from ...collectives.transport import Transport
 from ...compression.channel import Channel
 from ...compression.parameters import Parameter, parameters_of
 from ...compression.policy import Policy
+from ...compression.protection import Protection, saved_protection
+from ...hooks.swap import swapped
 from ...compression.slices import GradientSlice, SliceGroup, groups_of
 from ...compression.summary import describe
 from ...config import Config
@@ -37,6 +39,7 @@ from .shards import Shards
 from .weights import WeightSync
 
 _HELD_BUCKETS = 4
+_STEPS_BETWEEN_ALARMS = 10
 
 
 class ShardedStrategy(Strategy):
@@ -70,12 +73,18 @@ class ShardedStrategy(Strategy):
             self.channel.open(self.data_transport)
         self.weights = WeightSync(self.channel, self._adapter.gathers_layers)
         self.weight_stats = self.weights.stats
+        self._replica_protection = Protection(self._policy, self.channel.device_of)
+        """For the second sum, between sharding groups that may each have chosen otherwise."""
+        self._has_read_alarms = False
+        self.weights.carry_flags(self._alarms_for, self._answer_alarms)
         self._held: list[tuple[Gradient, GradientSlice]] = []
         self._held_call: tuple[Any, Any, bool] = None, None, True
         self._by_id = {id(parameter.tensor): parameter for parameter in parameters}
         self._in_flight = InFlight()
         self._transports = {self.transport.group: self.transport}
         self._cut_buffers: dict[Hashable, Shards] = {}
+        self._cut_at = 0
+        """The protection's version that those are for."""
         self._unchecked: list[Tensor] = []
         self._received: dict[str, GradientSlice] = {}
         self._remembers_received = False
@@ -111,10 +120,16 @@ class ShardedStrategy(Strategy):
 
     def state_dict(self) -> dict[str, Any]:
         sent = {key: getattr(self.weights.stats, key) for key in ("bytes_sent", "stock_bytes")}
-        return {**super().state_dict(), "weights": {"version": STATE_VERSION, **sent}}
+        return {
+            **super().state_dict(),
+            "weights": {"version": STATE_VERSION, **sent},
+            "replica_protection": self._replica_protection.state_dict(),
+        }
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
+        replica_protection = saved_protection(state.get("replica_protection"))
         super().set_state_dict(state)
+        self._replica_protection.set_state_dict(replica_protection)
         if "weights" in state:
             saved = validated(WeightTrafficState, state["weights"], "the weight sync")
             vars(self.weights.stats).update(saved.model_dump())
@@ -129,11 +144,25 @@ class ShardedStrategy(Strategy):
     def before_sum(self, gradients: Iterable[Gradient], group: Any) -> None:
         """Called as Paddle asks for each sum."""
 
+    def _prepare(self, gradients: Sequence[Gradient], group: Any) -> None:
+        """Before a gradient's first sum: measure those that are due."""
+        self.before_sum(gradients, group)
+        is_due, parameters = self.channel.protection.is_due, self._by_id
+        due = [
+            (parameter, gradient)
+            for gradient in gradients
+            if (parameter := parameters.get(id(gradient.parameter))) and is_due(parameter.name)
+        ]
+        if due and not self._policy.is_warming_up:
+            with self._working():
+                samples = [(parameter, self._part(found).values, 0) for parameter, found in due]
+                self.channel.sample(samples, self._transport_for(group))
+
     def reduce(
         self, gradients: Sequence[tuple[Gradient, int]], group: Any, op: Any, sync_op: bool
     ) -> Any:
         """Each gradient comes with its owner's rank in the group."""
-        self.before_sum((gradient for gradient, _ in gradients), group)
+        self._prepare([gradient for gradient, _ in gradients], group)
         with self._working():
             owned = [
                 (gradient, replace(self._part(gradient), owner=owner))
@@ -145,7 +174,7 @@ class ShardedStrategy(Strategy):
         self, gradients: Sequence[tuple[Gradient, int]], group: Any, op: Any, sync_op: bool
     ) -> Any:
         """`reduce`, held until all owners have about as much, so that all links work at once."""
-        self.before_sum((gradient for gradient, _ in gradients), group)
+        self._prepare([gradient for gradient, _ in gradients], group)
         if (group, op, sync_op) != self._held_call:
             self._send_held()
         self._held_call, loads = (group, op, sync_op), [0] * group.nranks
@@ -170,7 +199,7 @@ class ShardedStrategy(Strategy):
         self, gradients: Sequence[Gradient], group: Any, op: Any, sync_op: bool, copies: int = 1
     ) -> Any:
         """Rank i owns the i-th shard of the buffer. Stock would send `copies` times as much."""
-        self.before_sum(gradients, group)
+        self._prepare(gradients, group)
         with self._working():
             transport = self._transport_for(group)
             shards, buffer = self._shards(gradients, transport)
@@ -183,7 +212,8 @@ class ShardedStrategy(Strategy):
     def all_reduce(
         self, gradients: Sequence[Gradient], group: Any, op: Any, own_shard_only: bool = False
     ) -> None:
-        self.before_sum(gradients, group)
+        if group.ranks == self.transport.group.ranks:
+            self._prepare(gradients, group)
         self._send_held(now=True)
         with self._working():
             self.wait()
@@ -253,8 +283,31 @@ class ShardedStrategy(Strategy):
         for maximum in self._policy.maxima.values():
             maximum.value = None
         self.settle_feedback(self._policy.decision_group)
+        self._read_alarms()
+        self._replica_protection.end_sync()
         self.weights.end_step(self.channel.meter.is_timing)
         self.channel.end_step()
+
+    def _alarms_for(self, transport: Transport) -> Tensor | None:
+        """The guards' flags, if they can travel with what these ranks agree on anyway."""
+        deciders, protection = self._policy.decision_group or self.transport, self.channel.protection
+        if self._has_read_alarms or transport.group.ranks != deciders.group.ranks:
+            return None
+        return protection.sealed_alarms() if protection.has_guards else None
+
+    def _answer_alarms(self, flags: Sequence[int]) -> None:
+        self._has_read_alarms = True
+        for protection in (self.channel.protection, self._replica_protection):
+            protection.answer_alarms(flags)
+
+    def _read_alarms(self) -> None:
+        """If the weights have not carried them. A device is waited for only now and then."""
+        deciders = self._policy.decision_group or self.transport
+        is_due = deciders.blocks or (self._policy.step + 1) % _STEPS_BETWEEN_ALARMS == 0
+        if is_due and (alarms := self._alarms_for(deciders)) is not None:
+            with tensors.plain_ops():
+                self._answer_alarms(largest([], deciders, alarms))
+        self._has_read_alarms = False
 
     def settle_feedback(self, group: Transport | None) -> None:
         """Only its owner sees a sum that is not finite, and an expert's may be in any group."""
@@ -281,10 +334,13 @@ class ShardedStrategy(Strategy):
         flat = gradients[0].buffer.reshape([-1])
         buffer = tensors.narrow(flat, 0, flat.shape[0])
         places = tuple((id(gradient.parameter), gradient.offset) for gradient in gradients)
+        protection = self.channel.protection
+        if self._cut_at != protection.version:
+            self._cut_at, self._cut_buffers = protection.version, {}
         key = places, buffer.shape[0], buffer.dtype, transport, self._policy.phase
         if key not in self._cut_buffers:
             whole = list(map(self._part, gradients))
-            self._cut_buffers[key] = Shards(gradients, whole, transport.size, transport.rank)
+            self._cut_buffers[key] = Shards(gradients, whole, transport.size, transport.rank, protection)
         return self._cut_buffers[key], buffer
 
     def _transport_for(self, group: Any) -> Transport:
@@ -300,7 +356,7 @@ class ShardedStrategy(Strategy):
         leaving = [part.values for part in parts if part.owner != transport.rank]
         self.channel.stats.stock_bytes += sum(map(tensors.nbytes_of, leaving))
         own = [pair for pair in pairs if pair[1].owner == transport.rank]
-        return self._send(groups_of(parts), own, transport, op, sync_op)
+        return self._send(groups_of(list(map(self.channel.protection.applied, parts))), own, transport, op, sync_op)
 
     def _send(
         self,
@@ -324,8 +380,15 @@ class ShardedStrategy(Strategy):
 
     def _all_reduce(self, parts: Sequence[GradientSlice], transport: Transport, op: Any) -> None:
         # A gradient that is summed over two groups has a residual for each.
-        label = "data" if transport.group.ranks != self.transport.group.ranks else "all"
-        parts = [replace(part, key=f"{part.key} {label}") for part in parts]
-        self.channel.all_reduce(parts, transport, op)
+        is_second = transport.group.ranks != self.transport.group.ranks
+        protection = self._replica_protection if is_second else self.channel.protection
+        if is_second:
+            names = dict.fromkeys(part.name for part in parts if part.name)
+            protection.follow(self.channel.protection, names, transport)
+            self.channel.follow_protection(protection)
+        label = "data" if is_second else "all"
+        parts = [protection.applied(replace(part, key=f"{part.key} {label}")) for part in parts]
+        with swapped(self.channel.protection, "guard_scale", self.transport.size if is_second else 1):
+            self.channel.all_reduce(parts, transport, op)
         self._unchecked += [part.values for part in parts]
         self.wait()

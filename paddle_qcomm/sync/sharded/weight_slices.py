@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from bisect import bisect_right
+from typing import Any, NamedTuple
 
 from paddle import Tensor
 
@@ -18,6 +19,7 @@ from ...collectives.bucket_size import (
 )
 from ...collectives.memory_budget import Budget
 from ...collectives.transport import Transport
+from ...compression.parameters import Parameter
 from ...config import Config
 from ...kernels.formats import CHANGES_TILE
 from ...paddle_compat import tensors
@@ -29,6 +31,15 @@ _BYTES_FOR_EACH_OWNER, _BYTES_AS_OPS = 12, 160
 """What the rounds in flight hold for each value of a slice, at most, and Paddle ops beside that."""
 
 
+class Span(NamedTuple):
+    """Where a parameter lies in the tensor that travels."""
+
+    start: int
+    parameter: Parameter
+    is_exact: bool
+    """Whether no codec may round it."""
+
+
 @dataclass(frozen=True, eq=False)
 class WeightSlice:
     tensor: Tensor
@@ -37,8 +48,8 @@ class WeightSlice:
     stop: int
     owner: int
     """The rank of the group that updates it."""
-    is_exact: bool = False
-    """Whether no codec may round it."""
+    span: Span | None = None
+    """For quantized weights: the parameter that it starts in."""
 
     @property
     def key(self) -> tuple[int, int, int]:
@@ -53,14 +64,14 @@ class WeightSlice:
     def nbytes(self) -> int:
         return (self.stop - self.start) * self.tensor.element_size()
 
-    def cut(self, most: int, exact: Sequence[tuple[int, int]]) -> Iterator[WeightSlice]:
-        """Into at most `most` values each, and at the ends of the spans that must stay exact."""
-        ends = {end for span in exact for end in span if self.start < end < self.stop}
-        borders = sorted({self.start, *ends, self.stop})
+    def cut(self, most: int, spans: Sequence[Span]) -> Iterator[WeightSlice]:
+        """Into at most `most` values each, and where each of the spans starts. Those rise."""
+        starts = [span.start for span in spans]
+        borders = [self.start, *(at for at in starts if self.start < at < self.stop), self.stop]
         for first, last in zip(borders, borders[1:]):
-            is_exact = any(start <= first < stop for start, stop in exact)
+            span = spans[before - 1] if (before := bisect_right(starts, first)) else None
             for start in range(first, last, most):
-                yield WeightSlice(self.tensor, start, min(start + most, last), self.owner, is_exact)
+                yield WeightSlice(self.tensor, start, min(start + most, last), self.owner, span)
 
 
 class WeightSlices(Sequence[WeightSlice]):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +32,9 @@ class WeightTransfer(ABC):
         self._config = config
         self.copies: dict[Key, Tensor] = {}
         """One for each slice that this rank owns."""
+        self.flags_for: Callable[[Transport], Tensor | None] = lambda transport: None
+        """Gives another's flags that travel with the checksums, which spares them a wait."""
+        self.on_flags: Callable[[Sequence[int]], None] = lambda flags: None
 
     @abstractmethod
     def payloads(self, slices: WeightSlices, transport: Transport) -> Payloads:
@@ -60,11 +63,14 @@ class WeightTransfer(ABC):
         """Give all ranks the weights that the optimizers left. Returns the bytes of all owners."""
         return 0
 
-
-def agree_on_checksums(
-    checksums: np.ndarray, numbers: np.ndarray, transport: Transport
-) -> tuple[np.ndarray, list[int]]:
-    """Whether all ranks have each checksum, and the largest of each number."""
-    found = largest_of(np.concatenate([checksums, ~checksums, numbers]), transport)
-    most, inverse = found[: 2 * len(checksums)].reshape(2, -1)
-    return most == ~inverse, found[2 * len(checksums) :].tolist()
+    def agree_on_checksums(
+        self, checksums: np.ndarray, numbers: np.ndarray, transport: Transport
+    ) -> tuple[np.ndarray, list[int]]:
+        """Whether all ranks have each checksum, and the largest of each number."""
+        flags, ends = self.flags_for(transport), np.cumsum([len(checksums)] * 2 + [len(numbers)])
+        mine = np.concatenate([checksums, ~checksums, numbers])
+        found = largest_of(mine, transport, *([] if flags is None else [flags]))
+        most, inverse, numbers, carried = np.split(found, ends)
+        if flags is not None:
+            self.on_flags(carried.tolist())
+        return most == ~inverse, numbers.tolist()

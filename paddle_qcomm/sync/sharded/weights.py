@@ -22,11 +22,11 @@ from ...config import Config
 from ...config.names import AUTO, LOSSLESS
 from ...log import say
 from ...paddle_compat import tensors
-from ...paddle_compat.sharding_buffers import spans_in
+from ...paddle_compat.sharding_buffers import offsets_in
 from ...paddle_compat.stopwatch import Stopwatch
 from .lossless import LosslessTransfer
 from .quantized import QuantizedTransfer
-from .weight_slices import WeightSlice, WeightSlices
+from .weight_slices import Span, WeightSlice, WeightSlices
 from .weight_transfer import WeightTransfer
 
 Stock = Callable[[], Any]
@@ -62,7 +62,7 @@ class WeightSync:
         self._codec = None
         if self._way not in (AUTO, LOSSLESS, "none"):
             self._codec = get_codec(self._way, bits=self._config.bits)
-            self._transfer = QuantizedTransfer(self._codec, self._policy)
+            self._transfer = QuantizedTransfer(self._codec, self._policy, self.stats)
             if gathers_layers and self._codec.bits < 8:
                 warnings.warn(
                     f"in stage 3, `weights: {self._way}` rounds the weights themselves and not "
@@ -87,6 +87,12 @@ class WeightSync:
     def describe(self) -> str:
         way = "as in stock" if self._way == "none" else self._way
         return f"weights {way}" + f" ({self._why})" * bool(self._why)
+
+    def carry_flags(
+        self, flags_for: Callable[[Transport], Tensor | None], on_flags: Callable[[Sequence[int]], None]
+    ) -> None:
+        """Let another's flags travel with the checksums. `on_flags` gets the largest of each."""
+        self._transfer.flags_for, self._transfer.on_flags = flags_for, on_flags
 
     @contextmanager
     def batch(self) -> Iterator[None]:
@@ -207,12 +213,19 @@ class WeightSync:
             most = self._transfer.values_per_slice(transport)
             slices: list[WeightSlice] = []
             for request in requests:
-                exact = spans_in(request.tensor, self._exact.values()) if self._codec else []
+                spans = self._spans_in(request.tensor) if self._codec else []
                 for shard in request.shards(transport.size):
-                    slices += shard.cut(most, exact)
+                    slices += shard.cut(most, spans)
             self._slices[key] = WeightSlices(slices, transport.rank, most)
         self._last_used[key] = self._steps
         return self._slices[key]
+
+    def _spans_in(self, tensor: Tensor) -> list[Span]:
+        parameters = self._policy.parameters
+        return [
+            Span(offset, parameters[at], id(parameters[at].tensor) in self._exact)
+            for offset, at in offsets_in(tensor, (parameter.tensor for parameter in parameters))
+        ]
 
     def _forget_unused_slices(self) -> None:
         """Paddle sends other sets of weights as some are frozen, unused or given new buffers."""

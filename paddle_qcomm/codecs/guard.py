@@ -1,0 +1,72 @@
+"""Keeps a gradient that suddenly grows from drowning its small values in rounding noise.
+
+Adam remembers the size of each weight's gradient for a thousand steps, so one step of such noise
+would all but freeze the weight. The host cannot step in without waiting for the device. So the
+encoder itself marks each tile that has outgrown its tensor's limit. What is within the rounding
+error of zero then arrives as zero, and a flag tells the host to choose a finer codec.
+"""
+
+from __future__ import annotations
+
+import math
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import paddle
+from paddle import Tensor
+
+from ..kernels.formats import BF16_LARGEST, GUARD_CODE, GUARDED_FORMATS, SMALLEST_STEP, TILE
+from ..paddle_compat import tensors
+from .marks import with_code
+from .pieces import TileRange
+
+_PEAK_OVER_RMS = 2.7
+"""Of 128 Gaussian values, as a rotated tile's are."""
+
+
+class Guard(NamedTuple):
+    """The limits of a packer's tensors."""
+
+    limits: Sequence[int]
+    """By tensor, from `guard_word`. 0 for none."""
+    alarms: Tensor
+    """The int32 flags."""
+    scale: float = 1.0
+    """How many times a tensor's own values the encoded ones may be, as sums of several ranks'."""
+
+    def of_sums(self, sources: int, weight: float) -> Guard:
+        return self._replace(scale=self.scale * max(1.0, sources * weight))
+
+    def factor_for(self, tile_format: str) -> float:
+        """What turns a tile's root mean square into its step."""
+        return self.scale * _PEAK_OVER_RMS / math.sqrt(TILE) / GUARDED_FORMATS[tile_format]
+
+    def applied(self, packed: Tensor, pieces: Sequence[TileRange], tile_format: str) -> Tensor:
+        """What the kernels do, in Paddle ops on uint8 [n, tile_bytes]. It sets all flags or none."""
+        factor = self.factor_for(tile_format)
+        limits = paddle.concat(
+            [
+                tensors.filled(piece.tiles, _largest_step(self.limits[piece.index], factor), packed)
+                for piece in pieces
+            ]
+        ).reshape([-1, 1])
+        words = tensors.viewed_as(packed, paddle.int32)
+        header = tensors.viewed_as(tensors.dense(words[:, :1]), paddle.float32)
+        is_over = header.abs() > limits
+        is_raised = is_over.astype("float32").max(axis=0).astype("int32")
+        tensors.copy_into(self.alarms, paddle.maximum(self.alarms, is_raised))
+        header = paddle.where(is_over, with_code(header, GUARD_CODE), header)
+        words = paddle.concat([tensors.viewed_as(header, paddle.int32), words[:, 1:]], axis=1)
+        return tensors.viewed_as(words, paddle.uint8)
+
+
+def guard_word(largest_rms: float, flag: int) -> int:
+    """A `Task.guard`, for the largest root mean square that a tile may have."""
+    limit = min(max(largest_rms, SMALLEST_STEP), BF16_LARGEST)
+    return int.from_bytes(struct.pack("<fI", limit, flag), "little")
+
+
+def _largest_step(word: int, factor: float) -> float:
+    limit, _ = struct.unpack("<fI", word.to_bytes(8, "little"))
+    return min(max(limit * factor, SMALLEST_STEP), BF16_LARGEST) if word else BF16_LARGEST

@@ -1,0 +1,356 @@
+"""Gives a finer codec to each parameter whose per-weight error would be too large.
+
+A parameter is measured before it first travels compressed, then at growing intervals, and soon
+after its guard has raised an alarm. The ranks of its sum average what they find, so all choose
+alike.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Optional
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.distributed import ReduceOp
+
+from ..codecs.base import FlatCodec
+from ..codecs.guard import Guard, guard_word
+from ..codecs.pieces import Matrix
+from ..collectives.calls import choose_codec
+from ..collectives.flags import largest_of
+from ..collectives.transport import Transport
+from ..kernels.formats import GUARDED_FORMATS
+from ..paddle_compat import tensors
+from ..serialization.schemas import STATE_VERSION, ProtectionState, validated
+from .ladder import Ladder, ladder_for
+from .parameters import Parameter
+from .policy import Policy
+from .slices import GradientSlice
+from .protected import Protected
+from .weight_error import Estimate, estimate
+
+_FIRST_INTERVAL, _LONGEST_INTERVAL = 10, 100
+"""In syncs. Gradients change their shape fastest at the start."""
+_QUIET_SYNCS = 20
+"""For how long an alarm waits, after one that changed nothing."""
+_FADING, _TO_STEP_DOWN = 0.8, 0.8
+"""A large error counts this much less at each later sample, and must fall to this share of a limit
+before a parameter gets the coarser codec again."""
+_GUARDED_PEAKS = 2.0
+"""A tile raises an alarm if its root mean square passes this many times the sampled peak."""
+ALARMS = 32
+"""Parameters share this many flags, so that ranks with different parts of a model can compare."""
+
+Sample = tuple[Parameter, Optional[Tensor], int]
+"""A parameter, this rank's contiguous values for it if it has any, and where they start in it."""
+
+
+@dataclass
+class _Record:
+    """What the ranks have agreed on for one parameter and codec. Errors are by rung."""
+
+    errors: list[float]
+    """A running mean, to report."""
+    held: list[float]
+    """A fading maximum, to decide by."""
+    peak: float = 0.0
+    rung: int = 0
+    samples: int = 0
+    misses: int = 0
+    """The samples in a row that found only zeros, or a value that is not finite."""
+    due: int = 0
+    quiet_until: int = 0
+    is_alarmed: bool = False
+    is_agreed: bool = field(default=False, compare=False)
+    """False until the ranks have compared it, since some may have had no state to load."""
+
+
+class Protection:
+    """The codecs that stand in for a policy's, in the sums over one kind of group."""
+
+    def __init__(self, policy: Policy, device_of: Tensor) -> None:
+        self._policy, self._device_of = policy, device_of
+        self._records: dict[tuple[str, str], _Record] = {}
+        """By the policy's codec and the parameter's name."""
+        self._by_name = {weight.name: weight for weight in policy.parameters}
+        self._flags = {name: number % ALARMS for number, name in enumerate(self._by_name)}
+        self._finer: dict[tuple[str, str], FlatCodec | None] = {}
+        self._limits: dict[str, int] = {}
+        self._clock = 0
+        self._changed: set[str] = set()
+        self._has_news = False
+        self.guard_scale = 1.0
+        """How many ranks' gradients may be in the values that travel at present."""
+        self.version = 0
+        """While it stays the same, so does what `applied` gives."""
+        self.is_fresh = True
+        """Whether nothing has been sampled since the start or a load."""
+        self.has_guards = any(codec.name in GUARDED_FORMATS for codec in policy.codecs)
+        self._alarms: Tensor | None = None
+        self.unread: Tensor | None = None
+        """Flags that stay on the device until the ranks have something else to agree on."""
+
+    def is_due(self, name: str) -> bool:
+        """Whether `sample` would measure it, or compare it with the other ranks."""
+        route = self._policy.routes.get(name)
+        if route is None or route.codec.name == "none":
+            return False
+        record = self._records.get((route.codec.name, name))
+        return record is None or not record.is_agreed or record.due <= self._clock
+
+    def sample(
+        self, due: Sequence[Sample], transport: Transport
+    ) -> None:
+        """Measure those that are due. All ranks of their sum call it, with the same parameters."""
+        found = {parameter.name: (parameter, values, first) for parameter, values, first in due}
+
+        def measure(name: str, turn: int) -> Estimate:
+            (parameter, values, first), route = found[name], self._policy.routes[name]
+            if values is None:
+                return Estimate([], 0.0)
+            is_whole = tensors.count_of(values) == parameter.count
+            matrix = route.matrix if is_whole else Matrix.flat(values)
+            if choose_codec(route.codec, values, matrix) is not route.codec:  # It travels exact.
+                return Estimate([0.0] * len(self._ladder(name).measured), 0.0)
+            shape, codecs = parameter.tensor.shape, self._ladder(name).measured
+            return estimate(values, shape, matrix, codecs, first, turn)
+
+        self._sample(found, transport, measure)
+
+    def follow(self, leader: Protection, names: Iterable[str], transport: Transport) -> None:
+        """For a second sum of the same gradients: take the errors that its ranks have found."""
+
+        def look_up(name: str, turn: int) -> Estimate:
+            record = leader._records.get((self._policy.routes[name].codec.name, name))
+            return Estimate(record.held, record.peak) if record and record.samples else Estimate([], 0.0)
+
+        self._sample(names, transport, look_up)
+
+    def stands_in_for(self, part: GradientSlice) -> FlatCodec | None:
+        return self._finer.get((part.codec.name, part.name)) if part.codec else None
+
+    def applied(self, part: GradientSlice) -> GradientSlice:
+        """The slice with the codec that stands in for its own, if one does."""
+        if not (finer := self.stands_in_for(part)):
+            return part
+        flat = Matrix(1, part.matrix.rows * part.matrix.width)
+        codec = choose_codec(finer, part.values, part.matrix if finer.aligns_rows else flat)
+        matrix = part.matrix if codec and codec.aligns_rows else flat
+        return replace(part, codec=codec, matrix=matrix, feedback=False)
+
+    def guard_for(self, names: Sequence[str]) -> Guard | None:
+        if not (self.has_guards and self._limits):
+            return None
+        return Guard([self._limits.get(name, 0) for name in names], self.alarms, self.guard_scale)
+
+    @property
+    def alarms(self) -> Tensor:
+        """The flags that the guards set from now on."""
+        if self._alarms is None:
+            self._alarms = tensors.zeros(ALARMS, paddle.int32, self._device_of)
+        return self._alarms
+
+    def sealed_alarms(self) -> Tensor:
+        """The flags to compare with the other ranks'. Later sums set new ones."""
+        if self.unread is None:
+            self.unread, self._alarms = self.alarms, None
+        return self.unread
+
+    def alarms_of_last_sync(self) -> Tensor:
+        """The sealed flags, and none of the sums that may be under way."""
+        return tensors.zeros(ALARMS, paddle.int32, self._device_of) if self.unread is None else self.unread
+
+    def answer_alarms(self, flags: Sequence[int]) -> None:
+        """Takes the largest of `unread` over the ranks. Their parameters are due in the next sync."""
+        self.unread = None
+        for (_, name), record in self._records.items() if any(flags) else ():
+            if flags[self._flags[name]]:
+                record.due = min(record.due, max(self._clock + 1, record.quiet_until))
+                record.is_alarmed = True
+
+    def end_sync(self) -> None:
+        self._clock += 1
+
+    def take_changed(self) -> set[str]:
+        """The parameters that have got another codec since the last call."""
+        changed, self._changed = self._changed, set()
+        return changed
+
+    def take_news(self) -> bool:
+        """Whether any has, since the last call of this."""
+        has_news, self._has_news = self._has_news, False
+        return has_news
+
+    def has_due(self, parameters: Iterable[Parameter]) -> bool:
+        return any(self.is_due(parameter.name) for parameter in parameters)
+
+    def worst(self) -> tuple[float, str]:
+        """The largest per-weight error, as the parameters travel now, and whose it is."""
+        errors = [
+            (self._ladder(name).error_at(record.rung, record.errors), name)
+            for name, record in self._in_use()
+        ]
+        return max(errors, default=(0.0, ""))
+
+    def protected(self) -> list[Protected]:
+        found = []
+        for name, record in self._in_use():
+            if record.rung:
+                route, count = self._policy.routes[name], self._by_name[name].count
+                finer = self._ladder(name).codecs[record.rung]
+                extra = finer.nbytes(count) - route.codec.nbytes(count)
+                found.append(Protected(name, route.codec.name, record.held[0], finer.name, extra))
+        return found
+
+    def state_dict(self) -> dict[str, Any]:
+        records = [
+            {
+                **{key: value for key, value in asdict(record).items() if key != "is_agreed"},
+                "codec": codec,
+                "name": name,
+                "due": max(0, record.due - self._clock),
+                "quiet_until": max(0, record.quiet_until - self._clock),
+            }
+            for (codec, name), record in self._records.items()
+        ]
+        raised = [] if self._alarms is None else tensors.to_host(self._alarms)
+        unread = [] if self.unread is None else tensors.to_host(self.unread)
+        alarms = {"raised": np.flatnonzero(raised).tolist(), "unread": np.flatnonzero(unread).tolist()}
+        return {"version": STATE_VERSION, "records": records, **alarms}
+
+    def set_state_dict(self, state: ProtectionState | None) -> None:
+        """Without a record, as in an earlier release's state, a parameter is measured anew."""
+        self._records, self._finer, self._limits, self._clock = {}, {}, {}, 0
+        self._alarms, self.unread = (
+            tensors.to_device(np.isin(range(ALARMS), raised).astype(np.int32), self._device_of)
+            if raised
+            else None
+            for raised in ((state.raised, state.unread) if state else ([], []))
+        )
+        for saved in state.records if state else ():
+            route = self._policy.routes.get(saved.name)
+            if route and route.codec.name == saved.codec:
+                ladder = self._ladder(saved.name)
+                if len(saved.errors) == len(ladder.measured) and saved.rung < len(ladder.codecs):
+                    record = _Record(**saved.model_dump(exclude={"codec", "name"}))
+                    self._records[saved.codec, saved.name] = record
+                    self._put_into_effect(saved.name, record)
+        self._changed.clear()
+        self.compare_again()
+
+    def compare_again(self) -> None:
+        """Make the ranks agree on each record before its next use."""
+        for record in self._records.values():
+            record.is_agreed = False
+        self.is_fresh, self.version = True, self.version + 1
+
+    def _ladder(self, name: str) -> Ladder:
+        route = self._policy.routes[name]
+        return ladder_for(route.codec, route.is_by_rule)
+
+    def _in_use(self) -> list[tuple[str, _Record]]:
+        routes = self._policy.routes
+        return [
+            (name, record)
+            for (codec, name), record in self._records.items()
+            if record.samples and routes[name].codec.name == codec
+        ]
+
+    def _sample(
+        self, names: Iterable[str], transport: Transport, find: Callable[[str, int], Estimate]
+    ) -> None:
+        if self._policy.is_warming_up:
+            return
+        records = {name: self._record_for(name) for name in filter(self.is_due, names)}
+        if not records:
+            return
+        self.is_fresh = False
+        self._agree([record for record in records.values() if not record.is_agreed], transport)
+        due = {name: record for name, record in records.items() if record.due <= self._clock}
+        estimates = [find(name, record.samples) for name, record in due.items()]
+        for (name, record), mean in zip(due.items(), _means(estimates, transport)):
+            self._note(record, mean, self._ladder(name))
+        for name, record in records.items():
+            self._put_into_effect(name, record)
+
+    def _record_for(self, name: str) -> _Record:
+        key, rungs = (self._policy.routes[name].codec.name, name), len(self._ladder(name).measured)
+        return self._records.setdefault(key, _Record([0.0] * rungs, [0.0] * rungs))
+
+    def _agree(self, records: Sequence[_Record], transport: Transport) -> None:
+        """The largest of each field, so a rank without a state takes the others'."""
+        if not records:
+            return
+        clock, mine = self._clock, []
+        for one in records:
+            waits = max(0, one.due - clock), max(0, one.quiet_until - clock)
+            mine += [*one.errors, *one.held, one.peak, one.rung, one.samples, one.misses, *waits]
+            mine.append(one.is_alarmed)
+        # Floats that are not negative have the order of their bits.
+        bits = largest_of(np.array(mine, np.float32).view(np.int32), transport)
+        most = iter(bits.view(np.float32).tolist())
+        for one in records:
+            one.errors, one.held = ([next(most) for _ in one.errors] for _ in range(2))
+            one.peak = next(most)
+            one.rung, one.samples, one.misses = (int(next(most)) for _ in range(3))
+            one.due, one.quiet_until = (clock + int(next(most)) for _ in range(2))
+            one.is_alarmed, one.is_agreed = bool(next(most)), True
+
+    def _note(self, record: _Record, found: Estimate, ladder: Ladder) -> None:
+        was_alarmed, record.is_alarmed, rung = record.is_alarmed, False, record.rung
+        if not found.errors:  # As for LoRA's A in the first step, or after an overflow.
+            record.due = self._clock + min(4**record.misses, _LONGEST_INTERVAL)
+            record.misses = min(record.misses + 1, 8)
+            return
+        new = np.array(found.errors[: len(record.errors)], np.float32)
+        errors, held = (np.array(old, np.float32) for old in (record.errors, record.held))
+        share = np.float32(1 / min(record.samples + 1, 4))
+        record.errors = (errors + (new - errors) * share).tolist()
+        record.held = np.maximum(new, held * np.float32(_FADING)).tolist()
+        coarser = min(rung, ladder.rung_for(record.held, _TO_STEP_DOWN))
+        record.rung = max(coarser, ladder.rung_for(record.held))
+        interval = interval_after(record.samples)
+        record.peak, record.samples, record.misses = found.peak, record.samples + 1, 0
+        record.due = self._clock + interval
+        if was_alarmed and record.rung == rung:
+            record.quiet_until = self._clock + _QUIET_SYNCS
+
+    def _put_into_effect(self, name: str, record: _Record) -> None:
+        ladder = self._ladder(name)
+        key, finer = (ladder.codecs[0].name, name), ladder.codecs[record.rung] if record.rung else None
+        if self._finer.get(key) is not finer:
+            self._finer[key], self.version = finer, self.version + 1
+            self._changed.add(name)
+            self._has_news = True
+        if ladder.limits:
+            self._limits[name] = guard_word(_GUARDED_PEAKS * record.peak, self._flags[name])
+
+
+def interval_after(earlier_samples: int) -> int:
+    """How many syncs pass between a sample and the next."""
+    return min(_FIRST_INTERVAL << min(earlier_samples, 8), _LONGEST_INTERVAL)
+
+
+def saved_protection(state: object) -> ProtectionState | None:
+    """None for a state that an earlier release has saved."""
+    return None if state is None else validated(ProtectionState, state, "the protection")
+
+
+def _means(estimates: Sequence[Estimate], transport: Transport) -> list[Estimate]:
+    """Over the ranks that have one. Errors add in squares."""
+    if not estimates:
+        return []
+    rows = np.zeros((len(estimates), 4), np.float32)
+    for row, (errors, peak) in zip(rows, estimates):
+        row[:2] = bool(errors), peak / transport.size if errors else 0
+        row[2 : 2 + len(errors)] = np.square(errors)
+    transport.all_reduce(totals := tensors.to_device(rows), ReduceOp.SUM)
+    return [
+        Estimate(np.sqrt(row[2:] / row[0]).tolist(), float(row[1] * (transport.size / row[0])))
+        if row[0]
+        else Estimate([], 0.0)
+        for row in tensors.to_host(totals)
+    ]
