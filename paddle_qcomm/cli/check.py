@@ -25,7 +25,7 @@ from ..collectives.same_setup import agree_on_kernels
 from ..collectives.transport import Transport
 from ..compression.policy import takes_feedback
 from ..config import Config
-from ..config.names import AUTO, AUTO_CANDIDATES, LOSSLESS, MAX_GRAD, WITH_A_BUDGET
+from ..config.names import AUTO, LOSSLESS, MAX_GRAD, WITH_A_BUDGET
 from ..kernels.formats import TILE
 from ..paddle_compat.topology import Topology
 from ..sync.agreement import agree_on_setup
@@ -89,7 +89,7 @@ def run_check(source: str, mib: int, timeout: int) -> int:
 
 
 def _codecs_of(config: Config) -> list[FlatCodec]:
-    main = reversed(AUTO_CANDIDATES) if config.codec == AUTO else [config.codec]
+    main = reversed(config.candidates)
     names = dict.fromkeys([*main, *(rule.codec for rule in config.rules)])
     return [get_codec(name, bits=config.bits) for name in names if name != MAX_GRAD]
 

@@ -43,7 +43,7 @@ class Guard(NamedTuple):
         return self.scale * _PEAK_OVER_RMS / math.sqrt(TILE) / GUARDED_FORMATS[tile_format]
 
     def applied(self, packed: Tensor, pieces: Sequence[TileRange], tile_format: str) -> Tensor:
-        """What the kernels do, in Paddle ops on uint8 [n, tile_bytes]. It sets all flags or none."""
+        """What the kernels do, in ops on uint8 [n, tile_bytes]. One alarm sets all flags."""
         factor = self.factor_for(tile_format)
         limits = paddle.concat(
             [

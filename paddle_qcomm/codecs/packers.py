@@ -26,7 +26,9 @@ class FusedPacker(Packer):
 
     def encode(self, pieces: Sequence[TileRange], nbytes: int) -> Tensor:
         payload = self._allocate(pieces, nbytes)
-        self._run(Call("encode", self._format, bool(self.residuals)), pieces, payload, 0, self.guard)
+        self._run(
+            Call("encode", self._format, bool(self.residuals)), pieces, payload, 0, self.guard
+        )
         return payload
 
     def merge(
@@ -73,7 +75,14 @@ class FusedPacker(Packer):
     def _format(self) -> str:
         return self.codec.tile_format if isinstance(self.codec, FusedCodec) else self.codec.name
 
-    def _run(self, call: Call, pieces: Sequence[TileRange], payload: Tensor, out: int = 0, guard: Guard | None = None) -> None:
+    def _run(
+        self,
+        call: Call,
+        pieces: Sequence[TileRange],
+        payload: Tensor,
+        out: int = 0,
+        guard: Guard | None = None,
+    ) -> None:
         residuals = [
             self.residuals[piece.index].data_ptr() + piece.first_tile * RESIDUAL.tile_bytes
             for piece in (pieces if call.feedback else ())
@@ -98,7 +107,10 @@ class FusedPacker(Packer):
 
 
 def packer_for(
-    codec: FlatCodec, values: Sequence[Tensor], residuals: Sequence[Tensor] = (), guard: Guard | None = None
+    codec: FlatCodec,
+    values: Sequence[Tensor],
+    residuals: Sequence[Tensor] = (),
+    guard: Guard | None = None,
 ) -> Packer:
     if (isinstance(codec, FusedCodec) or codec.survey) and codec.has_kernels(first_tensor(values)):
         return FusedPacker(codec, values, residuals, guard)

@@ -124,7 +124,9 @@ class TilePacker(Packer):
             return terms(0, 1).add_(terms(1, 2))
         return terms(0, sources).reshape([sources, -1]).sum(axis=0).reshape([-1, TILE])
 
-    def _spread(self, pieces: Sequence[TileRange], packed: Tensor, nbytes: int, guard: Guard | None) -> Tensor:
+    def _spread(
+        self, pieces: Sequence[TileRange], packed: Tensor, nbytes: int, guard: Guard | None
+    ) -> Tensor:
         """The payload: each piece's tiles at its offset, with zeros between them."""
         if guard:
             packed = guard.applied(packed, pieces, self.codec.tile_format)

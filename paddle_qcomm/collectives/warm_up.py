@@ -10,11 +10,11 @@ from paddle import Tensor
 
 from ..codecs.base import FlatCodec
 from ..codecs.guard import Guard, guard_word
-from ..paddle_compat import tensors
 from ..codecs.packers import RESIDUAL, packer_for
 from ..codecs.pieces import TileRange
 from ..config import Config
 from ..kernels.formats import TILE
+from ..paddle_compat import tensors
 from .groups import ranks_by_host
 from .hierarchy import hosts_of
 from .plan import lay_out

@@ -28,9 +28,9 @@ from ..serialization.schemas import STATE_VERSION, ChannelState, validated
 from .error_feedback import ErrorFeedback
 from .meter import Stats, StepMeter
 from .parameters import Parameter
+from .policy import Policy
 from .protected import describe_protected
 from .protection import Protection, Sample, saved_protection
-from .policy import Policy
 from .slices import GradientSlice, SliceGroup, groups_of
 
 

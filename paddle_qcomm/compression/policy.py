@@ -14,7 +14,7 @@ from ..codecs.pieces import Matrix
 from ..collectives.calls import choose_codec
 from ..collectives.transport import Transport
 from ..config import Config
-from ..config.names import AUTO, AUTO_CANDIDATES, MAX_GRAD
+from ..config.names import AUTO, MAX_GRAD
 from ..config.rules import targets_for
 from ..kernels.formats import TILE
 from .maxima import RunningMax
@@ -41,7 +41,7 @@ class Policy:
         self, config: Config, parameters: Sequence[Parameter], exact: set[int], layout: str = ""
     ) -> None:
         self.config, self.parameters, self._layout = config, parameters, layout
-        self.tuner = CodecTuner() if config.codec == AUTO else None
+        self.tuner = CodecTuner(config.candidates) if config.codec == AUTO else None
         self.decision_group: Transport | None = None
         """The ranks that `auto` chooses for."""
         self.step = 0
@@ -51,7 +51,7 @@ class Policy:
         """Empty where no rule matches."""
         self._tables = {
             name: _routes_for(config, parameters, name, by_rule, exact)
-            for name in (AUTO_CANDIDATES if self.tuner else [config.codec])
+            for name in config.candidates
         }
         self.every_route = [route for table in self._tables.values() for route in table.values()]
         self.codecs = list(dict.fromkeys(route.codec for route in self.every_route))
@@ -99,7 +99,10 @@ class Policy:
         return self.is_undecided and not self.is_warming_up
 
     def resume(self, step: int, chosen: str | None) -> None:
-        self.step, self.tuner = step, CodecTuner(chosen) if self.tuner else None
+        self.step, self.tuner = (
+            step,
+            CodecTuner(self.config.candidates, chosen) if self.tuner else None,
+        )
 
     def slice_of(self, parameter: Parameter, values: Tensor) -> GradientSlice:
         """How a parameter's whole gradient travels in this step."""
@@ -110,7 +113,9 @@ class Policy:
             return GradientSlice(key, values, choose_codec(get_codec("none"), values, flat), flat)
         codec = choose_codec(route.codec, values, route.matrix)
         if codec is route.codec:
-            return GradientSlice(key, values, codec, route.matrix, route.feedback, 0, parameter.name)
+            return GradientSlice(
+                key, values, codec, route.matrix, route.feedback, 0, parameter.name
+            )
         return GradientSlice(key, values, codec, Matrix.flat(values))
 
     def name_in(self, key: str) -> str:
@@ -138,7 +143,11 @@ def takes_feedback(config: Config, codec: FlatCodec) -> bool:
 
 
 def _routes_for(
-    config: Config, parameters: Sequence[Parameter], default: str, by_rule: Sequence[str], exact: set[int]
+    config: Config,
+    parameters: Sequence[Parameter],
+    default: str,
+    by_rule: Sequence[str],
+    exact: set[int],
 ) -> dict[str, Route]:
     """By name, for every parameter that is averaged. The others combine by MAX."""
     routes = {}

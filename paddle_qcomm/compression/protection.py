@@ -28,8 +28,8 @@ from ..serialization.schemas import STATE_VERSION, ProtectionState, validated
 from .ladder import Ladder, ladder_for
 from .parameters import Parameter
 from .policy import Policy
-from .slices import GradientSlice
 from .protected import Protected
+from .slices import GradientSlice
 from .weight_error import Estimate, estimate
 
 _FIRST_INTERVAL, _LONGEST_INTERVAL = 10, 100
@@ -101,9 +101,7 @@ class Protection:
         record = self._records.get((route.codec.name, name))
         return record is None or not record.is_agreed or record.due <= self._clock
 
-    def sample(
-        self, due: Sequence[Sample], transport: Transport
-    ) -> None:
+    def sample(self, due: Sequence[Sample], transport: Transport) -> None:
         """Measure those that are due. All ranks of their sum call it, with the same parameters."""
         found = {parameter.name: (parameter, values, first) for parameter, values, first in due}
 
@@ -125,7 +123,11 @@ class Protection:
 
         def look_up(name: str, turn: int) -> Estimate:
             record = leader._records.get((self._policy.routes[name].codec.name, name))
-            return Estimate(record.held, record.peak) if record and record.samples else Estimate([], 0.0)
+            return (
+                Estimate(record.held, record.peak)
+                if record and record.samples
+                else Estimate([], 0.0)
+            )
 
         self._sample(names, transport, look_up)
 
@@ -161,18 +163,23 @@ class Protection:
 
     def alarms_of_last_sync(self) -> Tensor:
         """The sealed flags, and none of the sums that may be under way."""
-        return tensors.zeros(ALARMS, paddle.int32, self._device_of) if self.unread is None else self.unread
+        return (
+            tensors.zeros(ALARMS, paddle.int32, self._device_of)
+            if self.unread is None
+            else self.unread
+        )
 
     def answer_alarms(self, flags: Sequence[int]) -> None:
-        """Takes the largest of `unread` over the ranks. Their parameters are due in the next sync."""
+        """Takes the largest of `unread` over the ranks, and makes those parameters due."""
         self.unread = None
         for (_, name), record in self._records.items() if any(flags) else ():
             if flags[self._flags[name]]:
                 record.due = min(record.due, max(self._clock + 1, record.quiet_until))
                 record.is_alarmed = True
 
-    def end_sync(self) -> None:
-        self._clock += 1
+    def end_sync(self, steps: int = 1) -> None:
+        """`steps` is for a sync that stands for several."""
+        self._clock += steps
 
     def take_changed(self) -> set[str]:
         """The parameters that have got another codec since the last call."""
@@ -216,9 +223,10 @@ class Protection:
             }
             for (codec, name), record in self._records.items()
         ]
-        raised = [] if self._alarms is None else tensors.to_host(self._alarms)
-        unread = [] if self.unread is None else tensors.to_host(self.unread)
-        alarms = {"raised": np.flatnonzero(raised).tolist(), "unread": np.flatnonzero(unread).tolist()}
+        alarms = {
+            key: [] if flags is None else np.flatnonzero(tensors.to_host(flags)).tolist()
+            for key, flags in {"raised": self._alarms, "unread": self.unread}.items()
+        }
         return {"version": STATE_VERSION, "records": records, **alarms}
 
     def set_state_dict(self, state: ProtectionState | None) -> None:
@@ -320,7 +328,10 @@ class Protection:
 
     def _put_into_effect(self, name: str, record: _Record) -> None:
         ladder = self._ladder(name)
-        key, finer = (ladder.codecs[0].name, name), ladder.codecs[record.rung] if record.rung else None
+        key, finer = (
+            (ladder.codecs[0].name, name),
+            ladder.codecs[record.rung] if record.rung else None,
+        )
         if self._finer.get(key) is not finer:
             self._finer[key], self.version = finer, self.version + 1
             self._changed.add(name)

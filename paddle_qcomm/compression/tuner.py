@@ -6,7 +6,7 @@ import math
 
 from ..collectives.flags import largest
 from ..collectives.transport import Transport
-from ..config.names import AUTO_CANDIDATES, LOSSLESS
+from ..config.names import LOSSLESS
 
 _ROUNDS, _STEPS_FOR_EACH_WAY = 3, 4
 _WORTH_A_LOSS = 0.9
@@ -14,29 +14,29 @@ _WORTH_A_LOSS = 0.9
 
 
 class CodecTuner:
-    def __init__(self, chosen: str | None = None) -> None:
-        self.chosen = chosen
+    def __init__(self, candidates: tuple[str, ...], chosen: str | None = None) -> None:
+        self._candidates, self.chosen = candidates, chosen if chosen in candidates else None
         self._seconds: list[float] = []
 
     @property
     def codec(self) -> str:
         """For this step."""
-        return self.chosen or AUTO_CANDIDATES[len(self._seconds) % len(AUTO_CANDIDATES)]
+        return self.chosen or self._candidates[len(self._seconds) % len(self._candidates)]
 
     def agree(self, decision_group: Transport) -> None:
         """After a resume, at which some ranks may have had no state to load."""
-        options = [None, *AUTO_CANDIDATES]
+        options = [None, *self._candidates]
         self.chosen = options[largest([options.index(self.chosen)], decision_group)[0]]
 
     def note(self, seconds: float, decision_group: Transport) -> str:
         """Takes a trial step's time. After the last one, chooses and returns why."""
-        count = len(AUTO_CANDIDATES)
+        count = len(self._candidates)
         self._seconds.append(seconds)
         if len(self._seconds) < _ROUNDS * count:
             return ""
         # Noise only adds time, so a rank's best counts. All ranks then wait for the slowest.
         best = [_micros(min(self._seconds[at::count])) for at in range(count)]
-        times = dict(zip(AUTO_CANDIDATES, largest(best, decision_group)))
+        times = dict(zip(self._candidates, largest(best, decision_group)))
         self.chosen = cheapest(times)
         told = ", ".join(f"{micros / 1e3:.1f} ms with {name}" for name, micros in times.items())
         return f"auto chose {self.chosen}: a step's sync takes {told}"

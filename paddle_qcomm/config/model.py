@@ -7,7 +7,7 @@ import re
 import reprlib
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Optional, Union
+from typing import Annotated, Any, Literal, Optional, Union
 
 from pydantic import (
     BaseModel,
@@ -22,6 +22,7 @@ from pydantic import (
 from . import text as config_text
 from .names import (
     AUTO,
+    AUTO_CANDIDATES,
     MAX_GRAD,
     canonical_name,
     codec_setting,
@@ -143,6 +144,7 @@ class Config(_Section):
     Args:
         codec: A codec's name, or `auto`.
         bits: The budget of `adaptive`.
+        min_bits: With `auto`, 4 lets it try `int4` too.
         error_feedback: Whether to resend what the codec lost. By default, below 8 bits.
         bucket_mb: The most fp32 MiB that a rank encodes at once. Unset, devices take more than 25.
         warmup_steps: How many first steps are exact.
@@ -169,6 +171,14 @@ class Config(_Section):
     rules: Annotated[tuple[Rule, ...], BeforeValidator(_rules)] = ()
     diloco: Annotated[Optional[DiLoCo], BeforeValidator(_diloco)] = None
     weights: Annotated[Optional[str], BeforeValidator(weights_setting)] = None
+    min_bits: Annotated[Literal[4, 8], _Number] = 8
+
+    @property
+    def candidates(self) -> tuple[str, ...]:
+        """The codecs that `auto` tries, or else the one that is named."""
+        if self.codec != AUTO:
+            return (self.codec,)
+        return AUTO_CANDIDATES if self.min_bits < 8 else AUTO_CANDIDATES[:-1]
 
     @model_validator(mode="after")
     def _suits_diloco(self) -> Config:
@@ -189,6 +199,11 @@ class Config(_Section):
             raise ValueError(
                 f"bits = {self.bits:g} has no effect on {self.codec}. "
                 "Set `codec: adaptive`, or remove `bits`."
+            )
+        if self.min_bits < 8 and self.codec != AUTO:
+            raise ValueError(
+                f"min_bits = {self.min_bits} has no effect on {self.codec}. "
+                "Set `codec: auto`, or remove `min_bits`."
             )
         return self
 

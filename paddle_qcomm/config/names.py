@@ -30,7 +30,8 @@ MAX_GRAD = "fp32_max_grad"
 LOSSLESS = "lossless"
 """No codec, but what `weights` may name in place of one."""
 
-AUTO, AUTO_CANDIDATES = "auto", ("none", "bf16", "int8")
+AUTO, AUTO_CANDIDATES = "auto", ("none", "bf16", "int8", "int4")
+"""From the finest to the coarsest. `min_bits` says whether the last is tried."""
 
 OFF_WORDS = ("off", "false", "no", "f", "n", "0", "null")
 ON_WORDS = ("on", "true", "yes", "t", "y", "1")

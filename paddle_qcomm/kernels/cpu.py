@@ -11,7 +11,16 @@ import numpy as np
 
 from .changes import run_changes
 from .compiler import compile_kernel, kernel
-from .formats import CHANGES, FP16, FP32, GUARD_CODE, MARKING_FORMATS, SMALLEST_STEP, TILE, TILE_BYTES
+from .formats import (
+    CHANGES,
+    FP16,
+    FP32,
+    GUARD_CODE,
+    MARKING_FORMATS,
+    SMALLEST_STEP,
+    TILE,
+    TILE_BYTES,
+)
 from .intrinsics import (
     add,
     count_zeros,

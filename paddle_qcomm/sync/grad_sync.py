@@ -21,6 +21,7 @@ from .diloco.sharded import SelfDrivenShardedDiLoCo
 from .diloco.strategy import DiLoCoStrategy
 from .own_state import StateLoader, own_state
 from .replicated import replicated
+from .report import describe_worst, say_once
 from .sharded.self_driven import SelfDrivenSharding
 from .strategy import Strategy
 
@@ -152,6 +153,8 @@ class GradSync:
         is_apart = isinstance(self._strategy, DiLoCoStrategy) and not self._strategy.outer.is_shared
         if is_apart and not (self._closed or sys.exc_info()[0]):
             warnings.warn("ranks keep different weights, as finish() was not called", stacklevel=2)
+        if not self._closed and (worst := describe_worst(self._strategy)):
+            say_once(worst)
         self._closed = True
         self._strategy.close()
 

@@ -62,8 +62,8 @@ class RunReport:
             say_once(
                 f"sent {_saving(stats)}, {'about ' * (stats.timed_steps < stats.steps)}"
                 f"{stats.seconds_per_step * stats.steps:.1f} s in sync over {stats.steps} steps"
-                + f"; with the weights, {_saving(self.total())}"
-                * bool(self._strategy.weight_stats)
+                + f"; with the weights, {_saving(self.total())}" * bool(self._strategy.weight_stats)
+                + (f"; {worst}" if (worst := describe_worst(self._strategy)) else "")
             )
         if gain := self._gain():
             say_once(gain)
@@ -95,6 +95,12 @@ class RunReport:
 
     def _snapshot(self) -> tuple[Stats, Stats]:
         return copy.copy(self._channel.stats), copy.copy(self._strategy.weight_stats or Stats())
+
+
+def describe_worst(strategy: Strategy) -> str:
+    """Empty if nothing has been measured."""
+    error, name = strategy.worst_error()
+    return f"the largest per-weight error is {error:.2g}, in {name}" if error else ""
 
 
 def say_once(message: str) -> None:

@@ -44,6 +44,11 @@ class Strategy(ABC):
     def finish(self) -> None:  # noqa: B027  Most strategies have nothing to do.
         """Leave all ranks with the same weights."""
 
+    def worst_error(self) -> tuple[float, str]:
+        """The largest per-weight error in the gradients or the weights, and whose it is."""
+        every = filter(None, [self.channel.stats, self.weight_stats])
+        return max((stats.worst_error, stats.worst_parameter) for stats in every)
+
     def state_dict(self) -> dict[str, Any]:
         return self.channel.state_dict()
 

@@ -108,6 +108,8 @@ class Session:
             "qcomm/sync_ms": round(timed.seconds_per_step * 1e3, 2),
             "qcomm/error": round(recent.error, 6),
         }
+        if worst_error := self._strategy.worst_error()[0]:
+            logs["qcomm/worst_error"] = round(worst_error, 6)
         if self._channel.config.diloco:  # Most intervals send nothing.
             logs["qcomm/ratio"] = logs["qcomm/total_ratio"] = round(self._stats.ratio, 3)
             if not self._stats.error:

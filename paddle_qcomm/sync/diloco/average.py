@@ -22,11 +22,22 @@ class MoveAverage:
         self._channel, self._shards = channel, replica.shards
         self._parameters = {weight.name: weight for weight in replica.parameters}
         self._meter = ErrorMeter(False)
+        channel.protection.has_guards = False  # No optimizer scales a move's noise up.
 
     def prepare(self, moves: Mapping[str, Tensor]) -> tuple[Callable[[], None], list[Tensor]]:
         """The collective, which averages in place, and the tensors that it uses."""
+        if self._channel.transport.blocks:  # A thread may run it, and must do all the waiting.
+            return lambda: self._sampled(moves)[0](), []
+        return self._sampled(moves)
+
+    def _sampled(self, moves: Mapping[str, Tensor]) -> tuple[Callable[[], None], list[Tensor]]:
         channel = self._channel
-        parts = [part for name, move in moves.items() for part in self._slices(name, move)]
+        due = [
+            (self._parameters[name], move, self._shards[name].start) for name, move in moves.items()
+        ]
+        channel.sample(due, channel.transport)
+        slices = (part for name, move in moves.items() for part in self._slices(name, move))
+        parts = list(map(channel.protection.applied, slices))
         send = partial(channel.send, parts, channel.transport, ReduceOp.AVG, self._meter)
         return send, channel.ready_residuals(parts)
 
@@ -34,6 +45,7 @@ class MoveAverage:
         """Once the collective has ended."""
         stats = self._channel.stats
         self._channel.feedback.settle(not is_finite)
+        self._channel.announce_protection("moves")
         stats.error = self._meter.relative_error() or stats.error
         self._meter = ErrorMeter(False)
 
@@ -47,6 +59,8 @@ class MoveAverage:
             values = run_of(move, first - shard.start, last - first)
             codec = choose_codec(route.codec, values, matrix)
             if codec is route.codec:
-                yield GradientSlice(f"{key} {first}", values, codec, matrix, route.feedback)
+                yield GradientSlice(
+                    f"{key} {first}", values, codec, matrix, route.feedback, 0, name
+                )
             else:
                 yield GradientSlice(f"{key} {first}", values, codec, Matrix.flat(values))

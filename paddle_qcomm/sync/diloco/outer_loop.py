@@ -264,6 +264,7 @@ class OuterLoop:
 
     def _meet(self) -> None:
         """Before a sum, whose own timeout may be too short, and names no rank."""
+        self.channel.protection.end_sync(self._settings.local_steps // len(self._fragments))
         occasion = f"DiLoCo's outer step after {self.steps} steps"
         if self._thread_roll_call:
             self._run(partial(self._thread_roll_call.meet, occasion))

@@ -145,6 +145,7 @@ class DiLoCoStrategy(Strategy):
             self._has_stale_gradients = is_joining and has_gradients
         with tensors.plain_ops():
             replica.share({weight.name for weight in replica.parameters})
+        self.channel.protection.compare_again()
         self._is_agreed, self._origin = True, f"island {outer.islands.number}"
         self.follow_warm_up()
 

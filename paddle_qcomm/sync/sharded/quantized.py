@@ -149,7 +149,9 @@ class QuantizedTransfer(WeightTransfer):
                 mine[at, 1:] = self._protection.choose(slices[at], self._updates, difference)
         is_same, numbers = self.agree_on_checksums(checksums, mine.reshape(-1), transport)
         rows = np.reshape(numbers, mine.shape).tolist()
-        codecs = self._protection.adopt(slices, [Choice(*row[1:]) for row in rows], not transport.rank)
+        codecs = self._protection.adopt(
+            slices, [Choice(*row[1:]) for row in rows], not transport.rank
+        )
         return [
             codec if same and not row[0] and _shrinks(part, codec) else None
             for part, codec, same, row in zip(slices, codecs, is_same.tolist(), rows)

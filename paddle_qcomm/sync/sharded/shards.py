@@ -18,7 +18,11 @@ class Shards:
     """Rank i owns the i-th shard. It holds no tensor, since Paddle may free the buffer."""
 
     def __init__(
-        self, gradients: Sequence[Gradient], whole: Sequence[GradientSlice], ranks: int, rank: int,
+        self,
+        gradients: Sequence[Gradient],
+        whole: Sequence[GradientSlice],
+        ranks: int,
+        rank: int,
         protection: Protection,
     ) -> None:
         """`whole` says how each of the gradients would travel uncut."""

@@ -22,13 +22,13 @@ from ...compression.channel import Channel
 from ...compression.parameters import Parameter, parameters_of
 from ...compression.policy import Policy
 from ...compression.protection import Protection, saved_protection
-from ...hooks.swap import swapped
 from ...compression.slices import GradientSlice, SliceGroup, groups_of
 from ...compression.summary import describe
 from ...config import Config
 from ...hooks.manual_all_reduce import redirect_data_all_reduce
 from ...hooks.optimizers import before_each_update
 from ...hooks.sharding_adapters import adapter_for
+from ...hooks.swap import swapped
 from ...paddle_compat import tensors
 from ...paddle_compat.sharding_buffers import Gradient
 from ...paddle_compat.topology import Topology
@@ -290,15 +290,20 @@ class ShardedStrategy(Strategy):
 
     def _alarms_for(self, transport: Transport) -> Tensor | None:
         """The guards' flags, if they can travel with what these ranks agree on anyway."""
-        deciders, protection = self._policy.decision_group or self.transport, self.channel.protection
+        deciders, protection = (
+            self._policy.decision_group or self.transport,
+            self.channel.protection,
+        )
         if self._has_read_alarms or transport.group.ranks != deciders.group.ranks:
             return None
         return protection.sealed_alarms() if protection.has_guards else None
 
     def _answer_alarms(self, flags: Sequence[int]) -> None:
         self._has_read_alarms = True
-        for protection in (self.channel.protection, self._replica_protection):
-            protection.answer_alarms(flags)
+        self.channel.protection.answer_alarms(flags)
+        deciders = set((self._policy.decision_group or self.transport).group.ranks)
+        if self.data_transport and deciders.issuperset(self.data_transport.group.ranks):
+            self._replica_protection.answer_alarms(flags)
 
     def _read_alarms(self) -> None:
         """If the weights have not carried them. A device is waited for only now and then."""
@@ -340,7 +345,9 @@ class ShardedStrategy(Strategy):
         key = places, buffer.shape[0], buffer.dtype, transport, self._policy.phase
         if key not in self._cut_buffers:
             whole = list(map(self._part, gradients))
-            self._cut_buffers[key] = Shards(gradients, whole, transport.size, transport.rank, protection)
+            self._cut_buffers[key] = Shards(
+                gradients, whole, transport.size, transport.rank, protection
+            )
         return self._cut_buffers[key], buffer
 
     def _transport_for(self, group: Any) -> Transport:
@@ -356,7 +363,13 @@ class ShardedStrategy(Strategy):
         leaving = [part.values for part in parts if part.owner != transport.rank]
         self.channel.stats.stock_bytes += sum(map(tensors.nbytes_of, leaving))
         own = [pair for pair in pairs if pair[1].owner == transport.rank]
-        return self._send(groups_of(list(map(self.channel.protection.applied, parts))), own, transport, op, sync_op)
+        return self._send(
+            groups_of(list(map(self.channel.protection.applied, parts))),
+            own,
+            transport,
+            op,
+            sync_op,
+        )
 
     def _send(
         self,
@@ -388,7 +401,9 @@ class ShardedStrategy(Strategy):
             self.channel.follow_protection(protection)
         label = "data" if is_second else "all"
         parts = [protection.applied(replace(part, key=f"{part.key} {label}")) for part in parts]
-        with swapped(self.channel.protection, "guard_scale", self.transport.size if is_second else 1):
+        with swapped(
+            self.channel.protection, "guard_scale", self.transport.size if is_second else 1
+        ):
             self.channel.all_reduce(parts, transport, op)
         self._unchecked += [part.values for part in parts]
         self.wait()

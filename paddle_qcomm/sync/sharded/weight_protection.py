@@ -1,4 +1,4 @@
-"""Gives a finer codec to the quantized weights whose small updates a block's large ones would drown.
+"""Gives a finer codec to the quantized weights whose small updates would drown in noise.
 
 An owner measures its own slices, and its choice travels with each step's checksums. Nothing is
 saved: after a checkpoint, the resumed and the unbroken run both measure anew.
@@ -64,10 +64,14 @@ class WeightProtection:
         self._own[part.key] = choice, samples + 1, update + interval_after(samples)
         return choice
 
-    def adopt(self, parts: Sequence[WeightSlice], choices: Sequence[Choice], speaks: bool) -> list[FlatCodec]:
+    def adopt(
+        self, parts: Sequence[WeightSlice], choices: Sequence[Choice], speaks: bool
+    ) -> list[FlatCodec]:
         """Takes the owners' choices, and returns each slice's codec."""
         new = {part.key: (part, choice) for part, choice in zip(parts, choices) if part.span}
-        if any(self._agreed.get(key, (None, None))[1] != choice for key, (_, choice) in new.items()):
+        if any(
+            self._agreed.get(key, (None, None))[1] != choice for key, (_, choice) in new.items()
+        ):
             self._agreed |= new
             self._report(speaks)
         return [self._ladder.codecs[choice.rung] for choice in choices]
@@ -78,7 +82,10 @@ class WeightProtection:
         for part, choice in sorted(self._agreed.values(), key=lambda pair: pair[1].coarse_error):
             assert part.span is not None
             name, count = part.span.parameter.name, part.stop - part.start
-            worst, usual_bytes = max(worst, (choice.error, name)), usual_bytes + coarse.nbytes(count)
+            worst, usual_bytes = (
+                max(worst, (choice.error, name)),
+                usual_bytes + coarse.nbytes(count),
+            )
             if choice.rung:
                 fine = self._ladder.codecs[choice.rung]
                 extra = min(fine.nbytes(count), part.nbytes) - coarse.nbytes(count)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from bisect import bisect_right
 from typing import Any, NamedTuple
 
 from paddle import Tensor

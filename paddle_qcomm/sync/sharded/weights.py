@@ -89,7 +89,9 @@ class WeightSync:
         return f"weights {way}" + f" ({self._why})" * bool(self._why)
 
     def carry_flags(
-        self, flags_for: Callable[[Transport], Tensor | None], on_flags: Callable[[Sequence[int]], None]
+        self,
+        flags_for: Callable[[Transport], Tensor | None],
+        on_flags: Callable[[Sequence[int]], None],
     ) -> None:
         """Let another's flags travel with the checksums. `on_flags` gets the largest of each."""
         self._transfer.flags_for, self._transfer.on_flags = flags_for, on_flags
