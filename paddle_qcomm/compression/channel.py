@@ -86,6 +86,8 @@ class Channel:
     def ready_residuals(self, parts: Sequence[GradientSlice]) -> list[Tensor]:
         """Makes or rescales them now, so that a second stream frees no memory of this one."""
         scale = self.loss_scale()
+        for part in (part for part in parts if not part.feedback) if self.feedback else ():
+            self.feedback.pay_out(part.key, part.matrix, scale, part.values)
         residuals = [
             self.feedback.residual(part.key, part.matrix, scale, part.values)
             for part in parts
@@ -220,5 +222,11 @@ class Channel:
                 else self.feedback.residual(key, matrix, scale, device_of)
                 for key, matrix, owner in zip(group.keys, group.matrices, group.owners)
             ]
+        elif self.feedback:
+            for at, key in enumerate(group.keys):
+                if key in self.feedback:
+                    self.feedback.pay_out(
+                        key, group.matrices[at], self.loss_scale(), group.values[at]
+                    )
         guard = self.protection.guard_for(group.names)
         return packer_for(group.codec or get_codec("none"), group.values, residuals, guard)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import paddle
 from paddle import Tensor
 
-from ..codecs.packers import RESIDUAL
+from ..codecs.packers import RESIDUAL, packer_for
 from ..codecs.pieces import Matrix, TileRange
 from ..kernels.formats import TILE
 from ..paddle_compat import tensors
@@ -18,6 +18,8 @@ from ..serialization.schemas import ResidualState
 
 Fits = Callable[[str, Matrix], bool]
 _RUN_BYTES = RESIDUAL.nbytes(1 << 21)
+
+_TILES_AT_ONCE = 1 << 12
 
 
 class Residual(NamedTuple):
@@ -38,6 +40,9 @@ class ErrorFeedback:
     def __bool__(self) -> bool:
         return bool(self._residuals)
 
+    def __contains__(self, key: str) -> bool:
+        return key in self._residuals
+
     def residual(self, key: str, matrix: Matrix, loss_scale: float, device_of: Tensor) -> Tensor:
         kept = self._residuals.get(key)
         if kept and kept.matrix != matrix and kept.matrix == matrix.flattened:
@@ -50,6 +55,19 @@ class ErrorFeedback:
             return kept.payload
         self._residuals[key] = Residual(matrix, payload, loss_scale)
         return payload
+
+    def pay_out(self, key: str, matrix: Matrix, loss_scale: float, values: Tensor) -> None:
+        """Add a residual to a gradient that keeps none any more, and forget it."""
+        if key not in self._residuals:
+            return
+        residual = self.residual(key, matrix, loss_scale, values)
+        del self._residuals[key]
+        packer = packer_for(RESIDUAL, [values], [residual])
+        for first in range(0, matrix.tiles, _TILES_AT_ONCE):
+            stop = min(first + _TILES_AT_ONCE, matrix.tiles)
+            for rectangle in matrix.rectangles(first, stop):
+                piece = TileRange(0, matrix, *rectangle)
+                piece.write(values, packer.read(piece))
 
     def check(self, sums: Sequence[Tensor]) -> None:
         """Note whether these are finite. If not, `settle` must forget the residuals."""

@@ -17,6 +17,7 @@ from ..config import Config
 from ..config.names import AUTO, MAX_GRAD
 from ..config.rules import targets_for
 from ..kernels.formats import TILE
+from ..serialization.schemas import Layout
 from .maxima import RunningMax
 from .parameters import Parameter
 from .slices import GradientSlice
@@ -50,7 +51,7 @@ class Policy:
         self._rule_targets = by_rule = targets_for(config.model_copy(update={"codec": ""}), names)
         """Empty where no rule matches."""
         self._tables = {
-            name: _routes_for(config, parameters, name, by_rule, exact)
+            name: _routes_for(config, parameters, name, by_rule, exact, layout == Layout.DILOCO)
             for name in config.candidates
         }
         self.every_route = [route for table in self._tables.values() for route in table.values()]
@@ -132,14 +133,20 @@ class Policy:
         """Whether a residual can be used again."""
         name, _, layout = key.rpartition("|") if self._layout else (key, "", "")
         tables = self._tables.values() if self.is_undecided else [self.routes]
-        routes = [table[name] for table in tables if name in table and table[name].feedback]
+        routes = [table[name] for table in tables if name in table]
+        # Without the key, what a run with error feedback has saved is sent once, in the next step.
+        is_unset = self.config.error_feedback is None
+        routes = [one for one in routes if one.feedback or (is_unset and one.codec.bits < 8)]
         if layout:
             return bool(routes) and f"{layout} ".startswith(f"{self._layout} ")
         return any(matrix in (route.matrix, route.matrix.flattened) for route in routes)
 
 
-def takes_feedback(config: Config, codec: FlatCodec) -> bool:
-    return codec.bits < 8 if config.error_feedback is None else config.error_feedback
+def takes_feedback(config: Config, codec: FlatCodec, is_for_moves: bool = False) -> bool:
+    """By default below 8 bits, except for gradients in `int4`, where it was measured not to help."""
+    if config.error_feedback is not None:
+        return config.error_feedback
+    return codec.bits < 8 and (is_for_moves or codec.name != "int4")
 
 
 def _routes_for(
@@ -148,6 +155,7 @@ def _routes_for(
     default: str,
     by_rule: Sequence[str],
     exact: set[int],
+    is_for_moves: bool,
 ) -> dict[str, Route]:
     """By name, for every parameter that is averaged. The others combine by MAX."""
     routes = {}
@@ -156,7 +164,7 @@ def _routes_for(
             if id(parameter.tensor) in exact:
                 target = "none"
             codec = get_codec(target, bits=config.bits)
-            feedback = takes_feedback(config, codec)
+            feedback = takes_feedback(config, codec, is_for_moves)
             route = Route(codec, parameter.matrix(codec), feedback and target != "none", bool(rule))
             routes[parameter.name] = route
             _announce_padding(parameter, route)

@@ -169,12 +169,12 @@ class Protection:
             else self.unread
         )
 
-    def answer_alarms(self, flags: Sequence[int]) -> None:
+    def answer_alarms(self, flags: Sequence[int], in_syncs: int = 1) -> None:
         """Takes the largest of `unread` over the ranks, and makes those parameters due."""
         self.unread = None
         for (_, name), record in self._records.items() if any(flags) else ():
             if flags[self._flags[name]]:
-                record.due = min(record.due, max(self._clock + 1, record.quiet_until))
+                record.due = min(record.due, max(self._clock + in_syncs, record.quiet_until))
                 record.is_alarmed = True
 
     def end_sync(self, steps: int = 1) -> None:
@@ -194,13 +194,16 @@ class Protection:
     def has_due(self, parameters: Iterable[Parameter]) -> bool:
         return any(self.is_due(parameter.name) for parameter in parameters)
 
-    def worst(self) -> tuple[float, str]:
-        """The largest per-weight error, as the parameters travel now, and whose it is."""
-        errors = [
-            (self._ladder(name).error_at(record.rung, record.errors), name)
+    def errors(self) -> dict[str, float]:
+        """The per-weight error of each parameter that has been measured, as it travels now."""
+        return {
+            name: self._ladder(name).error_at(record.rung, record.errors)
             for name, record in self._in_use()
-        ]
-        return max(errors, default=(0.0, ""))
+        }
+
+    def worst(self) -> tuple[float, str]:
+        """The largest of those, and whose it is."""
+        return max(((error, name) for name, error in self.errors().items()), default=(0.0, ""))
 
     def protected(self) -> list[Protected]:
         found = []

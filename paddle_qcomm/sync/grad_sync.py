@@ -93,6 +93,14 @@ class GradSync:
         self._strategy.channel.meter.settle()
         return self._strategy.channel.stats
 
+    def per_weight_errors(self) -> dict[str, float]:
+        """Tell how much of each gradient the codec loses, as Adam sees it.
+
+        Returns:
+            By name, the latest estimate for each parameter that travels compressed.
+        """
+        return self._strategy.channel.protection.errors()
+
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Let gradients accumulate on this rank. Inside the block, `wait()` does nothing."""

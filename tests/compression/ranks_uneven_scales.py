@@ -71,7 +71,12 @@ def held_out_loss(case, mode, config):
     layer, steps = nn.Linear(case.inputs, case.outputs), iter(range(STEPS))
     sizes = np.where(np.arange(getattr(case, case.side)) % 12, 1, case.factor).astype(np.float32)
     sizes = paddle.to_tensor(sizes[:, None] if case.side == "inputs" else sizes)
-    layer.weight.register_hook(lambda one: one * sizes if next(steps) >= case.start else one)
+
+    @layer.weight.register_hook
+    @paddle.no_grad()
+    def in_original_units(gradient):
+        if next(steps) >= case.start:
+            gradient.multiply_(sizes)
 
     def loss_of(model, random, count):
         inputs = random.standard_normal((count, case.inputs))

@@ -308,7 +308,8 @@ class Averager:
             votes=list(islice(flags, len(votes))),
         )
         if protection.has_guards:
-            protection.answer_alarms(list(islice(flags, ALARMS)))
+            # With overlap, this sync's buckets may have left already.
+            protection.answer_alarms(list(islice(flags, ALARMS)), 1 if self._overlap else 0)
         if feedback.unread is not None:
             feedback.settle(any(flags))
         self._has_rival = agreed.has_rival

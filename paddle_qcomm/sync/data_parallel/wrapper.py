@@ -68,6 +68,14 @@ class DataParallel(ReducerWrapper):
         self._qcomm.strategy.channel.meter.settle()
         return self._qcomm.strategy.channel.stats
 
+    def qcomm_per_weight_errors(self) -> dict[str, float]:
+        """Tell how much of each gradient the codec loses, as Adam sees it.
+
+        Returns:
+            By name, the latest estimate for each parameter that travels compressed.
+        """
+        return self._qcomm.strategy.channel.protection.errors() if self._qcomm else {}
+
     def qcomm_state_dict(self) -> dict[str, Any]:
         """What `state_dict()` leaves out, so that it has Paddle's keys.
 
