@@ -52,8 +52,9 @@ The last one is beyond any rounding error, which is at most one step for each of
 GUARDED_FORMATS = {"int8": 127.0, "int4": 7.5}
 """Those whose kernels can mark a tile that has outgrown a limit, each with its highest level."""
 
-GUARD_CODE = ZERO_THRESHOLDS.index(16)
-"""The mark of such a tile. Its threshold is five standard deviations of the rounding error."""
+GUARD_CODE = ZERO_THRESHOLDS.index(40)
+"""The mark of such a tile. Its threshold is twelve standard deviations of the rounding error,
+because large values at regular places concentrate that error on a few others."""
 
 HUGE_STEP_BITS = 0x76800000
 """From a step of 2^110 on, a finite value's error could take it past fp32's range."""

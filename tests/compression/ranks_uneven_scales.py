@@ -40,7 +40,7 @@ class Case(NamedTuple):
 
 
 SHAPES = [(384, 12, "inputs"), (192, 256, "outputs"), (200, 40, "inputs"), (48, 300, "outputs")]
-CASES = [Case(*SHAPES[0], 1e3), Case(*SHAPES[1], 1e5, 113)]
+CASES = [Case(*SHAPES[1], 1e3), Case(*SHAPES[0], 1e5, 113)]
 if "EVERY_SCALE" in os.environ:
     CASES = [Case(*shape, factor) for shape in SHAPES for factor in (1, 10, 1e3, 1e5)]
     CASES += [Case(*shape, factor, 113) for shape in SHAPES[:2] for factor in (10, 1e2, 1e3, 1e5)]

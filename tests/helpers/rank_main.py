@@ -1,6 +1,10 @@
-"""The script of each rank. It stops at the first failure, since the ranks are then out of step."""
+"""The script of each rank.
+
+It stops after `MAXFAIL` failures, by default the first, since the ranks may then be out of step.
+"""
 
 import gc
+import os
 import sys
 import zlib  # noqa: F401  Paddle 2.6 breaks it unless it comes first.
 
@@ -8,7 +12,7 @@ import pytest
 
 gc.set_threshold(100_000)  # Or a fifth of the imports' time goes to collections.
 options = [
-    "-x",
+    f"--maxfail={os.environ.get('MAXFAIL', 1)}",
     "-q",
     "-p",
     "no:cacheprovider",

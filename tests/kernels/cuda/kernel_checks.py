@@ -13,7 +13,7 @@ import numpy as np
 
 from paddle_qcomm.kernels.cuda.source import FAST_FORMATS, TASKS_PER_LAUNCH
 from paddle_qcomm.kernels.cuda.source import FORMATS as ALL_FORMATS
-from paddle_qcomm.kernels.formats import BF16, FP16, FP32, MARKING_FORMATS, TILE_BYTES, tiles_for
+from paddle_qcomm.kernels.formats import BF16, FP16, FP32, GUARD_CODE, GUARDED_FORMATS, MARKING_FORMATS, TILE_BYTES, tiles_for
 from paddle_qcomm.kernels.tasks import Call, Task
 
 GOLDEN = Path(__file__).parents[2] / "golden" / "kernel_digests_v2.json"
@@ -21,7 +21,8 @@ FORMATS = [name for name in ALL_FORMATS if name != "residual"]  # The feedback c
 GUARD = 256
 # Rows, width, whether transposed, and the values before the first, which misalign it.
 WINDOWS = [(1, 4500, False, 0), (1, 300, False, 1), (5, 200, False, 0), (37, 130, True, 0)]
-WINDOWS += [(1, 1 + 9 * number, False, 0) for number in range(TASKS_PER_LAUNCH)]
+WINDOWS += [(1, 1 + 9 * number, False, 0) for number in range(46)]
+assert len(WINDOWS) > TASKS_PER_LAUNCH
 # A block of 32 tiles in the first head spans two columns of tiles. The last head ends in a part.
 WHOLE_WINDOWS = [(1, 128 * 45, False, 0), (3, 128 * 5, False, 0), (1, 128 * 4, False, 2)]
 WHOLE_WINDOWS += [(48, 256, True, 1), (34, 129, True, 0)]
@@ -204,7 +205,40 @@ def differences(kernels, name, put=HostBuffer):
     ]
     if name != "level" and not non_finite_survives(kernels, name, put):
         found.append(f"{name} of inf and NaN")
+    if name in GUARDED_FORMATS and not guard_holds(kernels, name, put):
+        found.append(f"{name} with a guard")
     return found
+
+
+def guard_holds(kernels, name, put=HostBuffer):
+    """Of two tensors, the second has a tile past its limit. Only that gets the mark and a flag."""
+    values, tiles, size = np.cos(np.arange(40 * 128.0, dtype=np.float32) ** 2), 40, TILE_BYTES[name]
+    grown = values.copy()
+    grown[35 * 128 + 7] = 1e6
+    tensors, limit = [put(values), put(grown)], int(np.float32(5).view(np.uint32))
+
+    def headers(kernel, is_guarded):
+        payload, merged = (put(np.zeros(2 * tiles * size, np.uint8)) for _ in range(2))
+        alarms, tasks = put(np.zeros(4, np.int32)), []
+        for at, tensor in enumerate(tensors):
+            start, window = at * tiles * size, (tensor.address, FP32, 1, len(values), 0, 4)
+            tasks.append(Task(*window, payload.address + start, 0, 0, merged.address + start))
+        if kernel == "merge":
+            kernels(Call("encode", name), tasks)
+        call = Call(kernel, name)
+        if is_guarded:
+            call = call._replace(alarms=alarms.address, guard_factor=2.0)
+            tasks = [task._replace(guard=limit | at << 32) for at, task in enumerate(tasks, 1)]
+        kernels(call, tasks)
+        packed = (merged if kernel == "merge" else payload).get()
+        return packed.view(np.uint32).reshape(2 * tiles, -1), alarms.get().tolist()
+
+    for kernel in ("encode", "merge"):
+        (expected, _), (found, alarms) = headers(kernel, False), headers(kernel, True)
+        expected[tiles + 35, 0] = expected[tiles + 35, 0] & 0x7FFFFFF0 | 0x80000000 | GUARD_CODE
+        if alarms != [0, 0, 1, 0] or (found != expected).any():
+            return False
+    return True
 
 
 def non_finite_survives(kernels, name, put=HostBuffer):
