@@ -108,7 +108,10 @@ def main(settings: dict[str, Any], moment: list[Any] | None) -> None:
         model=models.LlamaForCausalLM(config),
         args=args,
         train_dataset=samples,
-        callbacks=[binding.QCommCallback({"codec": "int4", "warmup_steps": 1}), assassin],
+        callbacks=[
+            binding.QCommCallback({"codec": "int4", "error_feedback": True, "warmup_steps": 1}),
+            assassin,
+        ],
     )
     find_last = import_module(f"{PACKAGE}.trainer.trainer_utils").get_last_checkpoint
     try:

@@ -41,7 +41,7 @@ JOBS = [
     (
         2,
         f"{EVERYWHERE} overlap {DILOCO} differing_configs mistakes check_steps wrapper report"
-        " further_passes own_state qcomm_on_some",
+        " further_passes own_state qcomm_on_some protection uneven_scales",
         None,
         f"not ({RARER_CODECS})",
     ),
@@ -51,7 +51,7 @@ JOBS = [
     (2, "background_saves", "bool", "not use_async_save"),
     (2, f"{ON_THE_DEVICE} precision sharding weights strategies released_state", "bool", ""),
     (4, f"{NEED_FOUR} {ON_FOUR} released_state", "bool", f"test_islands or not ({VARIANTS})"),
-    (2, "plain_loops random_loops", "bool", ""),
+    (2, "protection protected_shards plain_loops random_loops", "bool", "not its_codec_back"),
     (4, MEMORY, "bool", f"not ({MORE_OF_MEMORY})"),
     (3, "device_route", "bool all_to_all send reduce_scatter", ""),
 ]
@@ -64,6 +64,8 @@ THOROUGH_JOBS = [
     (3, f"{EVERYWHERE} device_ops overlap", "bool", ""),
     (4, ON_FOUR, "bool", VARIANTS),
     (4, MEMORY, "bool", MORE_OF_MEMORY),
+    (4, "protection protected_shards", "bool", "not its_codec_back"),
+    (2, "uneven_scales", "bool", ""),
     (4, "device_route device_trainer", "bool all_to_all", ""),
 ]
 FEW = """

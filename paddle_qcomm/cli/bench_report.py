@@ -14,7 +14,7 @@ from .prediction import Prediction
 STOCK = "Paddle"
 FORMAT_VERSION = 1
 _WORTHWHILE = 1.1
-_HARMLESS_ERROR, _ERROR_THAT_FEEDBACK_MENDS = 0.015, 0.2
+_HARMLESS_ERROR, _USABLE_ERROR = 0.015, 0.2
 
 
 @dataclass(frozen=True)
@@ -51,18 +51,16 @@ class Report:
         ]
         useful.sort(key=lambda one: one.seconds)
         safe = next((result for result in useful if result.error <= _HARMLESS_ERROR), None)
-        coarse = next(
-            (result for result in useful if result.error <= _ERROR_THAT_FEEDBACK_MENDS), None
-        )
+        coarse = next((result for result in useful if result.error <= _USABLE_ERROR), None)
         if coarse is None:
             return "off", f"No codec with a usable error is clearly faster at {mib} MiB."
         first = safe or coarse
         why = f"At {mib} MiB it is {first.speed_up:.1f}x as fast, "
         why += f"with an error of {first.error:.2g}."
         if safe is None:
-            why += " Use it with `error_feedback: true`, and compare the loss with stock."
+            why += " Watch `qcomm/worst_error`, and compare the loss with stock."
         elif coarse.speed_up >= _WORTHWHILE * safe.speed_up:
-            why += f" With error feedback, {coarse.codec} reaches {coarse.speed_up:.1f}x."
+            why += f" With a larger error, {coarse.codec} reaches {coarse.speed_up:.1f}x."
         return first.codec, why
 
     def show(self) -> None:
@@ -71,8 +69,7 @@ class Report:
         print("Recommended: --qcomm {}. {}".format(*self.recommendation()), flush=True)
         if self.prediction:
             self.prediction.show(
-                self._codecs_within(_HARMLESS_ERROR)
-                or self._codecs_within(_ERROR_THAT_FEEDBACK_MENDS)
+                self._codecs_within(_HARMLESS_ERROR) or self._codecs_within(_USABLE_ERROR)
             )
 
     def _codecs_within(self, error: float) -> set[str]:

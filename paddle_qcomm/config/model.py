@@ -145,7 +145,8 @@ class Config(_Section):
         codec: A codec's name, or `auto`.
         bits: The budget of `adaptive`.
         min_bits: With `auto`, 4 lets it try `int4` too.
-        error_feedback: Whether to resend what the codec lost. By default, below 8 bits.
+        error_feedback: Whether to resend what the codec lost. By default, below 8 bits, but not
+            for gradients in `int4`.
         bucket_mb: The most fp32 MiB that a rank encodes at once. Unset, devices take more than 25.
         warmup_steps: How many first steps are exact.
         overlap: Whether to send during the backward pass.

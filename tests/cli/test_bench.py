@@ -65,7 +65,7 @@ def test_alone(capsys):
     [
         ((1.9, 3.7, 7.0, 9.0), "int8", "int4 reaches 7.0x"),
         ((1.5, 1.2, 1.3, 9.0), "bf16", "error of 0.002."),
-        ((0.9, 1.0, 1.5, 9.0), "int4", "error_feedback: true"),
+        ((0.9, 1.0, 1.5, 9.0), "int4", "compare the loss"),
         ((0.9, 1.05, 0.8, 9.0), "off", "No codec"),
     ],
 )

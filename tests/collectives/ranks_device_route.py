@@ -8,7 +8,7 @@ import paddle.distributed as dist
 import pytest
 from ranks_collectives import mine, total
 from ranks_grad_sync import Weights, of_rank
-from support import RANK, WORLD, as_numpy, gather, relative_error, traced
+from support import RANK, WITH_FEEDBACK, WORLD, as_numpy, gather, relative_error, traced
 
 import paddle_qcomm as qcomm
 from paddle_qcomm.codecs import backends
@@ -103,7 +103,8 @@ def test_a_steady_step_reads_only_its_flags(backend, codec, monkeypatch):
     model, stream_waits = Weights(), []
     monkeypatch.setattr(paddle.device.Stream, "synchronize", synchronize)
     rules = [{"match": "square", "codec": "fp32_max_grad"}]
-    sync = qcomm.GradSync(model, {"codec": codec, "warmup_steps": 1, "rules": rules})
+    config = WITH_FEEDBACK if codec == "int4" else {"codec": codec}
+    sync = qcomm.GradSync(model, {**config, "warmup_steps": 1, "rules": rules})
     for step in range(7):
         model.clear_gradients()
         model.backward(**of_rank(RANK))

@@ -11,6 +11,7 @@ from support import (
     OLD_PADDLE,
     ON_DEVICE,
     RANK,
+    WITH_FEEDBACK,
     as_numpy,
     assert_same_on_all_ranks,
     draws,
@@ -119,7 +120,7 @@ def test_endpoints_do_not_tell_hosts_apart(monkeypatch):
 
 def test_grad_sync_with_feedback_and_an_overflow(group, layout):
     model = Weights()
-    sync = qcomm.GradSync(model, {**SMALL_BUCKETS, "codec": "int4"}, group=group)
+    sync = qcomm.GradSync(model, {**SMALL_BUCKETS, **WITH_FEEDBACK}, group=group)
     assert f"between {len(set(layout))} hosts, exact inside each" in str(sync)
     model.backward(big=draws(0, SHAPES["big"]) * (np.inf if RANK == 3 else 1))
     sync.wait()

@@ -65,6 +65,23 @@ def test_feedback_survives_a_trial_and_not_the_choice_of_none(monkeypatch, recwa
     assert not [one for one in recwarn if "drops" in str(one.message)]
 
 
+def test_int4_is_tried_only_if_the_config_allows_it(monkeypatch):
+    def choice(config):
+        model = paddle.nn.Linear(256, 256)
+        sync = qcomm.GradSync(model, config)
+        for _ in range(12):
+            model(paddle.randn([8, 256])).square().sum().backward()
+            sync.wait()
+            model.clear_gradients()
+        sync.close()
+        return sync.state_dict()["chosen"]
+
+    slow_down(monkeypatch, lambda tensor: tensors.nbytes_of(tensor) / 2e6)
+    assert (choice("auto"), choice({"codec": "auto", "min_bits": 4})) == ("int8", "int4")
+    with pytest.raises(ValueError, match="min_bits = 4 has no effect on int8"):
+        qcomm.Config(min_bits=4)
+
+
 def test_slow_codecs_get_none(monkeypatch):
     def slowly(packer, *args, encode=FusedPacker.encode):
         time.sleep(0.2 * RANK)

@@ -9,6 +9,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 from ranks_grad_sync import SHAPES, Weights, of_rank
 from support import (
     RANK,
+    WITH_FEEDBACK,
     WORLD,
     as_numpy,
     assert_same_on_all_ranks,
@@ -42,7 +43,7 @@ def start(config):
 @pytest.mark.parametrize(
     "config",
     [
-        {"codec": "int4"},
+        WITH_FEEDBACK,
         {"codec": "adaptive", "bits": 3},
         {"codec": "normfloat4"},
         {"codec": "blockwise8bit", "error_feedback": True},
@@ -61,15 +62,16 @@ def test_feedback_makes_up_for_both_quantizations(config):
 @pytest.mark.parametrize(
     ("config", "names"),
     [
-        ("int4", {"big", "odd", "square"}),
-        ({"codec": "int4", "error_feedback": False}, set()),
-        ({"codec": "int4", "warmup_steps": 1}, set()),
+        (WITH_FEEDBACK, {"big", "odd", "square"}),
+        ("int4", set()),
+        ({"codec": "float4", "error_feedback": False}, set()),
+        ({**WITH_FEEDBACK, "warmup_steps": 1}, set()),
         ("int8", set()),
         ({"rules": [{"match": "big", "codec": "float4"}]}, {"big"}),
         ({"error_feedback": True, "rules": [{"match": "[bs]*", "codec": "none"}]}, {"odd"}),
     ],
 )
-def test_feedback_is_on_below_8_bits_and_takes_a_byte_for_each_value(config, names):
+def test_where_feedback_is_on_and_that_it_takes_a_byte_for_each_value(config, names):
     sync, model = start(config)
     step(sync, model)
     stored = sync.state_dict()["error_feedback"]
@@ -84,7 +86,7 @@ def test_feedback_is_on_below_8_bits_and_takes_a_byte_for_each_value(config, nam
 @pytest.mark.parametrize("name", ["odd", "tiny"], ids=["quantized", "exact"])
 @pytest.mark.parametrize("bad", [np.inf, np.nan])
 def test_a_non_finite_step_zeroes_the_feedback_on_every_rank(name, bad):
-    sync, model = start("int4")
+    sync, model = start(WITH_FEEDBACK)
     first, second = step(sync, model), step(sync, model)
     assert (first != second).any()
     broken = {name: np.full(SHAPES[name], bad if RANK == 1 else 1, np.float32)}
@@ -104,7 +106,7 @@ def test_a_heads_residual_that_was_saved_as_flat_values_is_kept(shape):
 
     def second_step(second_kind):
         first, second = Weights({"big": shape}), second_kind({"big": shape})
-        earlier, later = qcomm.GradSync(first, "int4"), qcomm.GradSync(second, "int4")
+        earlier, later = qcomm.GradSync(first, WITH_FEEDBACK), qcomm.GradSync(second, WITH_FEEDBACK)
         first.backward(big=draws(RANK, shape))
         earlier.wait()
         later.set_state_dict(earlier.state_dict())
@@ -119,7 +121,7 @@ def test_a_heads_residual_that_was_saved_as_flat_values_is_kept(shape):
 
 @needs_peers
 def test_feedback_is_state_and_does_not_depend_on_buckets(backend):
-    unbroken, resumed = start("int4"), start({"codec": "int4", "bucket_mb": 0.01})
+    unbroken, resumed = start(WITH_FEEDBACK), start({**WITH_FEEDBACK, "bucket_mb": 0.01})
     step(*unbroken)
     state = unbroken[0].state_dict()
     expected = step(*unbroken)
@@ -138,6 +140,7 @@ def test_golden_state():
     sync.set_state_dict(qcomm.unpack(GOLDEN.read_bytes()))
     step(sync, model, odd=np.full(131, 1e-9, np.float32))
     assert 0.01 < relative_error(as_numpy(model.odd.grad), np.sin(np.arange(131) ** 2)) < 0.2
+    assert sync.state_dict()["error_feedback"] == {}  # Without feedback, it is sent only once.
 
 
 @needs_peers

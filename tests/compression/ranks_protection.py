@@ -56,7 +56,8 @@ class Job:
 
 
 @pytest.mark.parametrize(
-    ("codec", "factor", "stand_in"), [("int8", 1e4, "bf16"), ("int4", 20, "int8"), ("int4", 1e4, "bf16")]
+    ("codec", "factor", "stand_in"),
+    [("int8", 1e4, "bf16"), ("int4", 20, "int8"), ("int4", 1e4, "bf16")],
 )
 def test_the_first_step_is_protected_and_says_so(codec, factor, stand_in, backend, capsys):
     job = Job(codec)
@@ -111,7 +112,9 @@ def test_a_parameter_is_measured_after_the_warm_up_and_once_it_has_a_gradient():
 
 @pytest.mark.parametrize("codec", ["int8", "int4"])
 @pytest.mark.parametrize("bucket_mb", [25, 0.05], ids=["one bucket", "overlapped"])
-def test_a_sudden_growth_sends_no_noise_and_is_protected_within_two_steps(codec, bucket_mb, backend):
+def test_a_sudden_growth_sends_no_noise_and_is_protected_within_two_steps(
+    codec, bucket_mb, backend
+):
     job = Job({"codec": codec, "bucket_mb": bucket_mb})
     for _ in range(4):
         job.step(1)

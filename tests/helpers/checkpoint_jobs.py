@@ -7,7 +7,7 @@ from pathlib import Path
 import paddle.distributed as dist
 from cpu_stand_ins import separate_gloo_groups
 from paddle.distributed import fleet
-from support import RANK
+from support import RANK, WITH_FEEDBACK
 from training import FORMAT, build, finish, train
 
 if FORMAT == "plain":
@@ -16,7 +16,7 @@ else:
     separate_gloo_groups()
     fleet.init(is_collective=True)
 
-CONFIG = {"codec": "int4", "warmup_steps": 1}
+CONFIG = {**WITH_FEEDBACK, "warmup_steps": 1}
 SHORT = {"max_steps": 6, "logging_steps": 2, "per_device_train_batch_size": 1}
 SAVING = {**SHORT, "save_strategy": "steps", "save_steps": 2}
 OWN_FILE = f"qcomm_rank{RANK}_of_2.safetensors"

@@ -6,7 +6,7 @@ import pytest
 from fleets import init_fleet
 from paddle import nn
 from paddlenlp.trainer import TrainerCallback
-from support import RANK, as_numpy, draws, gather, relative_error, trace
+from support import RANK, WITH_FEEDBACK, as_numpy, draws, gather, relative_error, trace
 from training import build, finish
 
 MASTER_GRADIENTS = {"bf16": True, "fp16_opt_level": "O2", "amp_master_grad": True}
@@ -114,7 +114,7 @@ def check_against_stock(options):
     return ours
 
 
-def check_resume(options, config="int4"):
+def check_resume(options, config=WITH_FEEDBACK):
     options = {**options, "max_steps": 4}
     unbroken = run("mixin", config, {**options, "save_strategy": "steps", "save_steps": 2})
     resumed = run("callback", config, options, f"{unbroken.args.output_dir}/checkpoint-2")

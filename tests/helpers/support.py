@@ -18,6 +18,8 @@ ON_DEVICE = "TESTDEV_TRACE" in os.environ
 OLD_PADDLE = paddle.__version__.startswith("2.")
 cpu_only = pytest.mark.skipif(ON_DEVICE, reason="is about Gloo or the CPU kernels")
 
+WITH_FEEDBACK = {"codec": "int4", "error_feedback": True}
+
 TOKENS = 32
 _WINDOWS = np.frombuffer("".join(topics.values()).encode()[: 512 * (TOKENS + 1)], np.uint8)
 SAMPLES = [

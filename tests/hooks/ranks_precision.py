@@ -9,7 +9,7 @@ import pytest
 from fleets import leave_fleet
 from paddlenlp.trainer import TrainerCallback
 from sharded_checks import Given, mode, noise, run
-from support import RANK, as_numpy, gather, relative_error, traced
+from support import RANK, WITH_FEEDBACK, as_numpy, gather, relative_error, traced
 from training import HalfModel, build, finish, weights
 
 import paddle_qcomm as qcomm
@@ -62,7 +62,7 @@ def test_an_overflow_on_one_rank_skips_the_step_and_lowers_the_scale_on_all(name
         return noise(call, shape) * np.float32(1e37 if is_large else 1)
 
     with traced() as calls:
-        trainer = in_fp16(name, "int4", gradient, scales := Scales(), max_steps=4)
+        trainer = in_fp16(name, WITH_FEEDBACK, gradient, scales := Scales(), max_steps=4)
     assert gather(scales.seen) == [[16, 8, 4, 4]] * 2
     shapes = [weight.shape for weight in Given(noise).parameters()]
     steps = [
@@ -88,7 +88,7 @@ def test_an_overflow_in_one_ranks_expert(backend):
 
 @pytest.mark.parametrize("name", MODES)
 def test_error_feedback_and_maxima_do_not_depend_on_the_scale(name, backend):
-    config = {"codec": "int4", "rules": [{"match": "kept", "codec": "fp32_max_grad"}]}
+    config = {**WITH_FEEDBACK, "rules": [{"match": "kept", "codec": "fp32_max_grad"}]}
     steady, changing = (
         in_fp16(name, config, noise, Scales(factors), max_steps=4)
         for factors in ([], [16, 2**-7, 8])
@@ -109,10 +109,14 @@ def test_real_fp16_gradients_overflow_and_resume(backend):
         return noise(call, shape) * np.float32(4 if RANK else 1)
 
     options = {"max_steps": 5, "scale_loss": 8192.0, "save_strategy": "steps", "save_steps": 3}
-    first = in_fp16("master gradients", "int4", gradient, scales := Scales(), ByInput, **options)
+    first = in_fp16(
+        "master gradients", WITH_FEEDBACK, gradient, scales := Scales(), ByInput, **options
+    )
     assert first.model.a.dtype == paddle.float16 and scales.seen == [4096, *[2048] * 4]
     checkpoint = f"{first.args.output_dir}/checkpoint-3"
-    again = in_fp16("master gradients", "int4", gradient, Scales(), ByInput, checkpoint, **options)
+    again = in_fp16(
+        "master gradients", WITH_FEEDBACK, gradient, Scales(), ByInput, checkpoint, **options
+    )
     assert first.weights.any() and np.array_equal(again.weights, first.weights)
 
 
@@ -120,7 +124,7 @@ def test_a_loop_of_ones_own_with_a_scaler(backend):
     def summed(factors):
         model, scaler = Given(noise), paddle.amp.GradScaler(init_loss_scaling=8.0)
         optimizer = paddle.optimizer.SGD(1.0, model.parameters())
-        sync = qcomm.GradSync(model, "int4", scaler=scaler)
+        sync = qcomm.GradSync(model, WITH_FEEDBACK, scaler=scaler)
         for factor in factors:
             with paddle.amp.auto_cast(dtype="float16"):
                 loss = model(None, None)
@@ -144,7 +148,9 @@ def test_a_loop_of_ones_own_with_a_scaler(backend):
 )
 def test_bf16_never_uses_the_scaler_even_if_a_checkpoint_has_one(options, backend, monkeypatch):
     def trained(resume=None, **changes):
-        trainer = build("mixin", "int4", HalfModel, bf16=True, max_steps=4, **options, **changes)
+        trainer = build(
+            "mixin", WITH_FEEDBACK, HalfModel, bf16=True, max_steps=4, **options, **changes
+        )
         trainer.optimizer = paddle.optimizer.SGD(1.0, trainer.model.parameters())
         trainer.do_grad_scaling = bool(resume)  # As older subclasses have it.
         return finish(trainer, resume)

@@ -8,7 +8,7 @@ import paddle.distributed as dist
 import pytest
 from as_gpu import device_library
 from memory_jobs import MIB, Memory, allocated, on_hosts, train
-from support import RANK, WORLD, as_numpy, gather, relative_error
+from support import RANK, WITH_FEEDBACK, WORLD, as_numpy, gather, relative_error
 
 import paddle_qcomm as qcomm
 from paddle_qcomm.collectives import exact
@@ -74,8 +74,8 @@ def test_a_job_fits_where_stock_just_fits_and_gives_the_same_bits(mode, layout, 
 @pytest.mark.parametrize(
     ("mode", "layout", "config"),
     [
-        ("data parallel", "aaaa", {"codec": "int4"}),
-        ("split_param", "aabb", {"codec": "int4", "weights": "lossless"}),
+        ("data parallel", "aaaa", {**WITH_FEEDBACK}),
+        ("split_param", "aabb", {**WITH_FEEDBACK, "weights": "lossless"}),
     ],
 )
 def test_limits_may_differ_by_rank_and_across_a_resume(mode, layout, config, backend):

@@ -6,7 +6,7 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from ranks_diloco import Job, diloco
-from support import RANK, digest, draws, gather, silence
+from support import RANK, WITH_FEEDBACK, digest, draws, gather, silence
 
 import paddle_qcomm as qcomm
 
@@ -25,7 +25,7 @@ def saved_states(config):
 @pytest.mark.parametrize("first_step", [0, 2], ids=["at the start", "in mid-run"])
 @pytest.mark.parametrize(
     ("config", "harm"),
-    [("int4", "its error feedback"), (diloco(), "the weights of its island")],
+    [(WITH_FEEDBACK, "its error feedback"), (diloco(), "the weights of its island")],
     ids=["error feedback", "diloco"],
 )
 def test_all_ranks_raise_until_each_has_its_own(config, harm, first_step):
@@ -52,7 +52,7 @@ def test_a_state_without_error_feedback_suits_every_rank():
 
 
 def test_ranks_that_load_nothing_hear_of_it_too():
-    states, job = saved_states("int4")[0], Job("int4")
+    states, job = saved_states(WITH_FEEDBACK)[0], Job(WITH_FEEDBACK)
     if RANK == 0:
         job.sync.set_state_dict(states[1])
     with pytest.raises(ValueError, match="rank 0: the state is rank 1's"):
@@ -64,7 +64,9 @@ def test_the_wrapper():
     def step(model):
         model(paddle.to_tensor(draws(RANK, [4, 200]))).sum().backward()
 
-    first, second = (qcomm.DataParallel(paddle.nn.Linear(200, 200), qcomm="int4") for _ in range(2))
+    first, second = (
+        qcomm.DataParallel(paddle.nn.Linear(200, 200), qcomm=WITH_FEEDBACK) for _ in range(2)
+    )
     step(first)
     states = gather(qcomm.pack(first.qcomm_state_dict(), "none"))
     second.set_qcomm_state_dict(qcomm.unpack(states[1 - RANK]))
@@ -73,10 +75,11 @@ def test_the_wrapper():
 
 
 def test_the_golden_state_of_rank_1():
-    job, state = Job("int4", {"odd": (131,)}), qcomm.unpack(GOLDEN.read_bytes(), "numpy")
+    job, state = Job(WITH_FEEDBACK, {"odd": (131,)}), qcomm.unpack(GOLDEN.read_bytes(), "numpy")
     job.sync.set_state_dict(state)
     if RANK == 1:
-        assert qcomm.pack(job.sync.state_dict(), "none") == GOLDEN.read_bytes()
+        kept = {key: value for key, value in job.sync.state_dict().items() if key in state}
+        assert qcomm.pack(kept, "none") == GOLDEN.read_bytes()
     with pytest.raises(ValueError, match=r"resume\. rank 0: the state is rank 1's[^;]*$"):
         job.run(1)
     job.sync.close()

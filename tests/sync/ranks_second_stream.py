@@ -8,7 +8,7 @@ import pytest
 from as_gpu import as_xpu, device_library
 from ranks_diloco import Job, diloco
 from ranks_overlap import EACH_LAYER_A_BUCKET, Chain
-from support import OLD_PADDLE, RANK, as_numpy, relative_error
+from support import OLD_PADDLE, RANK, WITH_FEEDBACK, as_numpy, relative_error
 
 import paddle_qcomm as qcomm
 from paddle_qcomm.collectives import background
@@ -36,6 +36,7 @@ def timed_steps(codec, overlap, in_backward=lambda: None):
     """The last gradients, and the line at the start."""
     model = Chain()
     config = {**EACH_LAYER_A_BUCKET, "codec": codec, "overlap": overlap}
+    config.update(WITH_FEEDBACK if codec == "int4" else {})
     sync = qcomm.GradSync(model, config)
     for seed in range(3):
         model.clear()

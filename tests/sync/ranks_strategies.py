@@ -8,7 +8,7 @@ import paddle.distributed as dist
 import pytest
 from fleets import leave_fleet
 from sharded_checks import SHORT, Given, mode, noise, run
-from support import gather, relative_error
+from support import WITH_FEEDBACK, gather, relative_error
 
 from paddle_qcomm.hooks.backward_end import BACKWARD_END
 from paddle_qcomm.hooks.optimizers import OPTIMIZER_EVENTS
@@ -37,7 +37,7 @@ def train(name, door="callback", resume=None, gradient=noise, **changes):
     config, options = STRATEGIES[name]
     options = {**options, "make_model": make_model, "max_steps": 5, "logging_steps": 5, **changes}
     leave_fleet()
-    return run(door, {"codec": "int4", **config}, options, resume, sgd=1.0)
+    return run(door, {**WITH_FEEDBACK, **config}, options, resume, sgd=1.0)
 
 
 @functools.cache

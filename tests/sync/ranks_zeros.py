@@ -9,7 +9,7 @@ import pytest
 from fleets import leave_fleet
 from paddle import nn
 from sharded_checks import SHORT, mode, run
-from support import RANK, as_numpy, draws, relative_error
+from support import RANK, WITH_FEEDBACK, as_numpy, draws, relative_error
 
 pytestmark = pytest.mark.parametrize("backend", ["numba"], indirect=True)
 # Adam moves a weight by a full step for any noise, so a few steps show a fault.
@@ -69,7 +69,7 @@ def weights(name, codec):
     return run("mixin" if codec or name == "diloco" else "stock", config, options).weights
 
 
-@pytest.mark.parametrize("codec", ["int8", "int4", "adaptive"])
+@pytest.mark.parametrize("codec", ["int8", WITH_FEEDBACK, "adaptive"])
 @pytest.mark.parametrize("name", MODES)
 def test_weights_without_a_gradient(name, codec, backend):
     stock, ours = weights(name, None), weights(name, codec)

@@ -11,7 +11,7 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from held_writes import ORDER, Held
-from support import OLD_PADDLE, RANK, gather
+from support import OLD_PADDLE, RANK, WITH_FEEDBACK, gather
 from training import ON_FORMERS, TrainerCallback, build, finish, in_format, weights
 
 pytestmark = [
@@ -78,7 +78,7 @@ class AtStepEnd(TrainerCallback):
 
 def saving_job(kind, output, action=lambda step: None, **changes):
     settings = {**JOB, **SAVING, **KINDS[kind][0], "output_dir": str(output), **changes}
-    _trainers.append(trainer := build("mixin", "int4", **settings))
+    _trainers.append(trainer := build("mixin", WITH_FEEDBACK, **settings))
     trainer.add_callback(AtStepEnd(action))
     if kind == "zero_cost":
         import zero_cost_stand_ins
@@ -91,13 +91,13 @@ def resume(kind, output):
     """The first step, and the weights at the end."""
     formats = {**KINDS[kind][0], "unified_checkpoint_config": ""}
     formats.pop("use_async_save", None)
-    trainer = finish(build("mixin", "int4", **JOB, **formats, output_dir=str(output)), True)
+    trainer = finish(build("mixin", WITH_FEEDBACK, **JOB, **formats, output_dir=str(output)), True)
     return JOB["max_steps"] - len(trainer.watch.counters), weights(trainer)
 
 
 @functools.cache
 def unbroken():
-    return weights(finish(build("mixin", "int4", **JOB)))
+    return weights(finish(build("mixin", WITH_FEEDBACK, **JOB)))
 
 
 def steps_in(output):

@@ -3,7 +3,7 @@ import functools
 import paddle
 import paddle.distributed as dist
 import pytest
-from support import RANK, traced
+from support import RANK, WITH_FEEDBACK, traced
 from training import llama, train, weights
 
 dist.init_parallel_env()
@@ -24,7 +24,7 @@ def stock():
 
 @pytest.mark.parametrize(
     ("door", "backend", "codec"),
-    [("callback", "portable", "int8"), ("mixin", "cuda", "int8"), ("mixin", "cuda", "int4")],
+    [("callback", "portable", "int8"), ("mixin", "cuda", "int8"), ("mixin", "cuda", WITH_FEEDBACK)],
     indirect=["backend"],
 )
 def test_training_and_resume_where_bool_is_refused(door, backend, codec):

@@ -12,7 +12,7 @@ from paddle.distributed.fleet.utils import tensor_fusion_helper
 from paddleformers.nn.pp_model import LMHeadPipe
 from paddleformers.trainer import Trainer, TrainerCallback, TrainingArguments
 from paddleformers.transformers import LlamaConfig, LlamaForCausalLM
-from support import ON_DEVICE, SAMPLES, TOKENS, digest, gather, wire_bytes
+from support import ON_DEVICE, SAMPLES, TOKENS, WITH_FEEDBACK, digest, gather, wire_bytes
 
 from paddle_qcomm.paddleformers import QCommCallback, QCommTrainer, QCommTrainingArguments
 
@@ -92,8 +92,8 @@ def test_fewer_bytes_for_the_same_loss(backend):
 
 
 def test_resume_is_bit_identical(backend):
-    unbroken = train("callback", "int4", save_strategy="steps", save_steps=2)
-    resumed = train("mixin", "int4", f"{unbroken.args.output_dir}/checkpoint-2")
+    unbroken = train("callback", WITH_FEEDBACK, save_strategy="steps", save_steps=2)
+    resumed = train("mixin", WITH_FEEDBACK, f"{unbroken.args.output_dir}/checkpoint-2")
     assert resumed.weights == unbroken.weights
 
 

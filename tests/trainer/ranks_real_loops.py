@@ -9,7 +9,7 @@ import paddle.distributed as dist
 import pytest
 from paddle import nn
 from paddlenlp.trainer import EarlyStoppingCallback, TrainerCallback
-from support import SAMPLES, as_numpy, digest, gather, relative_error
+from support import SAMPLES, WITH_FEEDBACK, as_numpy, digest, gather, relative_error
 from training import build, finish, weights
 
 from paddle_qcomm.codecs.packers import FusedPacker
@@ -97,7 +97,7 @@ def test_experts_stay_each_ranks_own():
 
 @pytest.mark.parametrize("door", ["callback", "mixin"])
 def test_a_second_train_call_is_compressed_too(door):
-    stock, ours = prepared("stock"), prepared(door, "int4")
+    stock, ours = prepared("stock"), prepared(door, WITH_FEEDBACK)
     for trainer in (stock, ours):
         finish(trainer).watch.counters.clear()
         finish(trainer)
@@ -108,7 +108,7 @@ def test_a_second_train_call_is_compressed_too(door):
 def test_early_stopping_ends_all_ranks_at_the_same_step():
     every = dict.fromkeys(["evaluation_strategy", "save_strategy"], "steps")
     options = {"eval_steps": 2, "save_steps": 2, "max_steps": 40, "save_total_limit": 1, **every}
-    trainer = prepared("mixin", "int4", load_best_model_at_end=True, **options)
+    trainer = prepared("mixin", WITH_FEEDBACK, load_best_model_at_end=True, **options)
     trainer.model.forward = functools.partial(with_output, trainer.model.forward)
     trainer.add_callback(EarlyStoppingCallback(1, early_stopping_threshold=10))
     assert gather(finish(trainer).state.global_step) == [4, 4] and weights(trainer)

@@ -7,7 +7,7 @@ import pytest
 from codec_limits import EVERY_CODEC
 from paddle import nn
 from paddlenlp.trainer import TrainerCallback
-from support import RANK, gather
+from support import RANK, WITH_FEEDBACK, gather
 from training import build, train, weights
 
 import paddle_qcomm as qcomm
@@ -33,7 +33,7 @@ def test_every_codec_trains_on_its_share_of_the_bytes(codec):
 SAVING = {"save_strategy": "steps", "save_steps": 4}
 
 
-@pytest.mark.parametrize(("door", "codec"), [("callback", "int4"), ("mixin", "adaptive")])
+@pytest.mark.parametrize(("door", "codec"), [("callback", WITH_FEEDBACK), ("mixin", "adaptive")])
 def test_resume_with_error_feedback(door, codec):
     unbroken = train(door, codec, **SAVING)
     checkpoint = f"{unbroken.args.output_dir}/checkpoint-4"

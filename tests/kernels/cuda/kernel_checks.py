@@ -13,7 +13,16 @@ import numpy as np
 
 from paddle_qcomm.kernels.cuda.source import FAST_FORMATS, TASKS_PER_LAUNCH
 from paddle_qcomm.kernels.cuda.source import FORMATS as ALL_FORMATS
-from paddle_qcomm.kernels.formats import BF16, FP16, FP32, GUARD_CODE, GUARDED_FORMATS, MARKING_FORMATS, TILE_BYTES, tiles_for
+from paddle_qcomm.kernels.formats import (
+    BF16,
+    FP16,
+    FP32,
+    GUARD_CODE,
+    GUARDED_FORMATS,
+    MARKING_FORMATS,
+    TILE_BYTES,
+    tiles_for,
+)
 from paddle_qcomm.kernels.tasks import Call, Task
 
 GOLDEN = Path(__file__).parents[2] / "golden" / "kernel_digests_v2.json"

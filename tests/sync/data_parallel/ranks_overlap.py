@@ -18,6 +18,7 @@ from paddle.distributed.fleet.utils.mix_precision_utils import (
 from support import (
     ON_DEVICE,
     RANK,
+    WITH_FEEDBACK,
     WORLD,
     as_numpy,
     assert_same_on_all_ranks,
@@ -226,7 +227,7 @@ def test_a_further_backward_pass_adds_and_a_cleared_one_is_dropped(master):
 
 @pytest.mark.parametrize("clear", ["zero_grad", "none", "master"])
 def test_a_discarded_batch_leaves_nothing_behind(clear):
-    model, sync = after_a_step({**EACH_LAYER_A_BUCKET, "codec": "int4"}, clear == "master")
+    model, sync = after_a_step({**EACH_LAYER_A_BUCKET, **WITH_FEEDBACK}, clear == "master")
     hook = model.layers[3].register_forward_post_hook(lambda layer, given, made: made * np.nan)
     model.backward(RANK, 1)
     hook.remove()
@@ -280,7 +281,7 @@ def test_a_loop_that_changes_gradients_is_synced_after_the_backward_pass():
 
 
 def test_a_resumed_step_has_the_bits_of_an_overlapped_one():
-    config = {**EACH_LAYER_A_BUCKET, "codec": "int4"}
+    config = {**EACH_LAYER_A_BUCKET, **WITH_FEEDBACK}
     (first, sync), second = after_a_step(config), Chain()
     resumed = qcomm.GradSync(second, config)
     resumed.set_state_dict(sync.state_dict())
@@ -295,7 +296,7 @@ def test_a_resumed_step_has_the_bits_of_an_overlapped_one():
 
 
 def test_an_overflow_never_reaches_the_next_steps_early_buckets():
-    model, sync = after_a_step({**EACH_LAYER_A_BUCKET, "codec": "int4"})
+    model, sync = after_a_step({**EACH_LAYER_A_BUCKET, **WITH_FEEDBACK})
     hook = model.layers[3].weight.register_hook(lambda one: one * (np.inf if RANK else 1))
     model.backward(RANK, 1)
     sync.wait()

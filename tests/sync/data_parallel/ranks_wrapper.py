@@ -13,6 +13,7 @@ from support import (
     OLD_PADDLE,
     ON_DEVICE,
     RANK,
+    WITH_FEEDBACK,
     as_numpy,
     assert_same_on_all_ranks,
     digest,
@@ -167,7 +168,7 @@ def test_state_dicts_and_resume():
         model(batch(seed)).mean().backward()
         return digest(*(weight.grad for weight in model.parameters()))
 
-    first, second = (qcomm.DataParallel(Net(0), qcomm="int4") for _ in range(2))
+    first, second = (qcomm.DataParallel(Net(0), qcomm=WITH_FEEDBACK) for _ in range(2))
     assert isinstance(first, paddle.DataParallel)
     assert list(first.state_dict()) == list(paddle.DataParallel(Net(0)).state_dict())
     step(first, 0)

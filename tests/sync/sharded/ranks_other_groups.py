@@ -10,7 +10,7 @@ import pytest
 from fleets import init_fleet, leave_fleet
 from paddle.distributed import fleet, sharding
 from sharded_checks import SHORT, Given, mode, noise, run
-from support import RANK, as_numpy, gather, relative_error
+from support import RANK, WITH_FEEDBACK, as_numpy, gather, relative_error
 
 import paddle_qcomm as qcomm
 
@@ -80,9 +80,9 @@ def test_grad_sync_under_sharding_survives_a_step_that_the_loop_skips(level, bac
         model, optimizer = fleet.distributed_model(model), fleet.distributed_optimizer(optimizer)
     else:
         model, optimizer, _ = sharding.group_sharded_parallel(model, optimizer, level)
-    sync = qcomm.GradSync(model, "int4", optimizer=optimizer)
+    sync = qcomm.GradSync(model, WITH_FEEDBACK, optimizer=optimizer)
     with pytest.raises(ValueError, match="turned on twice"):
-        qcomm.GradSync(model, "int4", optimizer=optimizer)
+        qcomm.GradSync(model, WITH_FEEDBACK, optimizer=optimizer)
     for call in range(1, 5):
         model(paddle.ones([1]), None).backward()
         sync.wait()

@@ -12,7 +12,7 @@ import pytest
 from fleets import init_fleet, leave_fleet
 from random_loops import STAGE_1, WIDTH, Job, Loop, Step, run_loop
 from sharded_checks import MASTER_GRADIENTS
-from support import RANK, WORLD, as_numpy, draws, gather, relative_error, traced
+from support import RANK, WITH_FEEDBACK, WORLD, as_numpy, draws, gather, relative_error, traced
 
 from paddle_qcomm.sync.sharded.weights import _IDLE_STEPS
 
@@ -22,7 +22,6 @@ pytestmark = [
     pytest.mark.parametrize("backend", ["cuda"], indirect=True),
 ]
 USUAL = Step(1, False, None, "one", (None,) * WORLD, (), "", True, False)
-FEEDBACK = {"codec": "int4", "error_feedback": True}
 SHARDED = [*STAGE_1, "stage 2", "stage 3"]
 
 
@@ -65,13 +64,13 @@ def batch(seed):
 @pytest.mark.parametrize("mode", STAGE_1)
 @pytest.mark.parametrize("change", [{"extra_on": 1}, {"before": "other backward"}], ids=str)
 def test_one_rank_runs_another_backward_pass(mode, change):
-    check(loop_of(mode, FEEDBACK, USUAL, replace(USUAL, **change), USUAL), 0.2)
+    check(loop_of(mode, WITH_FEEDBACK, USUAL, replace(USUAL, **change), USUAL), 0.2)
 
 
 @pytest.mark.parametrize("mode", ["stage 2", "stage 3"])
 def test_an_overflow_that_no_optimizer_sees_leaves_no_residual(mode):
     def moves_after(factor):
-        with job_for(mode, FEEDBACK) as job:
+        with job_for(mode, WITH_FEEDBACK) as job:
             actor, critic = job.model(batch(0))
             (factor * actor.square().mean() + critic.square().mean() * math.inf).backward()
             job.optimizer.clear_grad()
@@ -158,7 +157,7 @@ def test_a_step_leaves_no_more_objects_behind_than_stocks(mode):
                 counts.append(sum(type(found) is list for found in gc.get_objects()))
         return counts[1] - counts[0]
 
-    assert growth(FEEDBACK) <= growth(None) + 5
+    assert growth(WITH_FEEDBACK) <= growth(None) + 5
 
 
 def test_the_plans_for_weights_that_no_longer_travel_are_dropped():

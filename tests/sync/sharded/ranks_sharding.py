@@ -19,7 +19,7 @@ from sharded_checks import (
     noise,
     run,
 )
-from support import OLD_PADDLE, RANK, gather, relative_error
+from support import OLD_PADDLE, RANK, WITH_FEEDBACK, gather, relative_error
 from training import HalfModel, finish
 
 from paddle_qcomm.collectives.pipeline import InFlight
@@ -102,7 +102,7 @@ def test_split_param_starts_all_buffers_before_it_waits_for_one(backend, monkeyp
 
 @pytest.mark.parametrize("name", STAGES)
 def test_resume_is_bit_identical(name, backend):
-    check_resume(STAGES[name], "adaptive" if name == "split_param" else "int4")
+    check_resume(STAGES[name], "adaptive" if name == "split_param" else WITH_FEEDBACK)
 
 
 def test_resume_from_a_unified_checkpoint(backend):
@@ -148,7 +148,7 @@ def test_rules_and_error_feedback(name, backend):
 
     rules = [{"match": "amax", "codec": "fp32_max_grad"}, {"match": "kept", "codec": "none"}]
     exact = summed_gradients(STAGES[name], "off", max_steps=8)
-    assert error(codec="int4") < 0.5 * error(codec="int4", error_feedback=False)
+    assert error(**WITH_FEEDBACK) < 0.5 * error(codec="int4")
 
 
 @pytest.mark.parametrize("name", STAGES)
@@ -162,7 +162,7 @@ def test_an_inf_reaches_its_owner_and_leaves_no_trace(name, backend, monkeypatch
     finite = []
     monkeypatch.setattr(paddle.optimizer.SGD, "_apply_optimize", skip_if_not_finite)
     monkeypatch.setattr(Trainer, "_check_loss_valid", lambda *args: None, raising=False)
-    summed_gradients(STAGES[name], "int4", gradient)
+    summed_gradients(STAGES[name], WITH_FEEDBACK, gradient)
     assert gather(finite) == [[True, False, True]] * 2
 
 

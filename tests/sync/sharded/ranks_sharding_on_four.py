@@ -5,7 +5,7 @@ import pytest
 from fleets import halves, stages
 from paddle.distributed import fleet
 from sharded_checks import check_against_stock, check_resume, mode, run
-from support import RANK, digest, gather, relative_error
+from support import RANK, WITH_FEEDBACK, digest, gather, relative_error
 from training import TOKENS, llama
 
 from paddle_qcomm.collectives.transport import Transport
@@ -37,7 +37,10 @@ def test_a_quarter_of_the_gradient_bytes_for_the_same_training(name, backend):
 
 @pytest.mark.parametrize(
     ("name", "backend", "codec"),
-    [("stage 2 with overlap", "cuda", "adaptive"), ("split_param x data", "portable", "int4")],
+    [
+        ("stage 2 with overlap", "cuda", "adaptive"),
+        ("split_param x data", "portable", WITH_FEEDBACK),
+    ],
     indirect=["backend"],
 )
 def test_resume_is_bit_identical(name, backend, codec):
