@@ -1,4 +1,4 @@
-"""Fine-tunes SmolLM2-135M, and holds qcomm's per-weight errors to Adam's own. Run it under fleetrun.
+"""Fine-tunes SmolLM2-135M, and holds the per-weight errors to Adam's own. Run it under fleetrun.
 
 The true error of a parameter is the root mean square of what its averaged gradient has lost, over
 the root of Adam's second moment, in the last steps.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
@@ -48,8 +49,13 @@ class Channel:
         """What the gradients are multiplied by at present."""
         weights = [parameter.tensor for parameter in policy.parameters[:1]]
         self.device_of = next(filter(tensors.has_memory, weights), paddle.zeros([1]))
-        self.protection = Protection(policy, self.device_of)
+        self.protection = self.new_protection()
         self._announced: set[str] = set()
+
+    def new_protection(self) -> Protection:
+        """For the sums over one kind of group."""
+        own = weakref.proxy(self)  # A dropped channel frees its memory at once.
+        return Protection(self.policy, self.device_of, lambda: own.loss_scale())
 
     def slice_of(self, parameter: Parameter, values: Tensor) -> GradientSlice:
         """How a parameter's whole gradient travels in this step."""

@@ -143,7 +143,7 @@ class Policy:
 
 
 def takes_feedback(config: Config, codec: FlatCodec, is_for_moves: bool = False) -> bool:
-    """By default below 8 bits, except for gradients in `int4`, where it was measured not to help."""
+    """By default below 8 bits, except for gradients in `int4`, whose loss it does not lower."""
     if config.error_feedback is not None:
         return config.error_feedback
     return codec.bits < 8 and (is_for_moves or codec.name != "int4")

@@ -30,7 +30,7 @@ from .parameters import Parameter
 from .policy import Policy
 from .protected import Protected
 from .slices import GradientSlice
-from .weight_error import Estimate, estimate
+from .weight_error import MOST_RELIEF, Estimate, Profile, estimate
 
 _FIRST_INTERVAL, _LONGEST_INTERVAL = 10, 100
 """In syncs. Gradients change their shape fastest at the start."""
@@ -39,6 +39,9 @@ _QUIET_SYNCS = 20
 _FADING, _TO_STEP_DOWN = 0.8, 0.8
 """A large error counts this much less at each later sample, and must fall to this share of a limit
 before a parameter gets the coarser codec again."""
+_MOST_CONFIRMATIONS = 3
+"""A small batch overstates an error, so a parameter that has just got a finer codec is measured
+in up to this many further syncs in a row."""
 _GUARDED_PEAKS = 2.0
 """A tile raises an alarm if its root mean square passes this many times the sampled peak."""
 ALARMS = 32
@@ -57,10 +60,13 @@ class _Record:
     held: list[float]
     """A fading maximum, to decide by."""
     peak: float = 0.0
+    """The largest magnitude in the last sample, without a loss scale."""
     rung: int = 0
     samples: int = 0
     misses: int = 0
     """The samples in a row that found only zeros, or a value that is not finite."""
+    confirmations: int = 0
+    """Those since the last sample, if another is due."""
     due: int = 0
     quiet_until: int = 0
     is_alarmed: bool = False
@@ -71,14 +77,18 @@ class _Record:
 class Protection:
     """The codecs that stand in for a policy's, in the sums over one kind of group."""
 
-    def __init__(self, policy: Policy, device_of: Tensor) -> None:
-        self._policy, self._device_of = policy, device_of
+    def __init__(self, policy: Policy, device_of: Tensor, loss_scale: Callable[[], float]) -> None:
+        self._policy, self._device_of, self._loss_scale = policy, device_of, loss_scale
         self._records: dict[tuple[str, str], _Record] = {}
         """By the policy's codec and the parameter's name."""
+        self._profiles: dict[str, Profile] = {}
+        """This rank's own. They sway only its estimates, which the ranks then average."""
         self._by_name = {weight.name: weight for weight in policy.parameters}
         self._flags = {name: number % ALARMS for number, name in enumerate(self._by_name)}
         self._finer: dict[tuple[str, str], FlatCodec | None] = {}
         self._limits: dict[str, int] = {}
+        self._just_measured: set[str] = set()
+        """In this sync. They need no guard."""
         self._clock = 0
         self._changed: set[str] = set()
         self._has_news = False
@@ -114,7 +124,11 @@ class Protection:
             if choose_codec(route.codec, values, matrix) is not route.codec:  # It travels exact.
                 return Estimate([0.0] * len(self._ladder(name).measured), 0.0)
             shape, codecs = parameter.tensor.shape, self._ladder(name).measured
-            return estimate(values, shape, matrix, codecs, first, turn)
+            earlier = self._profiles.get(name)
+            errors, peak, profile = estimate(values, shape, matrix, codecs, first, turn, earlier)
+            if profile:
+                self._profiles[name] = profile
+            return Estimate(errors, peak / self._loss_scale())
 
         self._sample(found, transport, measure)
 
@@ -146,7 +160,8 @@ class Protection:
     def guard_for(self, names: Sequence[str]) -> Guard | None:
         if not (self.has_guards and self._limits):
             return None
-        return Guard([self._limits.get(name, 0) for name in names], self.alarms, self.guard_scale)
+        limits = [0 if name in self._just_measured else self._limits.get(name, 0) for name in names]
+        return Guard(limits, self.alarms, self.guard_scale * self._loss_scale())
 
     @property
     def alarms(self) -> Tensor:
@@ -179,7 +194,7 @@ class Protection:
 
     def end_sync(self, steps: int = 1) -> None:
         """`steps` is for a sync that stands for several."""
-        self._clock += steps
+        self._clock, self._just_measured = self._clock + steps, set()
 
     def take_changed(self) -> set[str]:
         """The parameters that have got another codec since the last call."""
@@ -187,7 +202,7 @@ class Protection:
         return changed
 
     def take_news(self) -> bool:
-        """Whether any has, since the last call of this."""
+        """Whether a protected parameter has been measured since the last call."""
         has_news, self._has_news = self._has_news, False
         return has_news
 
@@ -208,7 +223,7 @@ class Protection:
     def protected(self) -> list[Protected]:
         found = []
         for name, record in self._in_use():
-            if record.rung:
+            if record.rung and not record.confirmations:
                 route, count = self._policy.routes[name], self._by_name[name].count
                 finer = self._ladder(name).codecs[record.rung]
                 extra = finer.nbytes(count) - route.codec.nbytes(count)
@@ -230,7 +245,8 @@ class Protection:
             key: [] if flags is None else np.flatnonzero(tensors.to_host(flags)).tolist()
             for key, flags in {"raised": self._alarms, "unread": self.unread}.items()
         }
-        return {"version": STATE_VERSION, "records": records, **alarms}
+        profiles = {name: profile._asdict() for name, profile in self._profiles.items()}
+        return {"version": STATE_VERSION, "records": records, "profiles": profiles, **alarms}
 
     def set_state_dict(self, state: ProtectionState | None) -> None:
         """Without a record, as in an earlier release's state, a parameter is measured anew."""
@@ -241,6 +257,10 @@ class Protection:
             else None
             for raised in ((state.raised, state.unread) if state else ([], []))
         )
+        self._profiles = {
+            name: Profile(np.array(saved.levels, np.uint8), saved.samples)
+            for name, saved in (state.profiles if state else {}).items()
+        }
         for saved in state.records if state else ():
             route = self._policy.routes.get(saved.name)
             if route and route.codec.name == saved.codec:
@@ -284,6 +304,7 @@ class Protection:
         estimates = [find(name, record.samples) for name, record in due.items()]
         for (name, record), mean in zip(due.items(), _means(estimates, transport)):
             self._note(record, mean, self._ladder(name))
+        self._just_measured.update(due)
         for name, record in records.items():
             self._put_into_effect(name, record)
 
@@ -299,7 +320,7 @@ class Protection:
         for one in records:
             waits = max(0, one.due - clock), max(0, one.quiet_until - clock)
             mine += [*one.errors, *one.held, one.peak, one.rung, one.samples, one.misses, *waits]
-            mine.append(one.is_alarmed)
+            mine += [one.is_alarmed, one.confirmations]
         # Floats that are not negative have the order of their bits.
         bits = largest_of(np.array(mine, np.float32).view(np.int32), transport)
         most = iter(bits.view(np.float32).tolist())
@@ -308,7 +329,11 @@ class Protection:
             one.peak = next(most)
             one.rung, one.samples, one.misses = (int(next(most)) for _ in range(3))
             one.due, one.quiet_until = (clock + int(next(most)) for _ in range(2))
-            one.is_alarmed, one.is_agreed = bool(next(most)), True
+            one.is_alarmed, one.confirmations, one.is_agreed = (
+                bool(next(most)),
+                int(next(most)),
+                True,
+            )
 
     def _note(self, record: _Record, found: Estimate, ladder: Ladder) -> None:
         was_alarmed, record.is_alarmed, rung = record.is_alarmed, False, record.rung
@@ -318,14 +343,24 @@ class Protection:
             return
         new = np.array(found.errors[: len(record.errors)], np.float32)
         errors, held = (np.array(old, np.float32) for old in (record.errors, record.held))
-        share = np.float32(1 / min(record.samples + 1, 4))
-        record.errors = (errors + (new - errors) * share).tolist()
-        record.held = np.maximum(new, held * np.float32(_FADING)).tolist()
-        coarser = min(rung, ladder.rung_for(record.held, _TO_STEP_DOWN))
-        record.rung = max(coarser, ladder.rung_for(record.held))
-        interval = interval_after(record.samples)
-        record.peak, record.samples, record.misses = found.peak, record.samples + 1, 0
-        record.due = self._clock + interval
+        if record.confirmations:  # Values that really differ in size do so in every batch.
+            record.errors = record.held = np.minimum(new, held).tolist()
+            record.rung = ladder.rung_for(record.held)
+        else:
+            share = np.float32(1 / min(record.samples + 1, 4))
+            record.errors = (errors + (new - errors) * share).tolist()
+            record.held = np.maximum(new, held * np.float32(_FADING)).tolist()
+            coarser = min(rung, ladder.rung_for(record.held, _TO_STEP_DOWN))
+            record.rung = max(coarser, ladder.rung_for(record.held))
+            record.samples += 1
+        record.peak, record.misses = found.peak, 0
+        may_be_chance = ladder.rung_for(record.held, MOST_RELIEF) < record.rung
+        is_recent = record.rung > rung or record.confirmations > 0
+        if may_be_chance and is_recent and record.confirmations < _MOST_CONFIRMATIONS:
+            record.due, record.confirmations = self._clock + 1, record.confirmations + 1
+        else:  # In step with the other parameters again.
+            record.due = self._clock + interval_after(record.samples - 1) - record.confirmations
+            record.confirmations = 0
         if was_alarmed and record.rung == rung:
             record.quiet_until = self._clock + _QUIET_SYNCS
 
@@ -338,7 +373,7 @@ class Protection:
         if self._finer.get(key) is not finer:
             self._finer[key], self.version = finer, self.version + 1
             self._changed.add(name)
-            self._has_news = True
+        self._has_news |= finer is not None
         if ladder.limits:
             self._limits[name] = guard_word(_GUARDED_PEAKS * record.peak, self._flags[name])
 
@@ -358,7 +393,7 @@ def _means(estimates: Sequence[Estimate], transport: Transport) -> list[Estimate
     if not estimates:
         return []
     rows = np.zeros((len(estimates), 4), np.float32)
-    for row, (errors, peak) in zip(rows, estimates):
+    for row, (errors, peak, _) in zip(rows, estimates):
         row[:2] = bool(errors), peak / transport.size if errors else 0
         row[2 : 2 + len(errors)] = np.square(errors)
     transport.all_reduce(totals := tensors.to_device(rows), ReduceOp.SUM)

@@ -2,7 +2,8 @@
 
 Adam divides each weight's gradient by that weight's own running size. The per-weight error is the
 root mean square of each value's error over that size. In a matrix, a value's size is estimated
-from its row and its column, as Adafactor does. In a vector, it is told by the smallest values.
+from its row and its column, as Adafactor does, and earlier samples even out what one batch leaves
+small by chance. In a vector, it is told by the smallest values.
 """
 
 from __future__ import annotations
@@ -20,14 +21,26 @@ from ..codecs.pieces import Matrix, TileRange
 from ..kernels.formats import TILE
 from ..paddle_compat import tensors
 
-_BAND_VALUES = 1 << 19
-"""A larger tensor is measured on one band of its rows, and on another the next time."""
+_BAND_VALUES = 1 << 16
+"""A larger tensor is measured on one band of its rows, and on another the next time. The size is
+fixed and small, since no result may depend on a device's memory."""
 _FEWEST_IN_A_LINE = 8
 """Fewer values say too little about the size of a row or column."""
 _LARGEST_RATIO = 5.0
 """Of one value's error to its size. A size that is small by chance must not decide the mean."""
 _FEWEST_SMALL_VALUES = 12
 _TINY = 1e-30
+_SAMPLES_IN_A_PROFILE, _LEVELS_IN_AN_OCTAVE = 4, 4
+MOST_RELIEF = 4.0
+"""Earlier samples lower an error by at most this factor, so a real change shows at once."""
+
+
+class Profile(NamedTuple):
+    """The running mean squares of a matrix's columns, or of a narrow one's rows."""
+
+    levels: np.ndarray
+    """Their logarithms in uint8, with the median in the middle."""
+    samples: int
 
 
 class Estimate(NamedTuple):
@@ -35,6 +48,8 @@ class Estimate(NamedTuple):
     """For each codec. Empty if the values are all zero, or not all finite."""
     peak: float
     """The largest magnitude."""
+    profile: Profile | None = None
+    """To pass to the next estimate of the same values."""
 
 
 def estimate(
@@ -44,6 +59,7 @@ def estimate(
     codecs: Sequence[FlatCodec],
     first: int = 0,
     turn: int = 0,
+    profile: Profile | None = None,
 ) -> Estimate:
     """Of contiguous values that start at `first` in a tensor of that shape, and travel as `matrix`.
 
@@ -70,12 +86,15 @@ def estimate(
     own = band.read(flat)
     arrived = [_round_trip(codec.for_piece(band), own) for codec in codecs]
     if min(is_used[top : top + height].sum(), width) >= _FEWEST_IN_A_LINE:
-        errors = _in_matrix(own, arrived, height, peak)
+        # A tile that spans rows mixes their sizes, and otherwise those of the columns.
+        by_row = width < TILE and height == rows and matrix.rows == 1
+        errors, profile = _in_matrix(own, arrived, height, peak, by_row, profile)
     else:
         exact = tensors.to_host(own).astype(np.float64)
         lost = (tensors.to_host(result) - exact for result in arrived)
         errors = [_in_vector(exact, part, codec) for part, codec in zip(lost, codecs)]
-    return Estimate(errors if all(map(math.isfinite, errors)) else [], peak)
+    is_finite = all(map(math.isfinite, errors))
+    return Estimate(errors, peak, profile) if is_finite else Estimate([], peak)
 
 
 def _band(is_used: np.ndarray, most: int, turn: int) -> tuple[int, int]:
@@ -109,7 +128,14 @@ def _round_trip(codec: FlatCodec, values: Tensor) -> Tensor:
     return codec.decode(codec.encode(values), values.shape)
 
 
-def _in_matrix(values: Tensor, arrived: Sequence[Tensor], height: int, peak: float) -> list[float]:
+def _in_matrix(
+    values: Tensor,
+    arrived: Sequence[Tensor],
+    height: int,
+    peak: float,
+    by_row: bool,
+    profile: Profile | None,
+) -> tuple[list[float], Profile | None]:
     """Rows, columns and rows again, so that a few large rows do not decide the columns' sizes."""
     unit = 1 / max(peak, _TINY)
     squares = (values * unit).reshape([height, -1])
@@ -118,13 +144,35 @@ def _in_matrix(values: Tensor, arrived: Sequence[Tensor], height: int, peak: flo
     columns = (squares / rows).mean(axis=0, keepdim=True) + _TINY
     rows = (squares / columns).mean(axis=1, keepdim=True) + _TINY
     del squares
+    lines = rows if by_row else columns
+    sizes, profile = _with_earlier(tensors.to_host(lines).reshape(-1), profile)
+    lines = tensors.to_device(sizes, values).reshape(lines.shape)
+    rows, columns = (lines, columns) if by_row else (rows, lines)
     is_value = values.astype("bool").astype("float32")  # Zeros arrive as zeros.
     weights, sums = is_value / ((rows * columns).reshape([-1]) + _TINY), [is_value.sum()]
     for result in arrived:
         lost = (result - values).scale_(unit)
         sums.append((lost * lost).multiply_(weights).clip_(max=_LARGEST_RATIO**2).sum())
     count, *totals = tensors.to_host(paddle.stack(sums)).tolist()
-    return [math.sqrt(total / count) if count else math.nan for total in totals]
+    return [math.sqrt(total / count) if count else math.nan for total in totals], profile
+
+
+def _with_earlier(
+    squares: np.ndarray, earlier: Profile | None
+) -> tuple[np.ndarray, Profile | None]:
+    """The running mean of these mean squares, at their scale, and the profile that holds it."""
+    is_used = squares > 2 * _TINY
+    if not (np.isfinite(squares).all() and is_used.any()):
+        return squares, earlier
+    mean, samples = squares.astype(np.float64), 1
+    if earlier and len(earlier.levels) == len(squares):
+        old = np.exp2(earlier.levels / _LEVELS_IN_AN_OCTAVE)
+        old *= np.median(mean[is_used] / old[is_used])
+        samples = min(earlier.samples + 1, _SAMPLES_IN_A_PROFILE)
+        mean = old + (mean - old) / samples
+        mean = np.where(is_used, np.minimum(mean, squares * MOST_RELIEF**2), mean)
+    levels = 128 + _LEVELS_IN_AN_OCTAVE * np.log2(mean / np.median(mean[is_used]))
+    return mean.astype(np.float32), Profile(levels.round().clip(0, 255).astype(np.uint8), samples)
 
 
 def _in_vector(values: np.ndarray, lost: np.ndarray, codec: FlatCodec) -> float:

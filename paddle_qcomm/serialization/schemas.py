@@ -55,6 +55,7 @@ class ProtectionRecord(_Schema):
     rung: _Count
     samples: _Count
     misses: _Count
+    confirmations: _Count
     due: _Count
     quiet_until: _Count
     is_alarmed: bool
@@ -66,8 +67,20 @@ class ProtectionRecord(_Schema):
         return self
 
 
+class ProfileState(_Schema):
+    levels: Union[Tensor, np.ndarray]
+    samples: _Count
+
+    @model_validator(mode="after")
+    def _has_a_byte_for_each_line(self) -> ProfileState:
+        if len(self.levels.shape) != 1 or "uint8" not in str(self.levels.dtype).lower():
+            raise ValueError("`levels` must be flat and uint8")
+        return self
+
+
 class ProtectionState(_Schema):
     records: list[ProtectionRecord]
+    profiles: dict[str, ProfileState]
     raised: list[_Count]
     unread: list[_Count]
 

@@ -65,7 +65,8 @@ def test_the_first_step_is_protected_and_says_so(codec, factor, stand_in, backen
     assert errors["even"] == pytest.approx(usual, rel=0.3)
     assert max(errors["uneven"], errors["vector"]) < (0.005 if stand_in == "bf16" else 0.06)
     job.bits()
-    job.step(factor)
+    for _ in range(4):
+        job.step(factor)
     estimates, stats = job.sync.per_weight_errors(), job.sync.stats
     assert all(0.5 < estimates[name] / errors[name] < 2 for name in SHAPES), (estimates, errors)
     assert (stats.worst_parameter, stats.worst_error) == ("even", estimates["even"])
@@ -125,9 +126,18 @@ def test_a_sudden_growth_sends_no_noise_and_is_protected_within_two_steps(
     job.bits()
 
 
+def test_one_odd_batch_protects_for_a_few_steps_and_without_a_word(capsys):
+    job, rungs = Job("int8"), []
+    for factor in (30, 1, 1, 1, 1):
+        job.step(factor)
+        rungs.append(job.rungs()["uneven"])
+    assert (rungs[0], rungs[-1]) == (1, 0) and "uneven" not in capsys.readouterr().out
+
+
 def test_a_parameter_gets_its_codec_back():
     job = Job("int8")
-    job.step(30)
+    for _ in range(5):
+        job.step(30)
     assert job.rungs()["uneven"] == 1
     for _ in range(160):
         job.step(1)
@@ -160,7 +170,7 @@ def test_a_rank_without_the_decisions_takes_the_others():
 def test_golden_state():
     job, state = Job("int4"), qcomm.unpack(GOLDEN.read_bytes())
     job.sync.set_state_dict(state)
-    assert job.sync.state_dict()["protection"] == state["protection"]
+    assert qcomm.pack(job.sync.state_dict()["protection"]) == qcomm.pack(state["protection"])
     errors = job.step(1)
     assert errors["uneven"] < 0.005 < 0.05 < errors["even"]
     state["protection"]["records"][0]["peak"] = -1.0

@@ -55,6 +55,38 @@ def test_the_estimate_is_within_a_factor_of_two(kind, name):
     assert 0.5 < found / true_error(values, sizes, codec) < 2
 
 
+def estimates_of_steps(gradients, codec):
+    found, profile = [], None
+    for values in gradients:
+        flat, matrix = paddle.to_tensor(values.astype(np.float32).ravel()), Matrix(1, values.size)
+        (error,), _, profile = estimate(flat, values.shape, matrix, [codec], profile=profile)
+        found.append(error)
+    return found
+
+
+@pytest.mark.parametrize("shape", [(64, 512), (512, 16)])
+def test_earlier_samples_even_out_what_a_batch_leaves_small_by_chance(shape):
+    draw, lines = (
+        np.random.default_rng(0).standard_normal,
+        [size // 512 * 511 + 1 for size in shape],
+    )
+    found = estimates_of_steps(
+        [draw(shape) * np.exp(draw(lines)) for _ in range(6)], get_codec("int8")
+    )
+    assert found[0] > 0.03 and max(found[3:]) < 0.6 * found[0]
+
+
+@pytest.mark.parametrize("large", [1, 11], ids=["a few grow", "most grow"])
+def test_earlier_samples_do_not_hide_a_real_change(large):
+    sizes = np.ones((64, 1)) * np.where(np.arange(512) % 12 < large, 100, 1)
+    gradients, codec = (
+        [*[gradient_of(np.ones(sizes.shape))] * 4, gradient_of(sizes)],
+        get_codec("int8"),
+    )
+    found = estimates_of_steps(gradients, codec)
+    assert found[-1] > true_error(gradients[-1], sizes, codec) / 4.2 > 4 * found[-2]
+
+
 def test_a_shard_that_starts_inside_a_row():
     sizes, codec = SIZES["large columns"], get_codec("int8")
     values, own = (one.ravel()[1000:30000] for one in (gradient_of(sizes), sizes))

@@ -62,14 +62,14 @@ def weights(name, codec):
     options.update(gradient_accumulation_steps=1, learning_rate=0.01)
     if "sharding" not in options:
         leave_fleet()
-    config = {"codec": codec or "none"}
+    config = {**WITH_FEEDBACK} if codec == "int4" else {"codec": codec or "none"}
     if name == "diloco":
         # Weight decay moves masked weights too, and that move travels like any other.
         config["diloco"], options["weight_decay"] = {"local_steps": 2}, 0.0
     return run("mixin" if codec or name == "diloco" else "stock", config, options).weights
 
 
-@pytest.mark.parametrize("codec", ["int8", WITH_FEEDBACK, "adaptive"])
+@pytest.mark.parametrize("codec", ["int8", "int4", "adaptive"])
 @pytest.mark.parametrize("name", MODES)
 def test_weights_without_a_gradient(name, codec, backend):
     stock, ours = weights(name, None), weights(name, codec)

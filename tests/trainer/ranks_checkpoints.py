@@ -248,7 +248,7 @@ def test_another_codec_or_bucket_size(capsys):
     told = f"bucket_mb was 25.0 and is {size}; the statistics are kept, and error feedback is kept"
     assert RANK or told in capsys.readouterr().out.replace("25 ", "25.0 ")
     with pytest.warns(UserWarning, match="drops the saved error feedback"):
-        assert resume(output, config={**CONFIG, "codec": "int8"}).first_step == 4
+        assert resume(output, config={"codec": "int8", "warmup_steps": 1}).first_step == 4
     assert RANK or "codec was int4 and is int8" in capsys.readouterr().out
 
 

@@ -23,7 +23,8 @@ def stock(steps):
 @pytest.mark.parametrize("codec", EVERY_CODEC)
 def test_every_codec_trains_on_its_share_of_the_bytes(codec):
     steps = 40 if codec in ("int4", "adaptive") else 4
-    trainer, reference = train("mixin", codec, max_steps=steps), stock(steps)
+    config = {"rules": [{"match": "*", "codec": codec}]}  # So no finer one stands in for it.
+    trainer, reference = train("mixin", config, max_steps=steps), stock(steps)
     ratio = trainer.watch.bytes_per_step / reference.bytes_per_step
     assert ratio == pytest.approx(qcomm.get_codec(codec).bits / 32, rel=0.1)
     assert trainer.watch.loss == pytest.approx(reference.loss, rel=0.02)

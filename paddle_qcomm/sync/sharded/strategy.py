@@ -21,7 +21,7 @@ from ...collectives.transport import Transport
 from ...compression.channel import Channel
 from ...compression.parameters import Parameter, parameters_of
 from ...compression.policy import Policy
-from ...compression.protection import Protection, saved_protection
+from ...compression.protection import saved_protection
 from ...compression.slices import GradientSlice, SliceGroup, groups_of
 from ...compression.summary import describe
 from ...config import Config
@@ -73,7 +73,7 @@ class ShardedStrategy(Strategy):
             self.channel.open(self.data_transport)
         self.weights = WeightSync(self.channel, self._adapter.gathers_layers)
         self.weight_stats = self.weights.stats
-        self._replica_protection = Protection(self._policy, self.channel.device_of)
+        self._replica_protection = self.channel.new_protection()
         """For the second sum, between sharding groups that may each have chosen otherwise."""
         self._has_read_alarms = False
         self.weights.carry_flags(self._alarms_for, self._answer_alarms)

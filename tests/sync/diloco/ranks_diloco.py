@@ -301,6 +301,7 @@ def test_the_golden_state():
     state = qcomm.unpack(GOLDEN.read_bytes(), "numpy")
     job.sync.set_state_dict(state)
     loaded = job.sync.state_dict()["diloco"]
+    assert loaded["island"].pop("protection")["records"] == []
     kept = {key: loaded[key] for key in state["diloco"]} | {"version": 1}
     assert qcomm.pack(kept, "none") == qcomm.pack(state["diloco"], "none")
     assert state["diloco"]["due"] == 7 and job.run(2).end().sync.stats.steps == 8
@@ -317,6 +318,7 @@ def test_the_golden_state_of_version(version, given):
     state = qcomm.unpack(GOLDEN.with_stem(f"diloco_state_v{version}").read_bytes(), "numpy")
     job.sync.set_state_dict(state)
     loaded = qcomm.unpack(qcomm.pack(job.sync.state_dict()["diloco"], "none"), "numpy")
+    assert loaded["island"].pop("protection")["records"] == []
     settings = qcomm.Config(**config).diloco.model_dump()
     saved = {"settings": settings, **state["diloco"], "ranks": WORLD, "island_number": RANK}
     saved["version"] = 3
