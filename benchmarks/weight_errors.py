@@ -9,6 +9,7 @@ from __future__ import annotations
 import argparse
 import gc
 import json
+import time
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +47,19 @@ def exact_average(gradient: paddle.Tensor) -> np.ndarray:
     return total.numpy() / dist.get_world_size()
 
 
+def timed_samples(sync: qcomm.GradSync) -> list[float]:
+    """A list that gets the seconds of each measuring."""
+    channel, seconds = sync._strategy.channel, []
+
+    def sample(*arguments: Any, untimed: Any = channel.sample) -> None:
+        start = time.perf_counter()
+        untimed(*arguments)
+        seconds.append(time.perf_counter() - start)
+
+    channel.sample = sample
+    return seconds
+
+
 def train(model: paddle.nn.Layer, config: str, batches: np.ndarray, rate: float) -> dict[str, Any]:
     """Returns the bytes over stock's, and each parameter's true and estimated error."""
     weights = {name: one for name, one in model.named_parameters() if not one.stop_gradient}
@@ -53,7 +67,8 @@ def train(model: paddle.nn.Layer, config: str, batches: np.ndarray, rate: float)
     optimizer = paddle.optimizer.AdamW(schedule, beta2=BETA_2, parameters=list(weights.values()))
     sync = None if config == STOCK else qcomm.GradSync(model, config)
     network = model if sync else paddle.DataParallel(model)
-    squares = dict.fromkeys(weights, 0.0)
+    squares, start = dict.fromkeys(weights, 0.0), time.perf_counter()
+    measuring = timed_samples(sync) if sync else []
     for step, batch in enumerate(batches[:, dist.get_rank()], 1):
         lost = {}
         if sync and step > len(batches) - MEASURED_STEPS:
@@ -78,11 +93,12 @@ def train(model: paddle.nn.Layer, config: str, batches: np.ndarray, rate: float)
     sync.close()
     estimated = sync.per_weight_errors()
     errors = {name: (squares[name] ** 0.5, estimated[name]) for name in weights}
-    return {"bytes": 1 / sync.stats.ratio, "errors": errors}
+    share = sum(measuring) / (time.perf_counter() - start)
+    return {"bytes": 1 / sync.stats.ratio, "measuring": share, "errors": errors}
 
 
 def show(results: dict[tuple[str, str], list[dict[str, Any]]]) -> None:
-    columns = "Bytes", "Loss", "Median error", "Worst", "Estimate / true", "Within 2x"
+    columns = "Bytes", "Loss", "Median error", "Worst", "Estimate / true", "Within 2x", "Measuring"
     table = Table("Tuning", "Sync", *columns)
     for (mode, config), runs in results.items():
         loss = np.mean([run["loss"] for run in runs])
@@ -97,8 +113,9 @@ def show(results: dict[tuple[str, str], list[dict[str, Any]]]) -> None:
             *(f"{loss / stock - 1:+.3%}", f"{np.median(true):.3f}", f"{true.max():.3f}"),
             f"{ratios.min():.2f} to {ratios.max():.2f}",
             f"{np.mean(abs(np.log2(ratios)) <= 1):.1%}",
+            f"{np.mean([run['measuring'] for run in runs]):.1%}",
         )
-    Console(width=120).print(table)
+    Console(width=130).print(table)
 
 
 def main() -> None:
@@ -132,6 +149,8 @@ def main() -> None:
                 run["loss"] = held_out_loss(model, held_out)
                 results.setdefault((mode, config), []).append(run)
                 del model
+                if dist.get_rank() == 0:
+                    print(f"{mode}, seed {seed}, {config}: loss {run['loss']:.4f}", flush=True)
     if dist.get_rank() == 0:
         show(results)
         if options.json:

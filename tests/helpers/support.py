@@ -28,6 +28,11 @@ SAMPLES = [
 ]
 
 
+def with_head_in(codec, **config):
+    """For a small model whose head is not known as one, so that a finer codec would stand in."""
+    return {"codec": codec, "rules": [{"match": "head*", "codec": codec}], **config}
+
+
 def draws(rank, shape, seed=0):
     return np.random.default_rng([seed, rank]).standard_normal(shape).astype(np.float32)
 

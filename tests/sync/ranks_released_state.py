@@ -52,6 +52,7 @@ def test_a_released_checkpoint_opens_whole_and_trains_on(name, backend, capsys):
     assert lost(saved, loaded.state) == []
     # An encoder may change, so these are not the same bits. Without the state they are far off.
     error = relative_error(trainer.weights, np.load(GOLDEN / name / "last_weights.npy"))
-    assert error < 0.05
+    # Without error feedback, a saved residual is sent once, and loses what int4 loses.
+    assert error < (0.12 if JOBS[name][0] == "int4" else 0.05)
     logged = {key for log in trainer.watch.logs for key in log}
     assert set(json.loads((GOLDEN / name / "log_keys.json").read_text())) <= logged

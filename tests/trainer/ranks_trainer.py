@@ -8,7 +8,7 @@ import pytest
 from paddle import nn
 from paddle.distributed.fleet.utils import hybrid_parallel_util
 from paddlenlp.trainer import Trainer, TrainerCallback
-from support import RANK, digest, gather
+from support import RANK, digest, gather, with_head_in
 from training import SAMPLES, HalfModel, build, llama, settings, train, weights
 
 from paddle_qcomm.paddlenlp import QCommCallback, QCommTrainer, QCommTrainingArguments
@@ -53,7 +53,7 @@ def test_a_quarter_of_the_bytes_for_the_same_loss(mode, door):
 
 def test_half_of_the_bytes_of_bf16_gradients(monkeypatch):
     monkeypatch.setattr(Trainer, "create_optimizer", create_sgd)
-    reference, *ours = (train(door, make_model=HalfModel) for door in ["stock", *DOORS])
+    reference, *ours = (train(door, with_head_in("int8"), HalfModel) for door in ["stock", *DOORS])
     for trainer in ours:
         ratio = trainer.watch.bytes_per_step / reference.watch.bytes_per_step
         assert 0.5 < ratio <= 0.55

@@ -19,7 +19,7 @@ from sharded_checks import (
     noise,
     run,
 )
-from support import OLD_PADDLE, RANK, WITH_FEEDBACK, gather, relative_error
+from support import OLD_PADDLE, RANK, WITH_FEEDBACK, gather, relative_error, with_head_in
 from training import HalfModel, finish
 
 from paddle_qcomm.collectives.pipeline import InFlight
@@ -112,7 +112,8 @@ def test_resume_from_a_unified_checkpoint(backend):
 @pytest.mark.parametrize("stage", [1, 2, 3])
 def test_half_of_the_bytes_of_bf16_gradients(stage, backend):
     options = mode(stage, make_model=HalfModel)
-    stock, ours = (run(door, GRADIENTS_ONLY, options, sgd=1.0) for door in ("stock", "mixin"))
+    config = with_head_in(**GRADIENTS_ONLY)
+    stock, ours = (run(door, config, options, sgd=1.0) for door in ("stock", "mixin"))
     assert 0.25 < gradient_bytes(ours) / gradient_bytes(stock) <= 0.55
     assert ours.watch.loss == pytest.approx(stock.watch.loss, rel=0.01)
 

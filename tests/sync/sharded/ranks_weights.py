@@ -4,7 +4,7 @@ import numpy as np
 import paddle
 import pytest
 from paddlenlp.trainer import TrainerCallback
-from support import RANK, WORLD, as_numpy, digest, gather, relative_error
+from support import RANK, WORLD, as_numpy, digest, gather, relative_error, with_head_in
 from weight_jobs import STEPS, Events, Small, all_bytes, bits, check_lossless, job, of, train
 
 from paddle_qcomm.paddle_compat import tensors
@@ -101,11 +101,16 @@ def test_bits_for_each_weight(rate, most_bits, backend):
 @numba
 @pytest.mark.parametrize(
     ("config", "rate", "most"),
-    [("int8", 1e-5, 0.21), ("int4", 1e-5, 0.13), (INT4, 1e-5, 0.19), (INT4, 1e-2, 0.19)],
+    [
+        ({"codec": "int8"}, 1e-5, 0.21),
+        ({"codec": "int4"}, 1e-5, 0.13),
+        (INT4, 1e-5, 0.19),
+        (INT4, 1e-2, 0.19),
+    ],
 )
 def test_all_bytes_of_the_stock_job_and_their_log(config, rate, most, backend, capsys):
     options = {**STOCK_JOB, **FINITE, "learning_rate": rate, "max_steps": max(STEPS, 12)}
-    stock, ours = train(None, options, door="stock"), train(config, options)
+    stock, ours = train(None, options, door="stock"), train(with_head_in(**config), options)
     share = ours.watch.bytes_per_step / stock.watch.bytes_per_step
     assert share <= most
     logged = np.median([log["qcomm/total_ratio"] for log in ours.watch.logs])
@@ -176,7 +181,7 @@ def test_a_rank_keeps_one_16_bit_copy_of_its_own_shard(config, backend):
 def test_stage_3_gathers_int8_and_keeps_its_slices_exact(masters, backend, capsys):
     options = job(3, **FINITE, learning_rate=1e-4, amp_master_grad=masters)
     stock = train(None, options, door="stock")
-    ours = train({"weights": "int8"}, options)
+    ours = train(with_head_in("int8", weights="int8"), options)
     share = ours.watch.bytes_per_step / stock.watch.bytes_per_step
     assert ours.losses != stock.losses and ours.losses == pytest.approx(stock.losses, rel=1e-3)
     assert share <= 0.4
