@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -41,6 +42,8 @@ _NUMPY = {paddle.uint8: "u1", paddle.float32: "f4", paddle.float16: "f2", paddle
 _as_numpy = tensors.as_numpy
 _TILE_BYTES = 284
 """Of 2,048 lossless weights at a learning rate of 1e-5."""
+_ALARMS = 32
+"""The guards' flags, which may follow the weights' checksums and sizes."""
 
 
 class Group:
@@ -98,6 +101,10 @@ class CountingDevice:
             (background, {"subgroup": self._subgroup}),
             (changes, {"try_out": _nothing}),
         ]
+        if protection := sys.modules.get("paddle_qcomm.compression.protection"):
+            # Only steady steps are counted, and these gradients have no values to measure.
+            usual = protection.Estimate([0.01, 0.001], 1.0)
+            replacements.append((protection, {"estimate": lambda *_: usual}))
         if self._is_fused:
             replacements += [
                 (
@@ -143,7 +150,9 @@ class CountingDevice:
         self.note_work()
         if self._has_measured and "op" in kwargs:
             # The last third of these numbers are the sizes of the owners' weight payloads.
-            self._has_measured, sizes = False, _as_numpy(tensor).reshape(3, -1)[2]
+            numbers = _as_numpy(tensor)
+            numbers = numbers[:-_ALARMS] if len(numbers) % 3 else numbers
+            self._has_measured, sizes = False, numbers.reshape(3, -1)[2]
             others = (
                 np.random.default_rng(0).uniform(0.8, 1.2, len(sizes)) * sizes[sizes > 0].mean()
             )

@@ -56,7 +56,7 @@ def timed_samples(sync: qcomm.GradSync) -> list[float]:
         untimed(*arguments)
         seconds.append(time.perf_counter() - start)
 
-    channel.sample = sample
+    vars(channel)["sample"] = sample
     return seconds
 
 
@@ -123,7 +123,7 @@ def main() -> None:
     parser.add_argument("--configs", nargs="+", default=["int8", "int4"])
     parser.add_argument("--modes", nargs="+", choices=RATES, default=list(RATES))
     parser.add_argument("--steps", type=int, default=20)
-    parser.add_argument("--batch", type=int, default=2, help="samples for each rank")
+    parser.add_argument("--batch", type=int, default=1, help="samples for each rank")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--json", type=Path, help="a file for every parameter's errors")
     options = parser.parse_args()

@@ -34,6 +34,8 @@ from .protected import describe_protected
 from .protection import Protection, Sample, saved_protection
 from .slices import GradientSlice, SliceGroup, groups_of
 
+_MOST_STEPS_BETWEEN_LINES = 1000
+
 
 class Channel:
     transport: Transport
@@ -51,6 +53,7 @@ class Channel:
         self.device_of = next(filter(tensors.has_memory, weights), paddle.zeros([1]))
         self.protection = self.new_protection()
         self._announced: set[str] = set()
+        self._next_announcement = 0
 
     def new_protection(self) -> Protection:
         """For the sums over one kind of group."""
@@ -73,12 +76,14 @@ class Channel:
             self.feedback.keep(lambda key, _: self.policy.name_in(key) not in changed)
 
     def announce_protection(self, what: str = "gradients") -> None:
-        """Once for each parameter, on the first rank of the group."""
-        if not self.protection.take_news() or self.transport.rank:
+        """When further parameters are protected, ever more rarely, on the group's first rank."""
+        step = self.policy.step
+        if step < self._next_announcement or not self.protection.take_news() or self.transport.rank:
             return
         protected = self.protection.protected()
         if not self._announced.issuperset(names := {one.name for one in protected}):
             self._announced |= names
+            self._next_announcement = step + min(step + 10, _MOST_STEPS_BETWEEN_LINES)
             say(describe_protected(protected, what, self.policy.payload_bytes()))
 
     def open(self, transport: Transport, to_owners: bool = False) -> None:

@@ -241,7 +241,7 @@ class Protection:
             }
             for (codec, name), record in self._records.items()
         ]
-        alarms = {
+        alarms: dict[str, list[int]] = {
             key: [] if flags is None else np.flatnonzero(tensors.to_host(flags)).tolist()
             for key, flags in {"raised": self._alarms, "unread": self.unread}.items()
         }

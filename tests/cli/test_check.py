@@ -76,7 +76,7 @@ def test_it_times_paddle_ops_on_a_bucket_and_says_where_they_stop_paying(
     monkeypatch.setattr(timed_passes, "seconds_for", one_millisecond)
     for name in ("encode", "merge", "decode"):
         monkeypatch.setattr(TilePacker, name, noting(name, getattr(TilePacker, name)))
-    (tmp_path / "config.yaml").write_text("codec: int4\nbucket_mb: 0.5\n")
+    (tmp_path / "config.yaml").write_text("codec: int4\nerror_feedback: true\nbucket_mb: 0.5\n")
     assert main(["check", str(tmp_path / "config.yaml"), "--mib", "1"]) == 0
     count, out = 1 << 17, capsys.readouterr().out
     assert passes == [("encode", count, True), ("merge", count // 8, True), ("decode", count, True)]

@@ -3,6 +3,7 @@
 import ast
 
 MAY_KNOW_PADDLE = ("paddle_compat", "hooks")
+OF_A_NAMED_TUPLE = ("_asdict", "_fields", "_replace")
 
 
 def is_private(name):
@@ -30,7 +31,8 @@ def foreign_private_names(source):
 
 def _names_used_by(node):
     if isinstance(node, ast.Attribute):
-        is_public = ast.unparse(node) == "os._exit"  # Despite its name.
+        # Despite their names.
+        is_public = ast.unparse(node) == "os._exit" or node.attr in OF_A_NAMED_TUPLE
         return [] if is_public else [node.attr]
     if isinstance(node, ast.ImportFrom):
         return [*(node.module or "").split("."), *(alias.name for alias in node.names)]
