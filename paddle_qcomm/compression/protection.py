@@ -8,42 +8,29 @@ alike.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from typing import Any, Optional
 
 import numpy as np
 import paddle
 from paddle import Tensor
-from paddle.distributed import ReduceOp
 
 from ..codecs.base import FlatCodec
 from ..codecs.guard import Guard, guard_word
 from ..codecs.pieces import Matrix
 from ..collectives.calls import choose_codec
-from ..collectives.flags import largest_of
 from ..collectives.transport import Transport
 from ..kernels.formats import GUARDED_FORMATS
 from ..paddle_compat import tensors
 from ..serialization.schemas import STATE_VERSION, ProtectionState, validated
+from .error_record import GUARDED_PEAKS, ErrorRecord, agree_on_records, mean_over_ranks
 from .ladder import Ladder, ladder_for
 from .parameters import Parameter
 from .policy import Policy
 from .protected import Protected
 from .slices import GradientSlice
-from .weight_error import MOST_RELIEF, Estimate, Profile, estimate
+from .weight_error import Estimate, Profile, estimate
 
-_FIRST_INTERVAL, _LONGEST_INTERVAL = 10, 100
-"""In syncs. Gradients change their shape fastest at the start."""
-_QUIET_SYNCS = 20
-"""For how long an alarm waits, after one that changed nothing."""
-_FADING, _TO_STEP_DOWN = 0.8, 0.8
-"""A large error counts this much less at each later sample, and must fall to this share of a limit
-before a parameter gets the coarser codec again."""
-_MOST_CONFIRMATIONS = 3
-"""A small batch overstates an error, so a parameter that has just got a finer codec is measured
-in up to this many further syncs in a row."""
-_GUARDED_PEAKS = 2.0
-"""A tile raises an alarm if its root mean square passes this many times the sampled peak."""
 ALARMS = 32
 """Parameters share this many flags, so that ranks with different parts of a model can compare."""
 
@@ -51,35 +38,12 @@ Sample = tuple[Parameter, Optional[Tensor], int]
 """A parameter, this rank's contiguous values for it if it has any, and where they start in it."""
 
 
-@dataclass
-class _Record:
-    """What the ranks have agreed on for one parameter and codec. Errors are by rung."""
-
-    errors: list[float]
-    """A running mean, to report."""
-    held: list[float]
-    """A fading maximum, to decide by."""
-    peak: float = 0.0
-    """The largest magnitude in the last sample, without a loss scale."""
-    rung: int = 0
-    samples: int = 0
-    misses: int = 0
-    """The samples in a row that found only zeros, or a value that is not finite."""
-    confirmations: int = 0
-    """Those since the last sample, if another is due."""
-    due: int = 0
-    quiet_until: int = 0
-    is_alarmed: bool = False
-    is_agreed: bool = field(default=False, compare=False)
-    """False until the ranks have compared it, since some may have had no state to load."""
-
-
 class Protection:
     """The codecs that stand in for a policy's, in the sums over one kind of group."""
 
     def __init__(self, policy: Policy, device_of: Tensor, loss_scale: Callable[[], float]) -> None:
         self._policy, self._device_of, self._loss_scale = policy, device_of, loss_scale
-        self._records: dict[tuple[str, str], _Record] = {}
+        self._records: dict[tuple[str, str], ErrorRecord] = {}
         """By the policy's codec and the parameter's name."""
         self._profiles: dict[str, Profile] = {}
         """This rank's own. They sway only its estimates, which the ranks then average."""
@@ -98,7 +62,8 @@ class Protection:
         """While it stays the same, so does what `applied` gives."""
         self.is_fresh = True
         """Whether nothing has been sampled since the start or a load."""
-        self.has_guards = any(codec.name in GUARDED_FORMATS for codec in policy.codecs)
+        self.has_guards = not GUARDED_FORMATS.keys().isdisjoint(policy.config.candidates)
+        """By the config, which ranks with different parts of a model have in common."""
         self._alarms: Tensor | None = None
         self.unread: Tensor | None = None
         """Flags that stay on the device until the ranks have something else to agree on."""
@@ -214,6 +179,7 @@ class Protection:
         return {
             name: self._ladder(name).error_at(record.rung, record.errors)
             for name, record in self._in_use()
+            if any(record.errors)  # Or it travels exact.
         }
 
     def worst(self) -> tuple[float, str]:
@@ -266,7 +232,7 @@ class Protection:
             if route and route.codec.name == saved.codec:
                 ladder = self._ladder(saved.name)
                 if len(saved.errors) == len(ladder.measured) and saved.rung < len(ladder.codecs):
-                    record = _Record(**saved.model_dump(exclude={"codec", "name"}))
+                    record = ErrorRecord(**saved.model_dump(exclude={"codec", "name"}))
                     self._records[saved.codec, saved.name] = record
                     self._put_into_effect(saved.name, record)
         self._changed.clear()
@@ -282,7 +248,7 @@ class Protection:
         route = self._policy.routes[name]
         return ladder_for(route.codec, route.is_by_rule)
 
-    def _in_use(self) -> list[tuple[str, _Record]]:
+    def _in_use(self) -> list[tuple[str, ErrorRecord]]:
         routes = self._policy.routes
         return [
             (name, record)
@@ -299,72 +265,23 @@ class Protection:
         if not records:
             return
         self.is_fresh = False
-        self._agree([record for record in records.values() if not record.is_agreed], transport)
-        due = {name: record for name, record in records.items() if record.due <= self._clock}
-        estimates = [find(name, record.samples) for name, record in due.items()]
-        for (name, record), mean in zip(due.items(), _means(estimates, transport)):
-            self._note(record, mean, self._ladder(name))
-        self._just_measured.update(due)
+        unagreed = [record for record in records.values() if not record.is_agreed]
+        agree_on_records(unagreed, self._clock, transport)
+        due = [name for name, record in records.items() if record.due <= self._clock]
+        estimates = [find(name, records[name].samples + records[name].misses) for name in due]
+        means = mean_over_ranks(estimates, list(map(self._ladder, due)), transport)
+        for name, (found, ladder) in zip(due, means):
+            records[name].note(found, ladder, self._clock)
+            if found.errors:
+                self._just_measured.add(name)
         for name, record in records.items():
             self._put_into_effect(name, record)
 
-    def _record_for(self, name: str) -> _Record:
+    def _record_for(self, name: str) -> ErrorRecord:
         key, rungs = (self._policy.routes[name].codec.name, name), len(self._ladder(name).measured)
-        return self._records.setdefault(key, _Record([0.0] * rungs, [0.0] * rungs))
+        return self._records.setdefault(key, ErrorRecord([0.0] * rungs, [0.0] * rungs))
 
-    def _agree(self, records: Sequence[_Record], transport: Transport) -> None:
-        """The largest of each field, so a rank without a state takes the others'."""
-        if not records:
-            return
-        clock, mine = self._clock, []
-        for one in records:
-            waits = max(0, one.due - clock), max(0, one.quiet_until - clock)
-            mine += [*one.errors, *one.held, one.peak, one.rung, one.samples, one.misses, *waits]
-            mine += [one.is_alarmed, one.confirmations]
-        # Floats that are not negative have the order of their bits.
-        bits = largest_of(np.array(mine, np.float32).view(np.int32), transport)
-        most = iter(bits.view(np.float32).tolist())
-        for one in records:
-            one.errors, one.held = ([next(most) for _ in one.errors] for _ in range(2))
-            one.peak = next(most)
-            one.rung, one.samples, one.misses = (int(next(most)) for _ in range(3))
-            one.due, one.quiet_until = (clock + int(next(most)) for _ in range(2))
-            one.is_alarmed, one.confirmations, one.is_agreed = (
-                bool(next(most)),
-                int(next(most)),
-                True,
-            )
-
-    def _note(self, record: _Record, found: Estimate, ladder: Ladder) -> None:
-        was_alarmed, record.is_alarmed, rung = record.is_alarmed, False, record.rung
-        if not found.errors:  # As for LoRA's A in the first step, or after an overflow.
-            record.due = self._clock + min(4**record.misses, _LONGEST_INTERVAL)
-            record.misses = min(record.misses + 1, 8)
-            return
-        new = np.array(found.errors[: len(record.errors)], np.float32)
-        errors, held = (np.array(old, np.float32) for old in (record.errors, record.held))
-        if record.confirmations:  # Values that really differ in size do so in every batch.
-            record.errors = record.held = np.minimum(new, held).tolist()
-            record.rung = ladder.rung_for(record.held)
-        else:
-            share = np.float32(1 / min(record.samples + 1, 4))
-            record.errors = (errors + (new - errors) * share).tolist()
-            record.held = np.maximum(new, held * np.float32(_FADING)).tolist()
-            coarser = min(rung, ladder.rung_for(record.held, _TO_STEP_DOWN))
-            record.rung = max(coarser, ladder.rung_for(record.held))
-            record.samples += 1
-        record.peak, record.misses = found.peak, 0
-        may_be_chance = ladder.rung_for(record.held, MOST_RELIEF) < record.rung
-        is_recent = record.rung > rung or record.confirmations > 0
-        if may_be_chance and is_recent and record.confirmations < _MOST_CONFIRMATIONS:
-            record.due, record.confirmations = self._clock + 1, record.confirmations + 1
-        else:  # In step with the other parameters again.
-            record.due = self._clock + interval_after(record.samples - 1) - record.confirmations
-            record.confirmations = 0
-        if was_alarmed and record.rung == rung:
-            record.quiet_until = self._clock + _QUIET_SYNCS
-
-    def _put_into_effect(self, name: str, record: _Record) -> None:
+    def _put_into_effect(self, name: str, record: ErrorRecord) -> None:
         ladder = self._ladder(name)
         key, finer = (
             (ladder.codecs[0].name, name),
@@ -375,31 +292,9 @@ class Protection:
             self._changed.add(name)
         self._has_news |= finer is not None
         if ladder.limits:
-            self._limits[name] = guard_word(_GUARDED_PEAKS * record.peak, self._flags[name])
-
-
-def interval_after(earlier_samples: int) -> int:
-    """How many syncs pass between a sample and the next."""
-    return min(_FIRST_INTERVAL << min(earlier_samples, 8), _LONGEST_INTERVAL)
+            self._limits[name] = guard_word(GUARDED_PEAKS * record.peak, self._flags[name])
 
 
 def saved_protection(state: object) -> ProtectionState | None:
     """None for a state that an earlier release has saved."""
     return None if state is None else validated(ProtectionState, state, "the protection")
-
-
-def _means(estimates: Sequence[Estimate], transport: Transport) -> list[Estimate]:
-    """Over the ranks that have one. Errors add in squares."""
-    if not estimates:
-        return []
-    rows = np.zeros((len(estimates), 4), np.float32)
-    for row, (errors, peak, _) in zip(rows, estimates):
-        row[:2] = bool(errors), peak / transport.size if errors else 0
-        row[2 : 2 + len(errors)] = np.square(errors)
-    transport.all_reduce(totals := tensors.to_device(rows), ReduceOp.SUM)
-    return [
-        Estimate(np.sqrt(row[2:] / row[0]).tolist(), float(row[1] * (transport.size / row[0])))
-        if row[0]
-        else Estimate([], 0.0)
-        for row in tensors.to_host(totals)
-    ]

@@ -47,7 +47,7 @@ class Estimate(NamedTuple):
     errors: list[float]
     """For each codec. Empty if the values are all zero, or not all finite."""
     peak: float
-    """The largest magnitude."""
+    """The largest magnitude, or inf if a value is not finite."""
     profile: Profile | None = None
     """To pass to the next estimate of the same values."""
 
@@ -73,7 +73,7 @@ def estimate(
         rows, width, skipped = 1, count, 0
     row_peaks = _row_peaks(tensors.narrow(flat, skipped, skipped + rows * width), rows)
     if not 0 < (peak := float(row_peaks.max())) < math.inf:
-        return Estimate([], 0.0)
+        return Estimate([], 0.0 if peak == 0 else math.inf)
     # Of an embedding, most rows are zero. Of a head, whose rows lie across its memory, none is.
     is_used = np.ones(rows, bool) if matrix.transposed else row_peaks > 0
     top, height = _band(is_used, max(2 * _FEWEST_IN_A_LINE, _BAND_VALUES // width), turn)
@@ -93,8 +93,9 @@ def estimate(
         exact = tensors.to_host(own).astype(np.float64)
         lost = (tensors.to_host(result) - exact for result in arrived)
         errors = [_in_vector(exact, part, codec) for part, codec in zip(lost, codecs)]
-    is_finite = all(map(math.isfinite, errors))
-    return Estimate(errors, peak, profile) if is_finite else Estimate([], peak)
+    if all(map(math.isfinite, errors)):
+        return Estimate(errors, peak, profile)
+    return Estimate([], 0.0 if np.isfinite(tensors.to_host(own)).all() else math.inf)
 
 
 def _band(is_used: np.ndarray, most: int, turn: int) -> tuple[int, int]:

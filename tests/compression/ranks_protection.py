@@ -11,6 +11,10 @@ from ranks_grad_sync import Weights
 from support import RANK, WORLD, as_numpy, assert_same_on_all_ranks, digest, draws, gather
 
 import paddle_qcomm as qcomm
+from paddle_qcomm.collectives.transport import Transport
+from paddle_qcomm.compression.error_record import mean_over_ranks
+from paddle_qcomm.compression.ladder import ladder_for
+from paddle_qcomm.compression.weight_error import Estimate
 
 dist.init_parallel_env()
 GOLDEN = Path(__file__).parents[1] / "golden" / "protection_v1.safetensors"
@@ -124,6 +128,33 @@ def test_a_sudden_growth_sends_no_noise_and_is_protected_within_two_steps(
     assert max(errors) < 1.5 and errors[-1] < 0.005, errors
     assert job.rungs()["even"] == 0
     job.bits()
+
+
+def test_an_alarm_over_a_real_growth_does_not_delay_the_next():
+    job = Job("int8")
+    for _ in range(3):
+        job.step(1)
+    for _ in range(3):
+        job.model.clear_gradients()
+        job.model.backward(**{name: 20 * gradient(name, 1, 0, RANK) for name in SHAPES})
+        job.sync.wait()
+    assert [job.step(1e5)["uneven"] for _ in range(2)][-1] < 0.005
+
+
+def test_overflows_do_not_put_the_first_sample_off():
+    job = Job({"codec": "fp8"})  # It has no guard to ask for a sample.
+    for _ in range(3):
+        job.model.clear_gradients()
+        job.model.backward(uneven=np.full(SHAPES["uneven"], np.inf, np.float32))
+        job.sync.wait()
+    job.step()
+    assert "uneven" in job.sync.per_weight_errors()
+
+
+def test_ranks_whose_limits_differ_choose_alike():
+    ladder = ladder_for(qcomm.get_codec("int8"))._replace(limits=(0.04 + RANK / 100,))
+    ((found, shared),) = mean_over_ranks([Estimate([0.042], 1.0)], [ladder], Transport.of())
+    assert gather(shared.rung_for(found.errors)) == [0] * WORLD
 
 
 def test_one_odd_batch_protects_for_a_few_steps_and_without_a_word(capsys):

@@ -76,6 +76,8 @@ class ShardedStrategy(Strategy):
         self._replica_protection = self.channel.new_protection()
         """For the second sum, between sharding groups that may each have chosen otherwise."""
         self._has_read_alarms = False
+        self._steps_ahead: int | None = None
+        """How many more steps the furthest rank counts than this one, once they have compared."""
         self.weights.carry_flags(self._alarms_for, self._answer_alarms)
         self._held: list[tuple[Gradient, GradientSlice]] = []
         self._held_call: tuple[Any, Any, bool] = None, None, True
@@ -130,6 +132,7 @@ class ShardedStrategy(Strategy):
         replica_protection = saved_protection(state.get("replica_protection"))
         super().set_state_dict(state)
         self._replica_protection.set_state_dict(replica_protection)
+        self._steps_ahead = None
         if "weights" in state:
             saved = validated(WeightTrafficState, state["weights"], "the weight sync")
             vars(self.weights.stats).update(saved.model_dump())
@@ -308,7 +311,11 @@ class ShardedStrategy(Strategy):
     def _read_alarms(self) -> None:
         """If the weights have not carried them. A device is waited for only now and then."""
         deciders = self._policy.decision_group or self.transport
-        is_due = deciders.blocks or (self._policy.step + 1) % _STEPS_BETWEEN_ALARMS == 0
+        if self._steps_ahead is None:  # A rank may have had no state to load.
+            with tensors.plain_ops():
+                self._steps_ahead = largest([self._policy.step], deciders)[0] - self._policy.step
+        steps = self._policy.step + self._steps_ahead + 1
+        is_due = deciders.blocks or steps % _STEPS_BETWEEN_ALARMS == 0
         if is_due and (alarms := self._alarms_for(deciders)) is not None:
             with tensors.plain_ops():
                 self._answer_alarms(largest([], deciders, alarms))

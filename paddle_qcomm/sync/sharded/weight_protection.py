@@ -13,10 +13,10 @@ from paddle import Tensor
 
 from ...codecs.base import FlatCodec
 from ...codecs.pieces import Matrix
+from ...compression.error_record import interval_after
 from ...compression.ladder import ladder_for
 from ...compression.meter import Stats
 from ...compression.protected import Protected, describe_protected
-from ...compression.protection import interval_after
 from ...compression.weight_error import estimate
 from ...log import say
 from ...paddle_compat import tensors
@@ -61,7 +61,10 @@ class WeightProtection:
                 rung = ladder.rung_for(errors)
                 found = ladder.error_at(rung, errors), errors[0]
                 choice = Choice(rung, *(round(error * _MILLIONTHS) for error in found))
-        self._own[part.key] = choice, samples + 1, update + interval_after(samples)
+                samples += 1
+        # Before a first sample, as for a weight that has not moved yet, the waits double.
+        wait = interval_after(samples - 1) if samples else update
+        self._own[part.key] = choice, samples, update + wait
         return choice
 
     def adopt(

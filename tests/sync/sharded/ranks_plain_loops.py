@@ -169,3 +169,26 @@ def test_the_plans_for_weights_that_no_longer_travel_are_dropped():
             step(job, values)
         assert len(job.sync._strategy.weights._slices) <= _IDLE_STEPS
         assert len(set(gather(b"".join(as_numpy(one).tobytes() for one in weights)))) == 1
+
+
+def test_one_rank_loads_a_state_and_the_others_none():
+    config = {"codec": "int8", "weights": "none"}
+    with job_for("stage 2", config) as job:
+        for seed in range(3):
+            step(job, batch(seed))
+        state = job.sync.state_dict()
+    with job_for("stage 2", config) as job:
+        if RANK == 0:
+            job.sync.set_state_dict(state)
+        for seed in range(11):
+            step(job, batch(seed))
+        assert gather(job.sync.stats.steps) == [14, *[11] * (WORLD - 1)]
+
+
+def test_the_step_after_a_skipped_first_one_is_measured():
+    with job_for("stage 2", "int8") as job:
+        sum(output.sum() for output in job.model(batch(0) * math.inf)).backward()
+        job.optimizer.clear_grad()
+        assert "actor.weight" not in job.sync.per_weight_errors()
+        step(job, batch(1))
+        assert "actor.weight" in job.sync.per_weight_errors()
