@@ -14,12 +14,13 @@ from multiprocessing import Pipe
 import psutil
 
 from .keeper import adopt_orphans, descendants, keep, kill_all, send
+from .witness import Witness
 
 _JOB_CONTROL = {signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT}
 _HARMLESS = {signal.SIGCHLD, signal.SIGURG, signal.SIGWINCH}
 _RELAYED = signal.valid_signals() - _JOB_CONTROL - _HARMLESS - {signal.SIGKILL}
 _AWAITED = _RELAYED | {signal.SIGCHLD}
-_SI_KERNEL = 0x80
+_ENDING = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT}
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 0.5
 _SECONDS_TO_STOP, _SECONDS_TO_FOLLOW = 10, 1
 
@@ -39,6 +40,7 @@ class Supervisor:
         adopt_orphans()  # For when the keeper is killed.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, exit codes are lost.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
+        self._witness = Witness()
         self._reports, reporter = Pipe(duplex=False)
         parent = os.getpid()
 
@@ -68,7 +70,7 @@ class Supervisor:
             watch(self._job())
             received = signal.sigtimedwait(_AWAITED, pause)
             if received and received.si_signo != signal.SIGCHLD:
-                self._relay(received)
+                self._relay(received.si_signo)
             pause = min(_LONGEST_PAUSE, 1.05 * pause)
         try:
             return self._reports.recv()
@@ -84,12 +86,13 @@ class Supervisor:
         else:
             self._wait_for_the_rest(_SECONDS_TO_FOLLOW)
         has_left_some = bool(self._job())
+        self._witness.close()
         self._keeper.kill()
         self._keeper.wait()
         return has_left_some
 
     def _job(self) -> list[psutil.Process]:
-        others = {self._keeper, *self._strangers}
+        others = {self._keeper, self._witness.process, *self._strangers}
         for stranger in self._strangers:
             with suppress(psutil.Error):
                 others.update(stranger.children(recursive=True))
@@ -100,15 +103,14 @@ class Supervisor:
         while self._job() and time.monotonic() < deadline:
             time.sleep(_FIRST_PAUSE)
 
-    def _relay(self, received: signal.struct_siginfo) -> None:
-        number = received.si_signo
-        if signal.getsignal(number) != signal.SIG_IGN:  # As SIGHUP is under `nohup`.
+    def _relay(self, number: int) -> None:
+        if number in _ENDING and signal.getsignal(number) != signal.SIG_IGN:  # As under `nohup`.
             self._was_signalled = True
-        is_typed = number in (signal.SIGINT, signal.SIGQUIT) and received.si_code == _SI_KERNEL
+        went_to_the_group = self._witness.has_got(number)
         for command in self._command:
             with suppress(ProcessLookupError):
-                # The terminal signals its whole group, and a second Ctrl-C cuts a clean-up short.
-                if not (is_typed and os.getpgid(command.pid) == os.getpgrp()):
+                # A second signal would cut short a clean-up, or a save on preemption.
+                if not (went_to_the_group and os.getpgid(command.pid) == os.getpgrp()):
                     send(number, [command])
 
 

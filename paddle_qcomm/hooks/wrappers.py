@@ -14,6 +14,7 @@ from ..collectives.tasks import Finished
 from ..paddle_compat.layers import inside_wrapper
 from ..paddle_compat.topology import Topology
 from ..paddle_compat.versions import paddle_module
+from .forward_outputs import tensors_in
 from .swap import around, swapped, wrapped
 
 _FLEET = "paddle.distributed.fleet"
@@ -32,7 +33,12 @@ class ReducerWrapper(paddle.DataParallel):
     """A `DataParallel` whose reducer a subclass supplies."""
 
     def use_reducer(self, reducer: Any) -> None:
-        self._reducer = reducer
+        _give_reducer(self, reducer)
+
+
+def _give_reducer(wrapper: Any, reducer: Any) -> None:
+    # Paddle would tell it only of the outputs in lists, tuples and dicts.
+    wrapper._reducer, wrapper._find_tensor = reducer, tensors_in
 
 
 def watch_wrappers(listener: WrapperListener) -> None:
@@ -41,7 +47,7 @@ def watch_wrappers(listener: WrapperListener) -> None:
     def init_reducer(stock: Callable[[Any], None], wrapper: Any) -> None:
         if (reducer := listener.reducer_for(wrapper)) is None:
             return stock(wrapper)
-        wrapper._reducer = reducer
+        _give_reducer(wrapper, reducer)
 
     def init_hybrid_model(stock: Any, wrapper: Any, layers: Any, *args: Any, **kwargs: Any) -> None:
         stock(wrapper, layers, *args, **kwargs)

@@ -97,7 +97,7 @@ def test_nothing_outlives_the_keeper():
 
 def test_the_command_is_told_to_end_if_both_are_killed():
     with started("echo $$; exec sleep 100", 1) as (ours, (command,)):
-        (keeper,) = psutil.Process(ours.pid).children()
+        keeper = command.parent()
         keeper.suspend()
         ours.kill()
         keeper.kill()
@@ -124,10 +124,11 @@ def test_a_command_may_handle_signals_and_go_on(codec_file, tmp_path):
         assert ours.wait(timeout=30) == 5
 
 
-def test_what_a_successful_command_leaves_in_the_background_goes_on(capfd):
-    script = "sleep 100 & echo $!; sleep 0.5"
+@pytest.mark.parametrize("number", [signal.SIGHUP, signal.SIGUSR1])
+def test_what_a_successful_command_leaves_in_the_background_goes_on(number, capfd):
+    script = "trap : USR1; sleep 100 & echo $!; sleep 0.5"
     with started(script, 1, before=["nohup"]) as (ours, (background,)):
-        ours.send_signal(signal.SIGHUP)
+        ours.send_signal(number)
         assert ours.wait(timeout=30) == 0 and is_running(background)
     assert "[qcomm]" not in capfd.readouterr().err
 
@@ -155,7 +156,7 @@ def test_the_command_inherits_what_it_would_without_qcomm():
     assert ours == stock
 
 
-@pytest.mark.parametrize("how", ["typed", "typed, in a group of its own", "sent"])
+@pytest.mark.parametrize("how", ["typed", "typed, in a group of its own", "sent", "sent to all"])
 def test_an_interrupt_arrives_once(how):
     own_group = "import os; os.setpgid(0, 0)" if "group" in how else ""
     ours, terminal = pty.fork()
@@ -166,6 +167,8 @@ def test_an_interrupt_arrives_once(how):
         assert keyboard.readline().strip() == b"up"
         if how == "sent":
             os.kill(ours, signal.SIGINT)
+        elif how == "sent to all":
+            os.killpg(ours, signal.SIGINT)
         else:
             keyboard.write(b"\x03")
         assert os.waitstatus_to_exitcode(os.waitpid(ours, 0)[1]) == 41

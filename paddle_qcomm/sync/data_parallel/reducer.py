@@ -6,8 +6,9 @@ passes, and its ranks may run different numbers of them. So at each average the 
 other whether they could run another:
 
 - If none could, they are done.
-- If all could, each further pass ends with an average.
-- If only some could, further passes stay local, since the other ranks would not take part.
+- If all could, and each has a parameter or a whole forward pass that it has not reached yet, each
+  further pass ends with an average.
+- Otherwise further passes stay local, since some ranks might not take part.
 
 In the last two cases the ranks meet again as the optimizer starts, and average what is left.
 """
@@ -37,7 +38,7 @@ from ..report import RunReport
 
 
 class _Further(Enum):
-    """Which ranks could run a further backward pass."""
+    """Which ranks are expected to run a further backward pass."""
 
     NONE = auto()
     SOME = auto()
@@ -60,6 +61,8 @@ class Reducer:
         self._outputs, self._further, self._is_asked = ForwardOutputs(), _Further.NONE, False
         self._reached: set[int] = set()
         """The ids of the parameters that the running pass has reached."""
+        self._unreached: set[int] = set()
+        """Those that are trainable, and that no pass has reached since the last forward pass."""
         self._unaveraged: set[int] = set()
         """Those with a gradient from a further pass that stayed local."""
         self._has_cleared_unaveraged = False
@@ -73,6 +76,7 @@ class Reducer:
     def prepare_for_backward(self, outputs: Any) -> None:
         self._is_asked = True
         self._outputs.watch(outputs)
+        self._unreached = {id(one.tensor) for one in self.strategy.parameters if one.is_trainable}
         self._idle.close()
         # Paddle takes no hook on a frozen parameter, which may be unfrozen later.
         for weight in (weight for weight in self._unhooked if not weight.stop_gradient):
@@ -97,6 +101,7 @@ class Reducer:
         is_further, self._outputs.were_reached = self._outputs.were_reached, False
         if not reached:  # The pass was another model's.
             return
+        self._unreached -= reached
         if self._is_asked or (is_further and self._further is _Further.ALL):
             self._average(is_new=True, is_stepping=False)
         elif is_further:
@@ -116,7 +121,8 @@ class Reducer:
     def _average(self, is_new: bool | None, is_stepping: bool) -> bool:
         """Returns whether all ranks are at their optimizer's step."""
         could_go_on = is_new is not None and self._outputs.may_be_reached
-        votes = [could_go_on, not could_go_on, is_stepping, not is_stepping]
+        has_work_left = bool(self._unreached) or self._outputs.has_unreached_forward
+        votes = [could_go_on, not (could_go_on and has_work_left), is_stepping, not is_stepping]
         self._idle.close()
         self._is_asked, self._unaveraged = self._is_asked and is_stepping, set()
         try:
@@ -124,11 +130,11 @@ class Reducer:
         finally:
             if not self._is_asked:
                 self._idle.enter_context(self.strategy.no_sync())
-        some_could, some_could_not, some_step, some_do_not_step, some_have_cleared = counted
+        some_could, some_are_done, some_step, some_do_not_step, some_have_cleared = counted
         if not some_do_not_step or not (some_step or some_could):
             self._further = _Further.NONE
         else:
-            self._further = _Further.SOME if some_step or some_could_not else _Further.ALL
+            self._further = _Further.SOME if some_step or some_are_done else _Further.ALL
         self._has_cleared_unaveraged = False
         if some_have_cleared:
             self._refuse_different_weights()

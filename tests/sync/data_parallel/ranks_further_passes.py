@@ -1,6 +1,8 @@
 """`qcomm.DataParallel` in loops that run several backward passes for one update."""
 
 import math
+from dataclasses import dataclass
+from types import SimpleNamespace
 
 import numpy as np
 import paddle
@@ -93,6 +95,40 @@ def test_ranks_split_their_passes_differently():
     optimizer = SGD(0.0, model.parameters())
     for seed in range(3):
         two_heads_on_one_rank(model, seed)
+        assert gather(seed) == [seed] * WORLD  # A collective of the loop's own.
+        optimizer.step()
+        for weight, mean in zip(model.parameters(), mean_gradients(two_heads, seed)):
+            assert relative_error(as_numpy(weight.grad), mean) < 1e-5
+        optimizer.clear_grad(False)
+
+
+@dataclass
+class Losses:
+    actor: paddle.Tensor
+    critic: paddle.Tensor
+    only_logged: paddle.Tensor
+
+
+class WithObjects(TwoHeads):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind = kind
+
+    def forward(self, seed):
+        losses = super().forward(seed)
+        return self.kind(**losses, only_logged=losses["actor"].exp())
+
+
+@pytest.mark.parametrize("retains", [False, True])
+@pytest.mark.parametrize("kind", [Losses, SimpleNamespace])
+@pytest.mark.parametrize("splitting", [[0], range(WORLD)], ids=["one rank", "all ranks"])
+def test_outputs_in_an_object_of_which_one_is_never_used(splitting, kind, retains):
+    model = qcomm.DataParallel(WithObjects(kind), qcomm=CONFIG)
+    optimizer = SGD(0.0, model.parameters())
+    for seed in range(3):
+        out = model(seed)
+        for loss in [out.actor, out.critic] if RANK in splitting else [out.actor + out.critic]:
+            loss.backward(retain_graph=retains)
         assert gather(seed) == [seed] * WORLD  # A collective of the loop's own.
         optimizer.step()
         for weight, mean in zip(model.parameters(), mean_gradients(two_heads, seed)):
