@@ -19,13 +19,14 @@ FAST_TESTS = tests/config tests/serialization tests/collectives/test_plan.py \
 	tests/test_on_ranks.py::test_a_few_tests_of_each_layer
 
 .PHONY: demo environments lint test test-fast test-all test-main test-ranks clear-outcomes bench
+.PHONY: test-device-ranks test-gloo-ranks
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
 
 environments: $(READY) $(OTHER_SETS:%=$(VENV)-%/.ready)
 
-test: test-ranks test-main $(OTHER_SETS:%=test-on-%) test-on-gpu_build
+test: test-device-ranks test-main test-gloo-ranks $(OTHER_SETS:%=test-on-%) test-on-gpu_build
 	$(BIN)/python tests/helpers/outcomes.py
 
 test-all: SELECTION = test
@@ -48,8 +49,14 @@ test-fast: lint
 test-main: lint clear-outcomes
 	$(BIN)/pytest --durations=10 -m "$(MARKS)" --ignore=tests/test_on_ranks.py
 
-test-ranks: $(READY) clear-outcomes
-	$(BIN)/pytest --durations=10 -m "$(MARKS)" tests/test_on_ranks.py
+test-ranks: test-device-ranks test-gloo-ranks
+
+# Two targets, so that two jobs of make end together. A job on the test device lacks "bool".
+test-device-ranks: $(READY) clear-outcomes
+	$(BIN)/pytest --durations=10 -m "$(MARKS)" -k bool tests/test_on_ranks.py
+
+test-gloo-ranks: $(READY) clear-outcomes
+	$(BIN)/pytest --durations=10 -m "$(MARKS)" -k "not bool" tests/test_on_ranks.py
 
 test-on-%: $(VENV)-%/.ready clear-outcomes
 	$(VENV)-$*/bin/pytest -k $(SELECTION) tests/paddle_compat/version_sets/test_$*.py

@@ -49,7 +49,8 @@ JOBS = [
     (2, TRAINER, None, f"not ({RARER_CODECS})"),
     (2, "trainer_under_fleet", None, ""),
     (2, "background_saves", "bool", "not use_async_save"),
-    (2, f"{ON_THE_DEVICE} precision sharding weights strategies released_state", "bool", ""),
+    (2, ON_THE_DEVICE, "bool", ""),
+    (2, "precision sharding weights strategies released_state", "bool", ""),
     (4, f"{NEED_FOUR} {ON_FOUR} released_state", "bool", f"test_islands or not ({VARIANTS})"),
     (2, "protection protected_shards plain_loops random_loops", "bool", "not its_codec_back"),
     (4, MEMORY, "bool", f"not ({MORE_OF_MEMORY})"),
@@ -115,7 +116,7 @@ def test_checkpoints_and_every_moment_of_a_save(name, tmp_path):
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("ranks", "device_lacks", "seeds"),
-    [(2, "bool", "49 249"), (3, "bool", "0 70"), (2, None, "0 60")],
+    [(2, "bool", "49 349"), (3, "bool", "0 90"), (2, None, "0 70")],
 )
 def test_more_random_loops(ranks, device_lacks, seeds, tmp_path):
     run_on_ranks(ranks, "random_loops", tmp_path, device_lacks, LOOPS=seeds)
