@@ -15,7 +15,7 @@ class BuildWithStartupFile(build_py):
         # An editable wheel holds nothing from the build folder.
         install = self.get_finalized_command("install")
         folder = install.install_lib if self.editable_mode else self.build_lib
-        self.copy_file(str(HERE / "paddle_qcomm/cli/paddle_qcomm.pth"), folder)
+        self.copy_file(str(HERE / "paddle_qcomm/cli/run/paddle_qcomm.pth"), folder)
 
 
 setup(
@@ -26,7 +26,7 @@ setup(
     long_description_content_type="text/markdown",
     packages=find_packages(include=["paddle_qcomm*"]),
     package_data={
-        "paddle_qcomm": ["py.typed", "cli/*.pth", "kernels/cuda/*.cu", "kernels/cuda/*.cuh"]
+        "paddle_qcomm": ["py.typed", "cli/run/*.pth", "kernels/cuda/*.cu", "kernels/cuda/*.cuh"]
     },
     cmdclass={"build_py": BuildWithStartupFile},
     entry_points={"console_scripts": ["qcomm = paddle_qcomm.cli.main:main"]},

@@ -13,12 +13,12 @@ from counting_device import CountingDevice
 from paddle import Tensor, nn
 from paddle.distributed import ReduceOp
 
-from paddle_qcomm.collectives.bucket_size import bucket_mb_for
-from paddle_qcomm.collectives.tasks import Finished
-from paddle_qcomm.collectives.transport import Transport
+from paddle_qcomm.collectives.plans.bucket_size import bucket_mb_for
+from paddle_qcomm.comm.tasks import Finished
+from paddle_qcomm.comm.transport import Transport
 from paddle_qcomm.config import Config, to_config
-from paddle_qcomm.hooks.backward_end import BACKWARD_END
-from paddle_qcomm.hooks.sharding_adapters import Adapter
+from paddle_qcomm.hooks.backward.end import BACKWARD_END
+from paddle_qcomm.hooks.sharding.gradient_adapters import Adapter
 from paddle_qcomm.paddle_compat import tensors
 from paddle_qcomm.paddle_compat.sharding_buffers import Gradient
 from paddle_qcomm.paddle_compat.topology import Topology

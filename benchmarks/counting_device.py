@@ -21,9 +21,10 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
-from paddle_qcomm.codecs import backends, changes
+from paddle_qcomm.codecs import backends
+from paddle_qcomm.codecs.formats import changes
 from paddle_qcomm.collectives import background, hierarchy
-from paddle_qcomm.collectives.transport import Transport
+from paddle_qcomm.comm.transport import Transport
 from paddle_qcomm.kernels.cuda.source import launches
 from paddle_qcomm.kernels.tasks import Call, Task
 from paddle_qcomm.paddle_compat import tensors
@@ -101,7 +102,7 @@ class CountingDevice:
             (background, {"subgroup": self._subgroup}),
             (changes, {"try_out": _nothing}),
         ]
-        if protection := sys.modules.get("paddle_qcomm.compression.protection"):
+        if protection := sys.modules.get("paddle_qcomm.compression.protection.protection"):
             # Only steady steps are counted, and these gradients have no values to measure.
             usual = protection.Estimate([0.01, 0.001], 1.0)
             replacements.append((protection, {"estimate": lambda *_: usual}))

@@ -13,7 +13,13 @@ from matplotlib.figure import Figure
 from rich.console import Console
 from rich.table import Table
 
-from paddle_qcomm.cli.cost_model import BUFFER_VALUES, CodecCost, Fleet, compressed_sync, stock_sync
+from paddle_qcomm.cli.bench.cost_model import (
+    BUFFER_VALUES,
+    CodecCost,
+    Fleet,
+    compressed_sync,
+    stock_sync,
+)
 from paddle_qcomm.kernels.cpu import run_on_cpu
 from paddle_qcomm.kernels.formats import FP32, TILE, TILE_BYTES
 from paddle_qcomm.kernels.tasks import Call, Task

@@ -17,7 +17,7 @@ import paddle
 import yaml
 
 from paddle_qcomm.config import to_config
-from paddle_qcomm.hooks.sharding_adapters import adapter_for
+from paddle_qcomm.hooks.sharding.gradient_adapters import adapter_for
 from paddle_qcomm.paddle_compat.topology import Topology
 from paddle_qcomm.serialization.schemas import Layout
 from paddle_qcomm.sync.sharded.weights import way_for

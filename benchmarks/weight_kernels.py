@@ -15,7 +15,7 @@ import paddle
 from rich.console import Console
 from rich.table import Table
 
-from paddle_qcomm.codecs import changes
+from paddle_qcomm.codecs.formats import changes
 from paddle_qcomm.paddle_compat import tensors
 
 

@@ -15,9 +15,9 @@ import paddle.distributed as dist
 from paddle import Tensor, nn
 from paddle.distributed.fleet.utils import tensor_fusion_helper
 
-from paddle_qcomm.collectives.groups import open_store
-from paddle_qcomm.collectives.tasks import Finished
-from paddle_qcomm.collectives.transport import Transport
+from paddle_qcomm.comm.groups import open_store
+from paddle_qcomm.comm.tasks import Finished
+from paddle_qcomm.comm.transport import Transport
 from paddle_qcomm.paddle_compat.tensors import narrow
 
 

@@ -80,7 +80,7 @@ def main(words: Sequence[str] | None = None) -> int:
         if options.codec_file and not os.path.isfile(options.codec_file):
             raise ValueError(f"--codec-file {options.codec_file}: no such file")
         if options.command == "run":
-            from .run import run as run_words
+            from .run.main import run as run_words
 
             given = list(sys.argv[1:] if words is None else words)
             # Whether argparse keeps a leading `--` depends on Python's version.
@@ -91,14 +91,14 @@ def main(words: Sequence[str] | None = None) -> int:
         if options.codec_file:
             runpy.run_path(options.codec_file)
         if options.command == "bench":
-            from .bench import run_bench
-            from .prediction import Job
+            from .bench.main import run_bench
+            from .bench.prediction import Job
 
             job = options.params and Job(options.params, options.step_seconds)
             return run_bench(
                 options.codecs, options.mib, options.dtype, options.json, options.plot, job
             )
-        from .check import run_check
+        from .check.main import run_check
 
         return run_check(options.config, options.mib, options.timeout)
     except (ValueError, RuntimeError, OSError, ModuleNotFoundError) as error:

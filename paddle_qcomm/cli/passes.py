@@ -11,8 +11,8 @@ from paddle import Tensor
 from ..codecs.base import FlatCodec
 from ..codecs.packers import RESIDUAL, Packer, packer_for
 from ..codecs.pieces import TileRange
-from ..collectives.plan import ALIGNMENT, lay_out
-from ..collectives.transport import Transport
+from ..collectives.plans.chunks import ALIGNMENT, lay_out
+from ..comm.transport import Transport
 from ..kernels.formats import tiles_for
 from ..paddle_compat import tensors
 from .timing import seconds_for

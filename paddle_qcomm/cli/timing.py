@@ -8,8 +8,8 @@ from statistics import median
 
 import paddle
 
-from ..collectives.flags import largest
-from ..collectives.transport import Transport
+from ..comm.flags import largest
+from ..comm.transport import Transport
 
 
 def seconds_for(

@@ -5,16 +5,16 @@ from __future__ import annotations
 import numpy as np
 import paddle
 
-from ..collectives.flags import same_on_all_ranks
-from ..collectives.transport import Transport
+from ..comm.flags import same_on_all_ranks
+from ..comm.transport import Transport
 from ..compression.channel import Channel
 from ..compression.policy import Policy
 from ..config import Config
 from ..config.names import LOSSLESS
 from ..paddle_compat import tensors
 from ..sync.sharded.weights import WeightSync
+from .check.trials import Trial
 from .timing import seconds_for
-from .trials import Trial
 
 _DEVIATION, _STEP = 0.02, 4e-6
 """AdamW moves weights about this far at a learning rate of 1e-5."""

@@ -15,7 +15,7 @@ from ..kernels.formats import FP16_LARGEST, TILE, TILE_BYTES, tiles_for
 from ..kernels.tasks import Call
 from ..paddle_compat import tensors
 from . import backends
-from .blocks import Padding, as_blocks, padding_of
+from .formats.blocks import Padding, as_blocks, padding_of
 from .pieces import Matrix, TileRange
 
 

@@ -11,11 +11,11 @@ from paddle import Tensor
 
 from ..config import names, to_config
 from ..paddle_compat import tensors
-from .adaptive import Adaptive
 from .base import Codec, FlatCodec
-from .cast import Cast, Fp8, ScaledFp16
-from .codebooks import Blockwise8Bit, FourBitCodebook, Quantile8Bit, Uniform8Bit
-from .rotated import Int4, Int8
+from .formats.adaptive import Adaptive
+from .formats.cast import Cast, Fp8, ScaledFp16
+from .formats.codebooks import Blockwise8Bit, FourBitCodebook, Quantile8Bit, Uniform8Bit
+from .formats.rotated import Int4, Int8
 
 _CODECS: dict[str, FlatCodec] = {
     codec.name: codec

@@ -18,7 +18,7 @@ from paddle import Tensor
 
 from ..kernels.formats import BF16_LARGEST, GUARD_CODE, GUARDED_FORMATS, SMALLEST_STEP, TILE
 from ..paddle_compat import tensors
-from .marks import with_code
+from .formats.marks import with_code
 from .pieces import TileRange
 
 _PEAK_OVER_RMS = 2.7

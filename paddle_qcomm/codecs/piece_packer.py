@@ -14,10 +14,10 @@ from paddle import Tensor
 from ..kernels.formats import GUARDED_FORMATS
 from ..paddle_compat import tensors
 from .base import FlatCodec
-from .blocks import as_blocks, is_zero
+from .formats.blocks import as_blocks, is_zero
+from .formats.rotated import Int8
 from .guard import Guard
 from .pieces import TileRange
-from .rotated import Int8
 
 RESIDUAL = Int8("residual")
 """How error feedback is stored: as int8 without marks, over the tensor's whole matrix."""

@@ -10,9 +10,9 @@ from paddle import Tensor
 
 from ..kernels.formats import TILE
 from ..paddle_compat import tensors
-from .adaptive import LEVELS
 from .base import TileCodec
-from .blocks import Padding
+from .formats.adaptive import LEVELS
+from .formats.blocks import Padding
 from .guard import Guard
 from .piece_packer import RESIDUAL, Packer, ceiling_for
 from .pieces import TileRange, gather, scatter

@@ -14,11 +14,11 @@ from paddle.distributed import ReduceOp
 
 from ..codecs.base import FlatCodec, FusedCodec
 from ..codecs.catalog import get_codec
+from ..comm.flags import by_rank, gather_json, largest
+from ..comm.groups import subgroup
+from ..comm.transport import Transport
 from ..paddle_compat import tensors
 from ..paddle_compat.streams import has_streams, why_streams_share_memory
-from .flags import by_rank, gather_json, largest
-from .groups import subgroup
-from .transport import Transport
 
 Work = Callable[[], object]
 

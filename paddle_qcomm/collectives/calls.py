@@ -10,14 +10,14 @@ from paddle import Tensor
 from paddle.distributed import ReduceOp
 
 from ..codecs.base import FlatCodec
-from ..codecs.cast import LOSSLESS_FOR
 from ..codecs.catalog import get_codec
+from ..codecs.formats.cast import LOSSLESS_FOR
 from ..codecs.pieces import Matrix
+from ..comm.transport import Transport, ranks_of
 from ..config import Config, ConfigLike, to_config
 from ..config.names import canonical_name
 from ..paddle_compat import tensors
 from .same_setup import agree_on_config
-from .transport import Transport, ranks_of
 
 _NEED_GRAD_SYNC = {"warmup_steps": 0, "rules": (), "error_feedback": None, "diloco": None}
 _NEED_GRAD_SYNC["weights"] = None

@@ -14,19 +14,19 @@ from paddle import Tensor
 from ..codecs.packers import Packer, ceiling_for, packer_for
 from ..codecs.pieces import Matrix, TileRange
 from ..codecs.views import Views, first_tensor
+from ..comm.groups import ranks_by_host, subgroup
+from ..comm.tasks import Finished
+from ..comm.transport import Hosts, Transport, ring_bytes
 from ..config import Config
 from ..kernels.formats import TILE
-from .bucket_size import BucketSize, bucket_size_for, chunk_tiles_for
-from .groups import ranks_by_host, subgroup
-from .host_plan import HostBucket, OwnedBucket, plan_for_all, plan_for_owners
 from .inside_host import InsideHost
-from .memory_budget import Budget, budget_for_single_calls
 from .pipeline import InFlight, Job, run_pipelined
-from .quantized import Observer, chunk_and_part_tiles, observers_for, quantized_sum, ring_bytes
+from .plans.bucket_size import BucketSize, bucket_size_for, chunk_tiles_for
+from .plans.hosts import HostBucket, OwnedBucket, plan_for_all, plan_for_owners
+from .plans.memory_budget import Budget, budget_for_single_calls
+from .quantized import Observer, chunk_and_part_tiles, observers_for, quantized_sum
 from .same_setup import agree_on_kernels
-from .tasks import Finished
 from .to_owners import reduce_to_owners
-from .transport import Hosts, Transport
 
 _BUCKETS_STARTED_TOGETHER = 2
 """A further one makes the compute stream wait for the first, which bounds the memory held."""

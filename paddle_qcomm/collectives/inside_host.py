@@ -13,18 +13,18 @@ import paddle
 from paddle import Tensor
 
 from ..codecs.base import FlatCodec
-from ..codecs.cast import LOSSLESS_FOR
 from ..codecs.catalog import get_codec
+from ..codecs.formats.cast import LOSSLESS_FOR
 from ..codecs.packers import packer_for
 from ..codecs.pieces import TileRange, read_pieces, write_pieces
 from ..codecs.views import dtypes_of, first_tensor
+from ..comm.tasks import AllOf
+from ..comm.transport import Hosts
 from ..kernels.formats import TILE
 from ..paddle_compat import tensors
-from .host_plan import HostBucket
 from .pipeline import Job
-from .plan import divide_up, lay_out, round_up
-from .tasks import AllOf
-from .transport import Hosts
+from .plans.chunks import divide_up, lay_out, round_up
+from .plans.hosts import HostBucket
 
 
 class InsideHost:

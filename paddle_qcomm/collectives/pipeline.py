@@ -6,8 +6,8 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from ..comm.tasks import Finished
 from ..paddle_compat import tensors
-from .tasks import Finished
 
 Job = Iterator[Any]
 """A generator that yields after each stage. Kernel stages come first and last, and a wire stage

@@ -13,17 +13,17 @@ from paddle.distributed import ReduceOp
 
 from ..codecs.packers import ceiling_for, packer_for, standalone_packer
 from ..codecs.pieces import Matrix
+from ..comm import exact
+from ..comm.tasks import Finished, task_for
 from ..config import ConfigLike
 from ..paddle_compat import tensors
-from . import exact
-from .bucket_size import bucket_size_for, chunk_tiles_for
 from .calls import Request
 from .hierarchy import hosts_of, sum_to_all, sum_to_owners
-from .memory_budget import budget_for_single_calls
 from .pipeline import Job, run_pipelined
-from .plan import Chunk, plan_chunks
+from .plans.bucket_size import bucket_size_for, chunk_tiles_for
+from .plans.chunks import Chunk, plan_chunks
+from .plans.memory_budget import budget_for_single_calls
 from .same_setup import agree_on_kernels
-from .tasks import Finished, task_for
 
 
 def all_reduce(

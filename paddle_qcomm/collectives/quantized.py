@@ -10,13 +10,13 @@ import numpy as np
 from ..codecs.packers import Packer, ceiling_for, packer_for
 from ..codecs.pieces import Matrix, TileRange
 from ..codecs.views import first_tensor
+from ..comm.flags import largest_bytes
+from ..comm.transport import Transport, ring_bytes
 from ..kernels.formats import TILE
-from .bucket_size import BucketSize, bucket_tiles, chunk_tiles_for
-from .flags import largest_bytes
 from .pipeline import Job, run_pipelined
-from .plan import Chunk, Tiles, lay_out, plan_chunks, plan_mapped_chunks
+from .plans.bucket_size import BucketSize, bucket_tiles, chunk_tiles_for
+from .plans.chunks import Chunk, Tiles, lay_out, plan_chunks, plan_mapped_chunks
 from .same_setup import agree_on_kernels
-from .transport import Transport
 
 Observer = Optional[Callable[[Packer, Sequence[TileRange]], None]]
 """Sees pieces just before they are encoded."""
@@ -103,8 +103,3 @@ def _send(
     jobs = list(map(job, chunks, observers_for(len(chunks), observer)))
     run_pipelined(jobs, 3 if ranks == 2 else 5, transport.blocks)
     return ring_bytes(sum(chunk.nbytes for chunk in chunks), ranks)
-
-
-def ring_bytes(nbytes: int, ranks: int) -> int:
-    """What one rank sends to all-reduce `nbytes`, on our routes and on a ring alike."""
-    return 2 * (ranks - 1) * nbytes // ranks

@@ -10,10 +10,10 @@ from paddle import Tensor
 from ..codecs.base import FlatCodec
 from ..codecs.packers import standalone_packer
 from ..codecs.pieces import TileRange
+from ..comm.transport import Transport
 from ..paddle_compat import tensors
 from .pipeline import InFlight, Job
-from .plan import ALIGNMENT, round_up
-from .transport import Transport
+from .plans.chunks import ALIGNMENT, round_up
 
 
 def start_gather(own: Tensor, codec: FlatCodec, transport: Transport) -> tuple[Tensor, InFlight]:

@@ -12,10 +12,10 @@ import paddle
 from paddle import Tensor
 
 from ..codecs.packers import Packer
+from ..comm.transport import FILLER, Sizes, Transport
 from ..paddle_compat import tensors
-from .owner_plan import Round
+from .plans.owners import Round
 from .quantized import Observer
-from .transport import FILLER, Sizes, Transport
 
 
 def relay_to_owner(

@@ -15,18 +15,18 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from ..codecs import backends
+from ..comm.attendance import check_in
+from ..comm.flags import by_rank, gather_json
+from ..comm.roll_call import RollCall, StoreLostError, StoreSilentError, library_seconds, name_of
+from ..comm.store import store_of_job
+from ..comm.transport import Transport
 from ..config import Config
 from ..log import say
 from ..paddle_compat import tensors
 from ..paddle_compat.process_groups import job_store
 from ..version import __version__
-from .attendance import check_in
-from .bucket_size import chosen_bucket_mb
 from .config_forecast import ConfigForecast, Settings
-from .flags import by_rank, gather_json
-from .roll_call import RollCall, StoreLostError, StoreSilentError, library_seconds, name_of
-from .store import store_of_job
-from .transport import Transport
+from .plans.bucket_size import chosen_bucket_mb
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.25, 5.0
 _OCCASION = "a single collective"

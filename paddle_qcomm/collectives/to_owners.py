@@ -11,21 +11,20 @@ import paddle
 from ..codecs.packers import Packer
 from ..codecs.pieces import Matrix, TileRange
 from ..codecs.views import first_tensor
+from ..comm.transport import FILLER, Transport, ring_bytes
 from ..kernels.formats import TILE
 from ..paddle_compat import tensors
-from .bucket_size import bucket_tiles, chunk_tiles_for
-from .owner_plan import Round, Shares, plan_rounds, plan_shares, round_of
 from .pipeline import InFlight, Job, run_pipelined
-from .plan import lay_out
+from .plans.bucket_size import bucket_tiles, chunk_tiles_for
+from .plans.chunks import lay_out
+from .plans.owners import Round, Shares, plan_rounds, plan_shares, round_of
 from .quantized import (
     Observer,
     agree_on_layout,
     observers_for,
-    ring_bytes,
 )
 from .relay import relay_to_owner, replace_filler
 from .same_setup import agree_on_kernels
-from .transport import FILLER, Transport
 
 _BUCKETS_STARTED_TOGETHER = 3
 """A further one makes the compute stream wait for the first, which bounds the memory held."""

@@ -8,11 +8,11 @@ import paddle
 from paddle import Tensor
 
 from ..codecs.views import Run, Views
+from ..comm.tasks import Finished
+from ..comm.transport import Transport
 from ..paddle_compat import tensors
 from .pipeline import Job, run_pipelined
-from .plan import divide_up
-from .tasks import Finished
-from .transport import Transport
+from .plans.chunks import divide_up
 
 Pass = Callable[[Sequence[int], Views], None]
 """Takes the numbers of some payloads, and their bytes."""

@@ -12,14 +12,14 @@ from ..codecs.base import FlatCodec
 from ..codecs.guard import Guard, guard_word
 from ..codecs.packers import RESIDUAL, packer_for
 from ..codecs.pieces import TileRange
+from ..comm.groups import ranks_by_host
+from ..comm.transport import Transport
 from ..config import Config
 from ..kernels.formats import TILE
 from ..paddle_compat import tensors
-from .groups import ranks_by_host
 from .hierarchy import hosts_of
-from .plan import lay_out
+from .plans.chunks import lay_out
 from .same_setup import agree_on_kernels
-from .transport import Transport
 
 
 def warm_up(

@@ -14,15 +14,15 @@ from paddle.distributed import ReduceOp
 from ..codecs.catalog import get_codec
 from ..codecs.packers import Packer, packer_for
 from ..codecs.views import first_tensor
-from ..collectives.bucket_size import fixed_bucket_mb
-from ..collectives.exact import reduce_in_buckets
-from ..collectives.flags import by_rank, gather_json
 from ..collectives.hierarchy import sum_to_all, sum_to_owners
-from ..collectives.memory_budget import Budgets
 from ..collectives.pipeline import InFlight
-from ..collectives.quantized import Observer, ring_bytes
-from ..collectives.transport import Transport
+from ..collectives.plans.bucket_size import fixed_bucket_mb
+from ..collectives.plans.memory_budget import Budgets
+from ..collectives.quantized import Observer
 from ..collectives.warm_up import warm_up
+from ..comm.exact import reduce_in_buckets
+from ..comm.flags import by_rank, gather_json
+from ..comm.transport import Transport, ring_bytes
 from ..log import say
 from ..paddle_compat import tensors
 from ..serialization.schemas import STATE_VERSION, ChannelState, validated
@@ -30,8 +30,8 @@ from .error_feedback import ErrorFeedback
 from .meter import Stats, StepMeter
 from .parameters import Parameter
 from .policy import Policy
-from .protected import describe_protected
-from .protection import Protection, Sample, saved_protection
+from .protection.protection import Protection, Sample, saved_protection
+from .protection.summary import describe_protected
 from .slices import GradientSlice, SliceGroup, groups_of
 
 _MOST_STEPS_BETWEEN_LINES = 1000

@@ -12,7 +12,7 @@ from paddle import Tensor
 
 from ..codecs.packers import Packer
 from ..codecs.pieces import TileRange
-from ..collectives.transport import Transport
+from ..comm.transport import Transport
 from ..paddle_compat import tensors
 from ..paddle_compat.stopwatch import Stopwatch
 from .policy import Policy

@@ -12,7 +12,7 @@ from ..codecs.base import FlatCodec
 from ..codecs.catalog import get_codec
 from ..codecs.pieces import Matrix
 from ..collectives.calls import choose_codec
-from ..collectives.transport import Transport
+from ..comm.transport import Transport
 from ..config import Config
 from ..config.names import AUTO, MAX_GRAD
 from ..config.rules import targets_for

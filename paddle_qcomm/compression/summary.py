@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from ..codecs import backends
-from ..collectives.groups import describe_ranks
 from ..collectives.hierarchy import route_name
+from ..comm.groups import describe_ranks
 from ..config.names import WITH_A_BUDGET
 from .channel import Channel
 from .policy import Policy

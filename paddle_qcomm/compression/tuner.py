@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 
-from ..collectives.flags import largest
-from ..collectives.transport import Transport
+from ..comm.flags import largest
+from ..comm.transport import Transport
 from ..config.names import LOSSLESS
 
 _ROUNDS, _STEPS_FOR_EACH_WAY = 3, 4

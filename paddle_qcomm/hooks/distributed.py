@@ -11,10 +11,10 @@ import paddle.distributed as dist
 from paddle import Tensor
 from paddle.distributed import ReduceOp
 
-from ..collectives.attendance import check_signatures, sign_in
 from ..collectives.calls import Request, stateless_config
-from ..collectives.exact import sendable
 from ..collectives.public import run_all_reduce
+from ..comm.attendance import check_signatures, sign_in
+from ..comm.exact import sendable
 from ..config import ConfigLike
 from ..paddle_compat import tensors
 from .swap import around, swapped, wrapped

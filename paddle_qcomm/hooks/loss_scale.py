@@ -14,8 +14,8 @@ import paddle.distributed as dist
 from paddle import Tensor
 from paddle.distributed import ReduceOp
 
-from ..collectives.exact import exact_all_reduce
-from ..collectives.transport import Transport
+from ..comm.exact import exact_all_reduce
+from ..comm.transport import Transport
 from ..compression.channel import Channel
 from ..paddle_compat import tensors
 from ..paddle_compat.optimizers import parameters_in

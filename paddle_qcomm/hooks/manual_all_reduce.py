@@ -10,7 +10,7 @@ from typing import Any
 from paddle import Tensor
 from paddle.distributed.fleet.utils import hybrid_parallel_util
 
-from ..collectives.transport import ranks_of
+from ..comm.transport import ranks_of
 from ..paddle_compat.topology import Topology
 from .swap import SharedHook, wrapped
 

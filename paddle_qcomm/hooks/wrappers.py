@@ -10,11 +10,11 @@ import paddle
 from paddle import nn
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 
-from ..collectives.tasks import Finished
+from ..comm.tasks import Finished
 from ..paddle_compat.layers import inside_wrapper
 from ..paddle_compat.topology import Topology
 from ..paddle_compat.versions import paddle_module
-from .forward_outputs import tensors_in
+from .backward.forward_outputs import tensors_in
 from .swap import around, swapped, wrapped
 
 _FLEET = "paddle.distributed.fleet"

@@ -12,10 +12,10 @@ from itertools import zip_longest
 
 from paddle import Tensor, nn
 
-from ..collectives.attendance import check_in
-from ..collectives.bucket_size import chosen_bucket_mb
-from ..collectives.flags import by_rank, gather_json
-from ..collectives.transport import Transport
+from ..collectives.plans.bucket_size import chosen_bucket_mb
+from ..comm.attendance import check_in
+from ..comm.flags import by_rank, gather_json
+from ..comm.transport import Transport
 from ..compression.parameters import Parameter
 from ..compression.policy import Policy
 from ..config import Config, ConfigLike, to_config

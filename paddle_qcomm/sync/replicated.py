@@ -9,12 +9,12 @@ from typing import Any
 import paddle
 from paddle import nn
 
-from ..collectives.exact import exact_broadcast
-from ..collectives.transport import Transport
+from ..comm.exact import exact_broadcast
+from ..comm.transport import Transport
 from ..config import ConfigLike
 from ..config.names import AUTO, LOSSLESS
+from ..hooks.backward.reducer import reducer_turned_off
 from ..hooks.loss_scale import track_loss_scale
-from ..hooks.reducer import reducer_turned_off
 from ..paddle_compat import tensors
 from ..paddle_compat.layers import inside_wrapper, shared_state
 from ..paddle_compat.topology import Topology

@@ -10,7 +10,7 @@ from statistics import fmean, median
 import paddle.distributed as dist
 from rich.filesize import decimal
 
-from ..collectives.link_speed import seconds_per_byte
+from ..comm.link_speed import seconds_per_byte
 from ..compression.meter import Stats
 from ..log import say
 from ..paddle_compat import tensors

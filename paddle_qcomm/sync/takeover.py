@@ -12,7 +12,7 @@ from weakref import WeakSet
 
 from paddle import Tensor, nn
 
-from ..collectives.transport import Transport, ranks_of
+from ..comm.transport import Transport, ranks_of
 from ..config import ConfigLike
 from ..hooks.manual_all_reduce import MANUAL_ALL_REDUCE, redirect_data_all_reduce
 from ..hooks.wrappers import watch_wrappers

@@ -7,7 +7,7 @@ from typing import Any
 from paddle import nn
 from paddle.distributed.fleet.meta_parallel import PipelineLayer
 
-from ..collectives.transport import ranks_of
+from ..comm.transport import ranks_of
 from ..paddle_compat.layers import is_expert
 from ..paddle_compat.topology import Topology
 

@@ -10,18 +10,18 @@ from typing import Any
 
 from paddle import nn
 
-from ..collectives.attendance import training_without_qcomm
+from ..comm.attendance import training_without_qcomm
 from ..config import ConfigLike
+from ..hooks.backward.reducer import reducers_built_on_demand
 from ..hooks.distributed import bools_sent_as_int32
-from ..hooks.reducer import reducers_built_on_demand
 from ..hooks.trainer import wrap_next_train, wrap_train
 from ..paddle_compat.frames import calling_trainer
 from ..paddle_compat.topology import Topology
 from ..paddle_compat.versions import require, warn_if_untested
 from ..sync.agreement import agree_on_job
 from .arguments import as_text, check_early, mean_the_same
+from .checkpoints.resume import agree_on_checkpoint
 from .modes import refuse_other_modes
-from .resume import agree_on_checkpoint
 from .session import Session
 
 _FROM_ARGUMENTS: Any = object()

@@ -8,16 +8,16 @@ from functools import partial
 from types import FrameType
 from typing import Any
 
-from ..collectives.transport import Transport
+from ..comm.transport import Transport
 from ..config import ConfigLike
 from ..hooks.trainer import around_reporting, around_training_step, without_loss_scaler
 from ..paddle_compat.frames import is_running
 from ..paddle_compat.stopwatch import has_timed_events
 from ..sync.report import RunReport, say_once
-from .all_ranks import AllRanks
-from .checkpoints import Checkpoints, warn_of_dropped_state
+from .checkpoints.all_ranks import AllRanks
+from .checkpoints.saves import Saves
+from .checkpoints.state_files import Checkpoints, warn_of_dropped_state
 from .modes import strategy_for
-from .saves import Saves
 
 
 class Session:

@@ -10,12 +10,12 @@ from paddle.distributed import fleet
 from support import ON_DEVICE, RANK, WORLD
 
 import paddle_qcomm as qcomm
-from paddle_qcomm.cli import steps
+from paddle_qcomm.cli.check import steps
 from paddle_qcomm.cli.weight_updates import weights_trial
-from paddle_qcomm.collectives.transport import Transport
+from paddle_qcomm.comm.transport import Transport
 from paddle_qcomm.compression.parameters import Parameter
-from paddle_qcomm.hooks import sharding_adapters
-from paddle_qcomm.hooks.in_flight_gradients import InFlightGradient
+from paddle_qcomm.hooks.backward.in_flight_gradients import InFlightGradient
+from paddle_qcomm.hooks.sharding import gradient_adapters as sharding_adapters
 from paddle_qcomm.sync.data_parallel.overlap import Overlap
 from paddle_qcomm.sync.sharded.strategy import ShardedStrategy
 
@@ -105,6 +105,6 @@ def test_ranks_that_differ_within_the_codecs_error(monkeypatch):
 def test_weights_that_drift_unnoticed(way, backend, monkeypatch):
     config = qcomm.Config(weights=way)
     assert not weights_trial(config, Transport.of()).problem
-    blind = "paddle_qcomm.codecs.changes.checksums"
+    blind = "paddle_qcomm.codecs.formats.changes.checksums"
     monkeypatch.setattr(blind, lambda values, **kwargs: paddle.zeros([len(values)], "int32"))
     assert weights_trial(config, Transport.of()).problem

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from launch import fleetrun
 
-from paddle_qcomm.cli.bench_report import Report, Result
+from paddle_qcomm.cli.bench.report import Report, Result
 from paddle_qcomm.cli.main import main
 
 QCOMM = Path(sys.executable).with_name("qcomm")

@@ -9,7 +9,7 @@ from launch import ROOT, fleetrun
 
 from paddle_qcomm import get_codec
 from paddle_qcomm.cli import passes as timed_passes
-from paddle_qcomm.cli.check_report import CheckReport
+from paddle_qcomm.cli.check.report import CheckReport
 from paddle_qcomm.cli.main import main
 from paddle_qcomm.codecs import backends
 from paddle_qcomm.codecs.tile_packer import TilePacker
@@ -32,7 +32,7 @@ qcomm.register_codec(Clamping())
 """
 HANGING = """
 import time
-from paddle_qcomm.cli.check_report import CheckReport
+from paddle_qcomm.cli.check.report import CheckReport
 
 def stuck():
     time.sleep(60)

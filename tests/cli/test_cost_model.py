@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from paddle_qcomm.cli.cost_model import CodecCost, Fleet, compressed_sync, stock_sync
-from paddle_qcomm.cli.prediction import Job, predict
+from paddle_qcomm.cli.bench.cost_model import CodecCost, Fleet, compressed_sync, stock_sync
+from paddle_qcomm.cli.bench.prediction import Job, predict
 
 GB = 1e-9
 # 4 hosts of 2 ranks behind links of 1 GB/s. Nothing else takes time.

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from launch import ROOT, fleetrun
 
-from paddle_qcomm.cli.notes import NO_TRAINING, Note, why_not_compressed
-from paddle_qcomm.cli.unreached import _flags_of_python
+from paddle_qcomm.cli.run.notes import NO_TRAINING, Note, why_not_compressed
+from paddle_qcomm.cli.run.unreached import _flags_of_python
 
 QCOMM = Path(sys.executable).with_name("qcomm")
 PACKAGES = sysconfig.get_path("purelib")
@@ -21,7 +21,7 @@ thorough = pytest.mark.thorough
 PROBE = """
 import importlib.util, sys, sitecustomize
 importlib.util.find_spec("paddleformers")
-print(sitecustomize.MARK, "paddle_qcomm.cli.activation" in sys.modules)
+print(sitecustomize.MARK, "paddle_qcomm.cli.run.turn_on" in sys.modules)
 """
 LOOP = """
 import paddle, paddle.distributed as dist

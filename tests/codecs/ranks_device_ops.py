@@ -14,7 +14,7 @@ from support import RANK, traced
 import paddle_qcomm as qcomm
 from paddle_qcomm.codecs.packers import RESIDUAL, packer_for
 from paddle_qcomm.codecs.pieces import Matrix
-from paddle_qcomm.collectives.plan import Tiles, lay_out
+from paddle_qcomm.collectives.plans.chunks import Tiles, lay_out
 from paddle_qcomm.config.names import BUILT_IN
 from paddle_qcomm.paddle_compat import tensors
 

@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paddle_qcomm.codecs import backends, changes
+from paddle_qcomm.codecs import backends
+from paddle_qcomm.codecs.formats import changes
 from paddle_qcomm.kernels.cpu import run_on_cpu
 from paddle_qcomm.paddle_compat import tensors
 

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
 from paddle_qcomm import Codec, Config, get_codec, register_codec
-from paddle_qcomm.codecs import rotation
 from paddle_qcomm.codecs.base import FlatCodec
+from paddle_qcomm.codecs.formats import rotation
 from paddle_qcomm.config import names as codec_names
 from paddle_qcomm.kernels.formats import MARKING_FORMATS
 

@@ -14,7 +14,7 @@ from paddle_qcomm.codecs import backends
 from paddle_qcomm.codecs.packers import RESIDUAL, packer_for
 from paddle_qcomm.codecs.pieces import TileRange
 from paddle_qcomm.codecs.tile_packer import TilePacker
-from paddle_qcomm.collectives.plan import Tiles
+from paddle_qcomm.collectives.plans.chunks import Tiles
 from paddle_qcomm.paddle_compat.tensors import plain_ops
 
 every_codec = pytest.mark.parametrize("name", ["int8", "int4", "fp8", "normfloat4"])

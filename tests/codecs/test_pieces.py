@@ -8,7 +8,7 @@ import pytest
 
 from paddle_qcomm.codecs import backends
 from paddle_qcomm.codecs.pieces import Matrix, read_pieces, write_pieces
-from paddle_qcomm.collectives.plan import Tiles
+from paddle_qcomm.collectives.plans.chunks import Tiles
 
 DTYPES = ["float32", "float16", "bfloat16"]
 MATRICES = [Matrix(1, 300), Matrix(4, 256), Matrix(5, 200), Matrix(6, 130, True), Matrix(1, 1)]

@@ -9,11 +9,11 @@ from support import RANK, digest, draws, gather, traced
 import paddle_qcomm as qcomm
 from paddle_qcomm.codecs.packers import RESIDUAL, packer_for
 from paddle_qcomm.codecs.pieces import Matrix
-from paddle_qcomm.collectives import bucket_size
 from paddle_qcomm.collectives.hierarchy import hosts_of, sum_to_all, sum_to_owners
-from paddle_qcomm.collectives.memory_budget import Budget
 from paddle_qcomm.collectives.pipeline import InFlight
-from paddle_qcomm.collectives.transport import Transport
+from paddle_qcomm.collectives.plans import bucket_size
+from paddle_qcomm.collectives.plans.memory_budget import Budget
+from paddle_qcomm.comm.transport import Transport
 
 dist.init_parallel_env()
 # An embedding and a head whose tokens are padded, and flat values.

@@ -12,8 +12,8 @@ from support import RANK, WITH_FEEDBACK, WORLD, as_numpy, gather, relative_error
 
 import paddle_qcomm as qcomm
 from paddle_qcomm.codecs import backends
-from paddle_qcomm.collectives.tasks import Queued
-from paddle_qcomm.collectives.transport import Transport
+from paddle_qcomm.comm.tasks import Queued
+from paddle_qcomm.comm.transport import Transport
 
 dist.init_parallel_env()
 LACKS = os.environ["TESTDEV_LACKS"].split()

@@ -10,8 +10,8 @@ from support import ON_DEVICE, RANK, WORLD, cpu_only, recorded_calls, silence, t
 
 import paddle_qcomm as qcomm
 from paddle_qcomm.collectives.config_forecast import CALLS_UNTIL_SETTLED
-from paddle_qcomm.collectives.roll_call import RollCall
-from paddle_qcomm.collectives.transport import Transport
+from paddle_qcomm.comm.roll_call import RollCall
+from paddle_qcomm.comm.transport import Transport
 
 dist.init_parallel_env()
 HALVES = "rank 0: codec = fp16; rank 1: codec = bf16"

@@ -28,7 +28,7 @@ from paddle_qcomm.codecs.packers import packer_for
 from paddle_qcomm.codecs.pieces import Matrix
 from paddle_qcomm.collectives.hierarchy import sum_to_all, sum_to_owners
 from paddle_qcomm.collectives.pipeline import InFlight
-from paddle_qcomm.collectives.transport import Transport
+from paddle_qcomm.comm.transport import Transport
 
 dist.init_parallel_env()
 SMALL_BUCKETS = {"bucket_mb": 0.02}

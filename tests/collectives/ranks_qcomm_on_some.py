@@ -10,7 +10,7 @@ from attendance_fixtures import fresh_attendance, messages  # noqa: F401
 from support import RANK, WORLD, recorded_calls
 
 import paddle_qcomm as qcomm
-from paddle_qcomm.collectives import attendance, roll_call
+from paddle_qcomm.comm import attendance, roll_call
 
 dist.init_parallel_env()
 pytestmark = pytest.mark.usefixtures("fresh_attendance")

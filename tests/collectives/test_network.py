@@ -7,8 +7,8 @@ import sys
 import pytest
 from launch import ROOT
 
-from paddle_qcomm.collectives import network
-from paddle_qcomm.collectives.network import host_id, store_address
+from paddle_qcomm.comm import network
+from paddle_qcomm.comm.network import host_id, store_address
 
 TWO_HOSTS = """
 import os

@@ -7,12 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from paddle_qcomm import get_codec
-from paddle_qcomm.codecs.bit_map import layout_of
+from paddle_qcomm.codecs.formats.bit_map import layout_of
 from paddle_qcomm.codecs.pieces import Matrix
-from paddle_qcomm.collectives.host_plan import plan_for_all, plan_for_owners
-from paddle_qcomm.collectives.owner_plan import plan_shares
-from paddle_qcomm.collectives.plan import Tiles, plan_chunks, plan_mapped_chunks
-from paddle_qcomm.collectives.transport import round_robin_peer
+from paddle_qcomm.collectives.plans.chunks import Tiles, plan_chunks, plan_mapped_chunks
+from paddle_qcomm.collectives.plans.hosts import plan_for_all, plan_for_owners
+from paddle_qcomm.collectives.plans.owners import plan_shares
+from paddle_qcomm.comm.transport import round_robin_peer
 
 INT8 = get_codec("int8")
 MATRICES = st.lists(

@@ -11,7 +11,7 @@ from training import train, weights
 
 import paddle_qcomm as qcomm
 from paddle_qcomm.codecs.packers import FusedPacker
-from paddle_qcomm.collectives.transport import Transport
+from paddle_qcomm.comm.transport import Transport
 from paddle_qcomm.compression.tuner import cheapest
 from paddle_qcomm.paddle_compat import tensors
 

@@ -11,10 +11,10 @@ from ranks_grad_sync import Weights
 from support import RANK, WORLD, as_numpy, assert_same_on_all_ranks, digest, draws, gather
 
 import paddle_qcomm as qcomm
-from paddle_qcomm.collectives.transport import Transport
-from paddle_qcomm.compression.error_record import mean_over_ranks
-from paddle_qcomm.compression.ladder import ladder_for
-from paddle_qcomm.compression.weight_error import Estimate
+from paddle_qcomm.comm.transport import Transport
+from paddle_qcomm.compression.protection.error_record import mean_over_ranks
+from paddle_qcomm.compression.protection.ladder import ladder_for
+from paddle_qcomm.compression.protection.weight_error import Estimate
 
 dist.init_parallel_env()
 GOLDEN = Path(__file__).parents[1] / "golden" / "protection_v1.safetensors"

@@ -6,8 +6,8 @@ import pytest
 
 from paddle_qcomm import get_codec
 from paddle_qcomm.codecs.pieces import Matrix
-from paddle_qcomm.compression.ladder import ladder_for
-from paddle_qcomm.compression.weight_error import estimate
+from paddle_qcomm.compression.protection.ladder import ladder_for
+from paddle_qcomm.compression.protection.weight_error import estimate
 
 
 def every(period, count, factor):

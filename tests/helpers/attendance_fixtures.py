@@ -5,8 +5,9 @@ import logging
 
 import pytest
 
-from paddle_qcomm.collectives import attendance, roll_call, same_setup
-from paddle_qcomm.collectives.transport import Transport
+from paddle_qcomm.collectives import same_setup
+from paddle_qcomm.comm import attendance, roll_call
+from paddle_qcomm.comm.transport import Transport
 
 _numbers = itertools.count()
 

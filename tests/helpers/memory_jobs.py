@@ -22,7 +22,8 @@ from paddle.distributed.fleet.utils import mix_precision_utils, tensor_fusion_he
 from support import RANK, WORLD, digest, draws, traced
 
 import paddle_qcomm as qcomm
-from paddle_qcomm.collectives import roll_call, same_setup, transport
+from paddle_qcomm.collectives import same_setup
+from paddle_qcomm.comm import roll_call, transport
 
 MIB = 1 << 20
 MODES = "data parallel", "stage 1", "split_param", "stage 2", "stage 3"

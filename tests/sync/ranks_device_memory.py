@@ -11,7 +11,7 @@ from memory_jobs import MIB, Memory, allocated, on_hosts, train
 from support import RANK, WITH_FEEDBACK, WORLD, as_numpy, gather, relative_error
 
 import paddle_qcomm as qcomm
-from paddle_qcomm.collectives import exact
+from paddle_qcomm.comm import exact
 
 dist.init_parallel_env()
 SLACK = 2 * MIB

@@ -16,7 +16,7 @@ import pytest
 from random_loops import draw_loop, run_loop
 from support import ON_DEVICE, gather, relative_error
 
-from paddle_qcomm.hooks.backward_end import BACKWARD_END
+from paddle_qcomm.hooks.backward.end import BACKWARD_END
 from paddle_qcomm.hooks.swap import wrapped
 from paddle_qcomm.sync.sharded.self_driven import SelfDrivenSharding
 from paddle_qcomm.sync.takeover import Takeover

@@ -10,7 +10,7 @@ from fleets import leave_fleet
 from sharded_checks import SHORT, Given, mode, noise, run
 from support import WITH_FEEDBACK, gather, relative_error
 
-from paddle_qcomm.hooks.backward_end import BACKWARD_END
+from paddle_qcomm.hooks.backward.end import BACKWARD_END
 from paddle_qcomm.hooks.optimizers import OPTIMIZER_EVENTS
 
 dist.init_parallel_env()

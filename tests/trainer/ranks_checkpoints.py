@@ -23,7 +23,7 @@ from support import ON_DEVICE, RANK, gather
 from training import FORMAT, ON_FORMERS, TrainingArguments, build, train, weights
 
 import paddle_qcomm as qcomm
-from paddle_qcomm.trainer.resume import agree_on_checkpoint
+from paddle_qcomm.trainer.checkpoints.resume import agree_on_checkpoint
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "trainer_state_v1.safetensors"
 SENDS_STATE = FORMAT != "flex"

@@ -34,7 +34,7 @@ from training import (
     weights,
 )
 
-from paddle_qcomm.trainer.folders import spare_for
+from paddle_qcomm.trainer.checkpoints.folders import spare_for
 
 WITH_BEST = {"metric_for_best_model": "loss", "greater_is_better": False}
 

@@ -11,7 +11,7 @@ import pytest
 from attendance_fixtures import fresh_attendance  # noqa: F401
 from support import ON_DEVICE, RANK, assert_same_on_all_ranks, recorded_calls
 
-from paddle_qcomm.collectives import roll_call
+from paddle_qcomm.comm import roll_call
 
 PACKAGE = "paddleformers" if find_spec("paddleformers") else "paddlenlp"
 stock, ours = import_module(f"{PACKAGE}.trainer"), import_module(f"paddle_qcomm.{PACKAGE}")

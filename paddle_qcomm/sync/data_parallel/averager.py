@@ -13,15 +13,15 @@ from paddle import Tensor
 from paddle.distributed import ReduceOp
 
 from ...collectives.background import Background, why_no_background
-from ...collectives.bucket_size import bucket_mb_for, bucket_tiles
-from ...collectives.flags import largest, same_on_all_ranks
 from ...collectives.hierarchy import shares_of
 from ...collectives.pipeline import InFlight
-from ...collectives.transport import Transport
+from ...collectives.plans.bucket_size import bucket_mb_for, bucket_tiles
+from ...comm.flags import largest, same_on_all_ranks
+from ...comm.transport import Transport
 from ...compression.channel import Channel
 from ...compression.parameters import Parameter
-from ...compression.protection import ALARMS
-from ...hooks.backward_end import BACKWARD_END
+from ...compression.protection.protection import ALARMS
+from ...hooks.backward.end import BACKWARD_END
 from ...hooks.swap import swapped
 from ...kernels.formats import TILE
 from ...paddle_compat import tensors

@@ -17,8 +17,8 @@ from typing import Any
 from paddle import nn
 
 from ...collectives.background import Background
-from ...hooks.backward_end import BACKWARD_PASS
-from ...hooks.other_calls import OTHER_CALLS, ranks_in
+from ...hooks.backward.end import BACKWARD_PASS
+from ...hooks.backward.other_calls import OTHER_CALLS, ranks_in
 
 _NO_MORE, _BUCKET_FOLLOWS = range(2)
 _CALLING_IN_CXX = "SyncBatchNorm", "MoELayer"

@@ -17,9 +17,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ...collectives.flags import checksum_of
+from ...comm.flags import checksum_of
 from ...compression.parameters import Parameter
-from ...hooks.in_flight_gradients import InFlightGradient, detach_gradient
+from ...hooks.backward.in_flight_gradients import InFlightGradient, detach_gradient
 from ...paddle_compat import tensors
 from .call_order import CallOrder
 from .sparse import make_dense

@@ -25,8 +25,8 @@ from typing import Any
 from paddle import Tensor
 
 from ...config import ConfigLike
-from ...hooks.backward_end import BACKWARD_END, BACKWARD_PASS
-from ...hooks.forward_outputs import ForwardOutputs
+from ...hooks.backward.end import BACKWARD_END, BACKWARD_PASS
+from ...hooks.backward.forward_outputs import ForwardOutputs
 from ...hooks.manual_all_reduce import redirect_data_all_reduce
 from ...hooks.optimizers import OPTIMIZER_EVENTS, STEP_STARTS
 from ...paddle_compat.layers import inside_wrapper

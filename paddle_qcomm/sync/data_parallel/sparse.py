@@ -7,9 +7,9 @@ import paddle
 from paddle import Tensor
 from paddle.nn.clip import get_tensor_from_selected_rows, merge_selected_rows
 
-from ...collectives.exact import exact_all_gather
-from ...collectives.flags import largest
-from ...collectives.transport import Transport
+from ...comm.exact import exact_all_gather
+from ...comm.flags import largest
+from ...comm.transport import Transport
 from ...paddle_compat import tensors
 
 

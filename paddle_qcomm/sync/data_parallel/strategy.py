@@ -8,7 +8,7 @@ from typing import Any
 
 from paddle import nn
 
-from ...collectives.transport import Transport
+from ...comm.transport import Transport
 from ...compression.channel import Channel
 from ...compression.parameters import shared_parameters
 from ...compression.policy import Policy

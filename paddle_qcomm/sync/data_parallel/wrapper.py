@@ -7,8 +7,8 @@ from typing import Any
 
 from paddle import nn
 
-from ...collectives.attendance import check_in
-from ...collectives.transport import Transport
+from ...comm.attendance import check_in
+from ...comm.transport import Transport
 from ...compression.meter import Stats
 from ...config import ConfigLike, to_config
 from ...hooks.distributed import bools_sent_as_int32

@@ -5,11 +5,11 @@ from __future__ import annotations
 import copy
 from dataclasses import replace
 
-from ...collectives.flags import gather_json, name_ranks
-from ...collectives.groups import ranks_by_host, subgroup
 from ...collectives.hierarchy import arranged
-from ...collectives.roll_call import RollCall
-from ...collectives.transport import Transport
+from ...comm.flags import gather_json, name_ranks
+from ...comm.groups import ranks_by_host, subgroup
+from ...comm.roll_call import RollCall
+from ...comm.transport import Transport
 from ...config import DiLoCo
 from ...paddle_compat.topology import Topology
 

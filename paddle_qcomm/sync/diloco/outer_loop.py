@@ -15,10 +15,10 @@ import paddle
 from paddle import Tensor
 
 from ...collectives.background import Background, why_no_background
-from ...collectives.bucket_size import fixed_bucket_mb
-from ...collectives.flags import checksum_of
-from ...collectives.quantized import ring_bytes
-from ...collectives.roll_call import RollCall
+from ...collectives.plans.bucket_size import fixed_bucket_mb
+from ...comm.flags import checksum_of
+from ...comm.roll_call import RollCall
+from ...comm.transport import ring_bytes
 from ...compression.channel import Channel
 from ...compression.parameters import Parameter, in_buckets
 from ...compression.policy import Policy

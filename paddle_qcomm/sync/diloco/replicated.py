@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from ...collectives.transport import Transport
+from ...comm.transport import Transport
 from ...compression.channel import Channel
 from ...compression.policy import Policy
 from ...config import Config

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...collectives.flags import by_rank, gather_json, largest, name_ranks
-from ...collectives.transport import Transport
+from ...comm.flags import by_rank, gather_json, largest, name_ranks
+from ...comm.transport import Transport
 from ...config.model import ISLAND_KEYS, DiLoCo
 from ...paddle_compat import tensors
 from ...serialization.schemas import DiLoCoState, validated

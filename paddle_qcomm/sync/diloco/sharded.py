@@ -8,12 +8,12 @@ from typing import Any
 
 from paddle import nn
 
-from ...collectives.flags import by_rank, gather_json
-from ...collectives.groups import subgroup
-from ...collectives.transport import Transport
+from ...comm.flags import by_rank, gather_json
+from ...comm.groups import subgroup
+from ...comm.transport import Transport
 from ...config import Config
 from ...hooks.loss_scale import track_loss_scale
-from ...hooks.sharding_adapters import adapter_for
+from ...hooks.sharding.gradient_adapters import adapter_for
 from ...hooks.wrappers import around_updates
 from ...paddle_compat import tensors
 from ...paddle_compat.layers import is_expert

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any
 
-from ...collectives.flags import gather_json, largest
-from ...collectives.transport import Transport
+from ...comm.flags import gather_json, largest
+from ...comm.transport import Transport
 from ...paddle_compat.optimizer_shards import own_shards
 from ...paddle_compat.optimizers import nested
 from ..sharded.strategy import ShardedStrategy

@@ -8,9 +8,9 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ...codecs import changes
+from ...codecs.formats import changes
 from ...codecs.views import Views
-from ...collectives.transport import Transport
+from ...comm.transport import Transport
 from ...compression.channel import Channel
 from ...paddle_compat import tensors
 from .weight_slices import WeightSlice, WeightSlices, values_per_lossless_slice

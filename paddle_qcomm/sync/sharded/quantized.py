@@ -17,13 +17,13 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ...codecs import changes
 from ...codecs.base import FlatCodec
+from ...codecs.formats import changes
 from ...codecs.packers import standalone_packer
 from ...codecs.pieces import TileRange
 from ...codecs.views import Views
-from ...collectives.plan import ALIGNMENT, round_up
-from ...collectives.transport import Transport
+from ...collectives.plans.chunks import ALIGNMENT, round_up
+from ...comm.transport import Transport
 from ...compression.meter import Stats
 from ...compression.policy import Policy
 from ...paddle_compat import tensors

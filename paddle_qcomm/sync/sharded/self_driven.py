@@ -8,10 +8,10 @@ from weakref import WeakSet
 
 from paddle import nn
 
-from ...collectives.transport import Transport
+from ...comm.transport import Transport
 from ...config import ConfigLike
-from ...hooks.backward_end import BACKWARD_END
-from ...hooks.forward_outputs import ForwardOutputs
+from ...hooks.backward.end import BACKWARD_END
+from ...hooks.backward.forward_outputs import ForwardOutputs
 from ...hooks.optimizers import STEP_STARTS, preceded
 from ...hooks.swap import swapped
 from ...hooks.wrappers import around_updates

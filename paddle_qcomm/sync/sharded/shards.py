@@ -8,7 +8,7 @@ from dataclasses import replace
 from paddle import Tensor
 
 from ...codecs.views import Views
-from ...compression.protection import Protection
+from ...compression.protection.protection import Protection
 from ...compression.slices import GradientSlice, SliceGroup, alike, group_of, runs_of
 from ...paddle_compat import tensors
 from ...paddle_compat.sharding_buffers import Gradient

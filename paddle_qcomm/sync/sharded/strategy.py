@@ -12,22 +12,21 @@ import paddle
 from paddle import Tensor, nn
 from paddle.distributed import ReduceOp
 
-from ...collectives.exact import reduce_in_buckets
-from ...collectives.flags import largest
-from ...collectives.owner_plan import is_balanced
 from ...collectives.pipeline import InFlight
-from ...collectives.quantized import ring_bytes
-from ...collectives.transport import Transport
+from ...collectives.plans.owners import is_balanced
+from ...comm.exact import reduce_in_buckets
+from ...comm.flags import largest
+from ...comm.transport import Transport, ring_bytes
 from ...compression.channel import Channel
 from ...compression.parameters import Parameter, parameters_of
 from ...compression.policy import Policy
-from ...compression.protection import saved_protection
+from ...compression.protection.protection import saved_protection
 from ...compression.slices import GradientSlice, SliceGroup, groups_of
 from ...compression.summary import describe
 from ...config import Config
 from ...hooks.manual_all_reduce import redirect_data_all_reduce
 from ...hooks.optimizers import before_each_update
-from ...hooks.sharding_adapters import adapter_for
+from ...hooks.sharding.gradient_adapters import adapter_for
 from ...hooks.swap import swapped
 from ...paddle_compat import tensors
 from ...paddle_compat.sharding_buffers import Gradient

@@ -13,11 +13,11 @@ from paddle import Tensor
 
 from ...codecs.base import FlatCodec
 from ...codecs.pieces import Matrix
-from ...compression.error_record import interval_after
-from ...compression.ladder import ladder_for
 from ...compression.meter import Stats
-from ...compression.protected import Protected, describe_protected
-from ...compression.weight_error import estimate
+from ...compression.protection.error_record import interval_after
+from ...compression.protection.ladder import ladder_for
+from ...compression.protection.summary import Protected, describe_protected
+from ...compression.protection.weight_error import estimate
 from ...log import say
 from ...paddle_compat import tensors
 from .weight_slices import WeightSlice

@@ -11,14 +11,14 @@ from paddle import Tensor
 
 from ...codecs import backends
 from ...codecs.views import Views
-from ...collectives.bucket_size import (
+from ...collectives.plans.bucket_size import (
     bucket_mb_for,
     chosen_bucket_mb,
     fixed_bucket_mb,
     halved_until,
 )
-from ...collectives.memory_budget import Budget
-from ...collectives.transport import Transport
+from ...collectives.plans.memory_budget import Budget
+from ...comm.transport import Transport
 from ...compression.parameters import Parameter
 from ...config import Config
 from ...kernels.formats import CHANGES_TILE

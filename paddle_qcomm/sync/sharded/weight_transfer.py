@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from paddle import Tensor
 
-from ...collectives.flags import largest_of
-from ...collectives.transport import Transport
 from ...collectives.uneven_gather import Pass, gather_payloads
+from ...comm.flags import largest_of
+from ...comm.transport import Transport
 from ...config import Config
 from .weight_slices import WeightSlices, values_per_slice
 

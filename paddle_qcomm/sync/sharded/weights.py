@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import paddle
 from paddle import Tensor
 
-from ...codecs import backends, changes
+from ...codecs import backends
 from ...codecs.catalog import get_codec
+from ...codecs.formats import changes
 from ...collectives.quantized_gather import start_gather
-from ...collectives.tasks import Finished
-from ...collectives.transport import Transport
+from ...comm.tasks import Finished
+from ...comm.transport import Transport
 from ...compression.channel import Channel
 from ...compression.meter import Stats
 from ...compression.tuner import WeightTuner

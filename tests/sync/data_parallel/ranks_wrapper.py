@@ -22,7 +22,7 @@ from support import (
 )
 
 import paddle_qcomm as qcomm
-from paddle_qcomm.hooks.backward_end import BACKWARD_END
+from paddle_qcomm.hooks.backward.end import BACKWARD_END
 
 dist.init_parallel_env()
 WIDTH = 64

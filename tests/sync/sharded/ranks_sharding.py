@@ -23,7 +23,7 @@ from support import OLD_PADDLE, RANK, WITH_FEEDBACK, gather, relative_error, wit
 from training import HalfModel, finish
 
 from paddle_qcomm.collectives.pipeline import InFlight
-from paddle_qcomm.collectives.transport import Transport
+from paddle_qcomm.comm.transport import Transport
 from paddle_qcomm.compression.channel import Channel
 
 pytestmark = pytest.mark.parametrize("backend", ["numba"], indirect=True)

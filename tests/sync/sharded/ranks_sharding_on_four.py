@@ -8,7 +8,7 @@ from sharded_checks import check_against_stock, check_resume, mode, run
 from support import RANK, WITH_FEEDBACK, digest, gather, relative_error
 from training import TOKENS, llama
 
-from paddle_qcomm.collectives.transport import Transport
+from paddle_qcomm.comm.transport import Transport
 
 TWO = {"sharding_parallel_degree": 2}
 PIPELINE = {**TWO, "pipeline_parallel_degree": 2, "make_model": stages}

@@ -1,0 +1,1 @@
+"""`qcomm bench`: times each codec on this fleet."""

@@ -1,0 +1,170 @@
+"""`qcomm bench`: each codec's time and error on this fleet, against Paddle's own all-reduce."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import paddle
+import paddle.distributed as dist
+from paddle import Tensor
+from paddle.distributed import ReduceOp
+
+from ...codecs.catalog import get_codec
+from ...collectives.public import all_reduce
+from ...comm.flags import by_rank, gather_json
+from ...comm.transport import Transport
+from ...config import Config
+from ...config.names import LOSSLESS, canonical_name
+from ...sync.sharded.weights import way_for
+from ..timing import seconds_for
+from ..weight_updates import WeightUpdates
+from .fleet_costs import FleetCosts
+from .prediction import Job, Prediction, predict
+from .report import STOCK, Report, Result
+
+_BAR = 30
+
+
+def run_bench(
+    codecs: Sequence[str],
+    sizes: Sequence[int],
+    dtype: str,
+    json: str | None,
+    plot: str | None,
+    job: Job | None = None,
+) -> int:
+    if dist.get_world_size() <= 1:
+        raise ValueError(
+            "it measures the links between ranks, so launch it as you launch training: fleetrun "
+            '--devices 0,1 "$(which qcomm)" bench'
+        )
+    dist.init_parallel_env()
+    transport = Transport.of()
+    assert transport is not None
+    codecs, sizes = _agreed(codecs, sizes, dtype, job, [json, plot], transport)
+    results, total = [], len(sizes) * (1 + len(codecs))
+    for mib in sizes:
+        for result in _measure(codecs, mib, dtype, transport):
+            results.append(result)
+            if transport.rank == 0:  # Whole lines, since fleetrun shows a log and no terminal.
+                bar = "#" * (_BAR * len(results) // total)
+                print(f"[{bar:{_BAR}}] {result.codec}, {mib} MiB", flush=True)
+    weights = list(_measure_weights(sizes[-1], transport))
+    prediction = _predict(job, codecs, dtype, weights, transport) if job else None
+    if transport.rank == 0:
+        device = paddle.get_device().split(":")[0]
+        report = Report(
+            device, transport.backend, transport.size, dtype, results, weights, prediction
+        )
+        report.show()
+        if json:
+            report.write_json(Path(json))
+        if plot:
+            report.write_plot(Path(plot))
+    return 0
+
+
+def _agreed(
+    codecs: Sequence[str],
+    sizes: Sequence[int],
+    dtype: str,
+    job: Job | None,
+    outputs: Sequence[str | None],
+    transport: Transport,
+) -> tuple[list[str], list[int]]:
+    """Whatever would fail, on any rank, fails on all of them before the measuring."""
+    names, sizes = [], sorted(set(sizes))
+    try:
+        names = list(dict.fromkeys(map(canonical_name, codecs)))
+        problem = _output_problem(*outputs) if transport.rank == 0 else ""
+    except ValueError as error:
+        problem = str(error)
+    plan = f"{' '.join(names)} on {' '.join(map(str, sizes))} MiB of {dtype}"
+    if job:
+        plan += f", for {job.params:g} weights and a step of {job.step_seconds:g} s"
+    problems, plans = zip(*gather_json([problem, plan], transport))
+    if any(problems):
+        raise ValueError(by_rank(problems, transport.group.ranks))
+    if len(set(plans)) > 1:
+        raise ValueError(
+            f"all ranks need the same options. {by_rank(plans, transport.group.ranks)}"
+        )
+    return names, sizes
+
+
+def _output_problem(json: str | None, plot: str | None) -> str:
+    for path in map(Path, filter(None, [json, plot])):
+        is_writable = os.access(path if path.exists() else path.parent, os.W_OK)
+        if path.is_dir() or not path.parent.is_dir() or not is_writable:
+            return f"{path} cannot be written"
+    if plot and find_spec("matplotlib") is None:
+        return '--plot needs matplotlib: run `pip install ".[plot]"` in a clone of paddle_qcomm'
+    if plot and Path(plot).suffix.lower() not in (".png", ".svg", ".pdf"):
+        return f"--plot takes a .png, .svg or .pdf file, not {plot}"
+    return ""
+
+
+def _measure(codecs: Sequence[str], mib: int, dtype: str, transport: Transport) -> Iterator[Result]:
+    values = paddle.to_tensor(_like_gradients(mib, dtype, transport.rank)).astype(dtype)
+    exact, work = values.astype("float32").clone(), values.clone()
+    transport.all_reduce(exact, ReduceOp.SUM)
+
+    def timed(codec: str) -> float:
+        def call() -> None:
+            if codec == STOCK:
+                transport.all_reduce(work, ReduceOp.SUM)
+            else:
+                all_reduce(work, codec=codec)
+
+        return seconds_for(call, transport, prepare=lambda: paddle.assign(values, work))
+
+    stock = timed(STOCK)
+    yield Result(STOCK, mib, 8 * values.element_size(), stock, 1.0, _error(work, exact))
+    for codec in codecs:
+        seconds, bits = timed(codec), min(get_codec(codec).bits, 8 * values.element_size())
+        yield Result(codec, mib, bits, seconds, stock / seconds, _error(work, exact))
+
+
+def _measure_weights(mib: int, transport: Transport) -> Iterator[Result]:
+    stock = 0.0
+    for way in ("none", LOSSLESS, "int4"):
+        # As Paddle ops, lossless is no candidate, and would take minutes.
+        if way != LOSSLESS or way_for(Config(), paddle.zeros([1]))[0] == LOSSLESS:
+            job = WeightUpdates(Config(weights=way), mib << 19, transport)
+            seconds, bits = job.measure()
+            stock, name = stock or seconds, STOCK if way == "none" else way
+            yield Result(name, mib, bits, seconds, stock / seconds, job.error())
+
+
+def _predict(
+    job: Job, codecs: Sequence[str], dtype: str, weights: Sequence[Result], transport: Transport
+) -> Prediction:
+    if transport.rank == 0:
+        print("Timing the links, the kernels and the host for your job", flush=True)
+    costs = FleetCosts(job.params, transport)
+    fleet, by_codec = costs.fleet(), {}
+    for name in codecs:
+        if transport.rank == 0:
+            print(f"Timing {name} on a bucket", flush=True)
+        by_codec[name] = costs.codec(name, dtype)
+    bits = next((result.bits for result in weights if result.codec == LOSSLESS), None)
+    return predict(job, fleet, 4 if dtype == "float32" else 2, by_codec, bits, STOCK)
+
+
+def _like_gradients(mib: int, dtype: str, rank: int) -> np.ndarray:
+    """Rows and columns differ in size, as in a transformer, and in the same way on all ranks."""
+    shape = (mib << 20) // (4 if dtype == "float32" else 2) // 1024, 1024
+    shared = np.random.default_rng(0)
+    values = np.random.default_rng([1, rank]).standard_normal(shape, np.float32)
+    values *= 1e-3 * shared.lognormal(size=(shape[0], 1)).astype(np.float32)
+    values *= shared.lognormal(size=shape[1]).astype(np.float32)
+    return values
+
+
+def _error(got: Tensor, exact: Tensor) -> float:
+    lost = got.astype("float32") - exact
+    return (float((lost * lost).sum()) / float((exact * exact).sum())) ** 0.5

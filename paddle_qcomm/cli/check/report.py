@@ -1,0 +1,95 @@
+"""What `qcomm check` prints, also if it fails or hangs."""
+
+from __future__ import annotations
+
+import faulthandler
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_STDERR = 2
+_TO_PRINT = 1.0
+"""Seconds."""
+
+
+class CheckReport:
+    """Facts and progress are printed at once, and everything in one block at the end."""
+
+    def __init__(self, rank: int, timeout: float) -> None:
+        self._timeout, self._rank = timeout, rank
+        self._facts: list[tuple[str, str]] = []
+        self._results: list[tuple[str, str]] = []
+
+    @property
+    def failures(self) -> int:
+        return sum(topic == "FAILED" for topic, _ in self._results)
+
+    def fact(self, topic: str, text: str) -> None:
+        self._facts.append((topic, text))
+        self._say(topic, text)
+
+    def result(self, topic: str, text: str) -> None:
+        self._results.append((topic, text))
+
+    @contextmanager
+    def stage(self, name: str) -> Iterator[None]:
+        """A stage that raises or hangs fails the check."""
+        self._say("running", name)
+        try:
+            with self.time_limit(name):
+                yield
+        except Exception as error:
+            cause = " ".join(str(error).split())[:400]
+            self.result("FAILED", f"{name}: {type(error).__name__}: {cause}")
+            self.result("at", _our_frames(error))
+            self.show()
+            raise
+
+    @contextmanager
+    def time_limit(self, name: str) -> Iterator[None]:
+        """Past it, the process ends with the report so far and a traceback."""
+
+        def on_hang() -> None:
+            self.result("FAILED", f"{name}: no end after {self._timeout:g} s (see --timeout)")
+            self.show()
+
+        timer = threading.Timer(self._timeout, on_hang)
+        timer.daemon = True
+        timer.start()
+        # Unlike the timer it needs no GIL, which a call that hangs may hold.
+        faulthandler.dump_traceback_later(self._timeout + _TO_PRINT, file=_STDERR, exit=True)
+        try:
+            yield
+        finally:
+            faulthandler.cancel_dump_traceback_later()
+            timer.cancel()
+
+    def show(self) -> None:
+        """A failure is shown on every rank, since the launcher shows only some ranks' output."""
+        if self._rank and not self.failures:
+            return
+        passed = sum(topic == "ok" for topic, _ in self._results)
+        verdict = f"{passed} passed" + f", {self.failures} failed" * bool(self.failures)
+        rows = [*self._facts, *self._results, ("result", verdict)]
+        title = f"----- qcomm check, rank {self._rank}: paste this into a bug report -----"
+        print("\n".join(["", title, *(_line(*row) for row in rows), "-" * len(title)]), flush=True)
+
+    def _say(self, topic: str, text: str) -> None:
+        if self._rank == 0:
+            print(_line(topic, text), flush=True)
+
+
+def _our_frames(error: Exception) -> str:
+    """The way to an error through this package, without the paths of the user's machine."""
+    package = Path(__file__).parents[2]
+    frames = [
+        (Path(frame.filename), frame.lineno) for frame in traceback.extract_tb(error.__traceback__)
+    ]
+    ours = [(file, line) for file, line in frames[1:] if file.is_relative_to(package)]
+    return " > ".join(f"{file.relative_to(package)}:{line}" for file, line in ours[-6:])
+
+
+def _line(topic: str, text: str) -> str:
+    return f"{topic:9}{text}"

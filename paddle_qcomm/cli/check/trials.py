@@ -1,0 +1,125 @@
+"""Runs each collective once, and compares it with the exact result, which NumPy computes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import paddle
+from paddle import Tensor
+from paddle.distributed import ReduceOp
+
+from ...codecs.base import FlatCodec
+from ...collectives.public import all_reduce, reduce
+from ...comm.exact import exact_broadcast
+from ...comm.flags import all_ranks, any_rank, same_on_all_ranks
+from ...comm.transport import Transport
+from ...config import Config
+from ...config.names import WITH_A_BUDGET
+from ...paddle_compat import tensors
+
+_COUNT = 100_003
+
+
+class Trial(NamedTuple):
+    name: str
+    result: str
+    problem: str
+
+    def expecting(self, is_so: object, problem: str) -> Trial:
+        """Failed with `problem` unless that is so. An earlier problem stays."""
+        return self if is_so or self.problem else Trial(self.name, self.result, problem)
+
+
+def setting_for(codec: FlatCodec, config: Config) -> dict[str, object]:
+    return {"codec": codec.name, **({"bits": config.bits} if codec.name in WITH_A_BUDGET else {})}
+
+
+def round_trip_trial(codec: FlatCodec) -> Trial:
+    """The device must lose about as much as the CPU does."""
+    values = _values(0)
+    restored = codec.decode(codec.encode(paddle.to_tensor(values)), values.shape)
+    return _compared(f"{codec.name} round trip", restored, values, 1.2 * loss_on_cpu(codec) + 1e-6)
+
+
+def trials_on_ranks(
+    codecs: Sequence[FlatCodec], config: Config, transport: Transport
+) -> Iterator[Trial]:
+    rank, ranks = transport.rank, transport.size
+    total = sum((_values(other) for other in range(ranks)), np.zeros(_COUNT))
+    for codec in codecs:
+        setting, loss = setting_for(codec, config), 2 * loss_on_cpu(codec)
+        for dtype, rounding in [("float32", 1e-5), ("bfloat16", 5e-3), ("float16", 1e-3)]:
+            tensor = paddle.to_tensor(_values(rank)).astype(dtype)
+            all_reduce(tensor, codec=setting)
+            name = f"all_reduce of {dtype} with {codec.name}"
+            trial = _compared(name, tensor, total, loss + rounding)
+            yield trial.expecting(same_on_all_ranks([tensor], transport), "ranks differ")
+        tensor = paddle.to_tensor(_values(rank))
+        reduce(tensor, 0, codec=setting)  # What sharding sends.
+        expected = _values(rank) if rank else total
+        yield _compared(f"reduce with {codec.name}", tensor, expected, loss + 1e-5)
+        values = _values(rank)
+        values[7] = np.inf if rank == ranks - 1 else 0
+        tensor = paddle.to_tensor(values)
+        all_reduce(tensor, codec=setting)
+        problem = "it arrived as a finite value" if np.isfinite(tensor.numpy()[7]) else ""
+        yield Trial(f"an inf on one rank with {codec.name}", "reaches all", problem)
+    yield from _exact_trials(transport)
+
+
+def _exact_trials(transport: Transport) -> Iterator[Trial]:
+    rank, ranks = transport.rank, transport.size
+    every = np.arange(ranks * ranks * 4, dtype=np.float32).reshape(ranks, ranks, 4) + 1
+    mine = every[rank].ravel()
+    largest, first = paddle.to_tensor(mine), paddle.to_tensor(mine)
+    all_reduce(largest, ReduceOp.MAX)
+    yield _compared("all_reduce by MAX", largest, every[-1], 0)
+    exact_broadcast(first, transport)
+    yield _compared("broadcast", first, every[0], 0)
+    for name, call, expected in [
+        ("all_gather", transport.all_gather, every),
+        ("all-to-all", transport.all_to_all, every[:, rank]),
+    ]:
+        outgoing = paddle.to_tensor(mine)
+        incoming, task = call(outgoing)
+        task.wait()
+        yield _compared(name, incoming, expected, 0)
+    shard = transport.reduce_scatter(paddle.to_tensor(mine), ReduceOp.SUM)
+    yield _compared("reduce_scatter", shard, every[:, rank].sum(0, dtype=float), 1e-6)
+    flags = paddle.to_tensor([rank == 0, False])
+    all_reduce(flags)
+    answers = [*flags.numpy().tolist(), any_rank(rank == 0), all_ranks(rank == 0)]
+    problem = "" if answers == [True, False, True, False] else f"got {answers}"
+    yield Trial("bool flags", "travel as int32", problem)
+
+
+def _values(rank: int) -> np.ndarray:
+    return np.random.default_rng(rank).standard_normal(_COUNT, np.float32)
+
+
+def loss_on_cpu(codec: FlatCodec) -> float:
+    values = _values(0)
+    with tensors.cpu_as_default():
+        return _error(codec.decode(codec.encode(paddle.to_tensor(values)), values.shape), values)
+
+
+def _error(got: Tensor, expected: np.ndarray) -> float:
+    distance = got.astype("float32").numpy().ravel() - expected.ravel()
+    return float(np.linalg.norm(distance) / np.linalg.norm(expected))
+
+
+def _compared(name: str, got: Tensor, expected: np.ndarray, limit: float) -> Trial:
+    return compared(name, [got], [expected], limit)
+
+
+def compared(
+    name: str, got: Sequence[Tensor], expected: Sequence[np.ndarray], limit: float
+) -> Trial:
+    """By the worst of the tensors."""
+    error = np.max(list(map(_error, got, expected)))  # Python's max could drop a NaN.
+    problem = f"error {error:.3g}, where {limit:.3g} is the most to expect"
+    return Trial(
+        name, f"error {error:.2g}" if error else "exact", "" if error <= limit else problem
+    )

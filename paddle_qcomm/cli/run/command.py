@@ -1,0 +1,47 @@
+"""`qcomm run -- COMMAND`: runs any command, with compression in the ranks that it starts."""
+
+from __future__ import annotations
+
+import logging
+import os
+import signal
+import tempfile
+from collections.abc import Sequence
+
+from ...log import say
+from .notes import causes_of_failure, read_notes, why_not_compressed
+from .settings import Settings
+from .supervisor import Supervisor, end_as
+from .unreached import Unreached
+
+_NO_PADDLE = (
+    "started no Python process that imported Paddle, as far as qcomm can see. If it starts ranks "
+    "through ssh, sudo, a scheduler or a container, put `qcomm run` after that step"
+)
+
+
+def run_command(name: str, words: Sequence[str], source: str | None, codec_file: str | None) -> int:
+    """Ends as the command does, and says what its processes have noted. Lines call it `name`."""
+    folder, is_on = tempfile.TemporaryDirectory(prefix="qcomm-run-"), source != "off"
+    with folder:
+        settings = Settings(source, codec_file, folder.name)
+        unreached = Unreached(settings)
+        supervisor = Supervisor(words, {**os.environ, **settings.variables()}, folder.cleanup)
+        code = supervisor.wait(unreached.look_at if is_on else lambda processes: None)
+        goes_on = supervisor.close(has_failed=code != 0)
+        notes = [*read_notes(folder.name).values(), *unreached.notes]
+    # While something goes on in the background, only ranks that have answered can tell.
+    is_known = not goes_on or any(note.rank and note.has_exited for note in notes)
+    reason = why_not_compressed(notes) if notes else _NO_PADDLE
+    if code:
+        say("\n".join([f"{name} {_ending(code)}.", *causes_of_failure(notes)]), logging.ERROR)
+    elif is_on and is_known and reason:
+        say(f"nothing was compressed: {name} {reason}.", logging.WARNING)
+    return end_as(code)
+
+
+def _ending(code: int) -> str:
+    if code > 0:
+        return f"ended with code {code}"
+    names = {number.value: number.name for number in signal.Signals}
+    return f"was ended by {names.get(-code, f'signal {-code}')}"

@@ -1,0 +1,1 @@
+"""The built-in payload formats, each defined in Paddle ops."""

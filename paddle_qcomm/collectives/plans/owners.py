@@ -1,0 +1,137 @@
+"""Who sends which pieces to whom, when each tensor's sum is wanted on one rank only."""
+
+from __future__ import annotations
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+
+from ...codecs.base import FlatCodec
+from ...codecs.pieces import Matrix, TileRange
+from ...comm.transport import FILLER, Sizes
+from .chunks import ALIGNMENT, Run, Tiles, divide_up, lay_out, shards_in_parts, split
+
+_CHAIN_ROUNDS, _FEWEST_TILES_IN_A_SHARE = 8, 16
+
+
+@dataclass(frozen=True)
+class Shares:
+    """The pieces that each rank sums in one round."""
+
+    pieces: list[list[TileRange]]
+    root: int | None
+    """The owner that the sums are then relayed to. None if each rank owns what it sums."""
+
+
+@dataclass(frozen=True)
+class Round:
+    root: int | None
+    pieces: list[TileRange]
+    """What this rank sends, with offsets in its buffer. For the root, what it gets in the end."""
+    mine: list[TileRange]
+    """What this rank sums, with offsets in one sender's payload."""
+    sizes: Sizes
+    relay: Sizes | None
+
+
+@lru_cache(maxsize=1024)
+def plan_shares(
+    matrices: tuple[Matrix, ...],
+    owners: tuple[int, ...],
+    ranks: int,
+    chains: bool,
+    is_relayed: bool | None,
+    max_tiles: int,
+) -> list[Shares]:
+    """`owners` are in rising order. With `chains`, relayed rounds overlap: see relay.py.
+
+    `is_relayed` is for a part of a larger sum, whose route is already chosen. Neither the route
+    nor the rank that sums a tile depends on `max_tiles`.
+    """
+    tiles = Tiles(matrices)
+    runs = runs_by_owner(tiles, owners, ranks)
+    if is_relayed is None:
+        is_relayed = relay_pays([stop - first for first, stop in runs], chains)
+    if not is_relayed:
+        rounds = divide_up(tiles.total, max_tiles)
+        by_owner = [split(first, stop, rounds) for first, stop in runs]
+        return [Shares([list(tiles.pieces(*run)) for run in row], None) for row in zip(*by_owner)]
+    plans = []
+    for root, (first, stop) in enumerate(runs):
+        rounds = max(divide_up(stop - first, max_tiles), _links(stop - first, ranks, chains))
+        for shares in shards_in_parts(first, stop, ranks - 1, rounds):
+            if any(pieces := [list(tiles.pieces(*share)) for share in shares]):
+                plans.append(Shares([*pieces[:root], [], *pieces[root:]], root))
+    return plans
+
+
+def relay_pays(loads: Sequence[int], chains: bool) -> bool:
+    """Whether a relay is faster than sending these tiles directly to their owners.
+
+    Sent directly, every other rank's copy crosses the busiest owner's link. A relay takes two
+    steps, and in each of them no link carries more than one copy. In a chain, the first step adds
+    to the time only once.
+    """
+    relayed = sum(load + load / _links(load, len(loads), chains) for load in loads)
+    return not is_balanced(loads) and (len(loads) - 1) * max(loads) > relayed
+
+
+def is_balanced(loads: Sequence[int]) -> bool:
+    """Whether, sent directly to their owners, no link carries much more than one copy."""
+    return (len(loads) - 1) * max(loads) <= 1.1 * sum(loads)
+
+
+def _links(tiles: int, ranks: int, chains: bool) -> int:
+    """The rounds of one owner's chain."""
+    most = tiles // (_FEWEST_TILES_IN_A_SHARE * (ranks - 1))
+    return max(1, min(_CHAIN_ROUNDS, most)) if chains else 1
+
+
+@lru_cache(maxsize=1024)
+def plan_rounds(
+    matrices: tuple[Matrix, ...],
+    owners: tuple[int, ...],
+    ranks: int,
+    chains: bool,
+    is_relayed: bool | None,
+    max_tiles: int,
+    codec: FlatCodec,
+    rank: int,
+) -> list[Round]:
+    return [
+        round_of(shares, codec, rank)
+        for shares in plan_shares(matrices, owners, ranks, chains, is_relayed, max_tiles)
+    ]
+
+
+def round_of(shares: Shares, codec: FlatCodec, rank: int) -> Round:
+    placed, widest = zip(*(lay_out(pieces, codec, ALIGNMENT) for pieces in shares.pieces))
+    root, ranks = shares.root, len(placed)
+    # An owner's own values never travel, and so stay exact.
+    owner = rank if root is None else root
+    slots = _without(owner, [max(nbytes, FILLER) for nbytes in widest])
+    pieces, start = [], 0
+    for peer, slot in enumerate(slots):
+        if peer != owner:
+            pieces += [replace(piece, offset=start + piece.offset) for piece in placed[peer]]
+        start += slot
+    nothing, own = (FILLER,) * ranks, max(widest[rank], FILLER)
+    sizes = Sizes(nothing if rank == root else slots, _without(owner, [own] * ranks), widest)
+    if root is None:
+        return Round(None, pieces, placed[rank], sizes, None)
+    relay = Sizes(
+        tuple(own if peer == root else FILLER for peer in range(ranks)),
+        slots if rank == root else nothing,
+        tuple(max(slots) * (peer == root) for peer in range(ranks)),
+    )
+    return Round(root, pieces, placed[rank], sizes, relay)
+
+
+def runs_by_owner(tiles: Tiles, owners: Sequence[int], ranks: int) -> list[Run]:
+    cuts = [tiles.starts[bisect_left(owners, rank)] for rank in range(ranks + 1)]
+    return list(zip(cuts, cuts[1:]))
+
+
+def _without(rank: int, sizes: Sequence[int]) -> tuple[int, ...]:
+    return (*sizes[:rank], FILLER, *sizes[rank + 1 :])

@@ -1,0 +1,55 @@
+"""Tells of each collective that the process starts, and of each wait for the whole device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import paddle
+from paddle.distributed import collective
+
+from ..optimizers import preceded
+from ..swap import SharedHook
+
+_SEND_NOTHING = "_", "rank", "size", "name", "eager_connect"
+
+
+@contextmanager
+def _install() -> Iterator[None]:
+    core = paddle.base.core
+    with ExitStack() as stack:
+        for name in [
+            name for name in vars(core.ProcessGroup) if not name.startswith(_SEND_NOTHING)
+        ]:
+            stack.enter_context(preceded(core.ProcessGroup, name, _notice_collective))
+        stack.enter_context(preceded(core.EagerReducer, "prepare_for_backward", _notice_reducer))
+        for module in (paddle.device, paddle.device.cuda):
+            stack.enter_context(preceded(module, "synchronize", _notice_wait))
+        yield
+
+
+OTHER_CALLS = SharedHook(_install)
+"""A listener has `before_collective(process_group)`, `before_device_wait()`, and
+`before_stock_reducer()` for Paddle's reducer, whose collectives never pass through Python."""
+
+
+def ranks_in(process_group: Any) -> set[int] | None:
+    """The global ranks of a process group. None for one that `new_group` has not made."""
+    groups = collective._get_group_map().values()
+    return next((set(one.ranks) for one in groups if one.process_group is process_group), None)
+
+
+def _notice_collective(process_group: Any, *args: Any, **kwargs: Any) -> None:
+    for listener in OTHER_CALLS.listeners:
+        listener.before_collective(process_group)
+
+
+def _notice_reducer(*args: Any, **kwargs: Any) -> None:
+    for listener in OTHER_CALLS.listeners:
+        listener.before_stock_reducer()
+
+
+def _notice_wait(*args: Any, **kwargs: Any) -> None:
+    for listener in OTHER_CALLS.listeners:
+        listener.before_device_wait()

@@ -1,0 +1,52 @@
+"""Keeps `DataParallel`'s C++ reducer out of the way."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+import paddle
+
+from ..swap import SharedHook, swapped, wrapped
+
+_turned_off: WeakKeyDictionary[Any, SharedHook] = WeakKeyDictionary()
+
+
+class _Unbuilt:
+    def __init__(self, wrapper: Any, build: Callable[[Any], None]) -> None:
+        self._wrapper, self._build = wrapper, build
+
+    def prepare_for_backward(self, outputs: Any) -> None:
+        self._build(self._wrapper)
+        self._wrapper._reducer.prepare_for_backward(outputs)
+
+
+def reducers_built_on_demand() -> AbstractContextManager[None]:
+    """A reducer's hooks cannot be removed, and while it is off, sparse gradients crash them."""
+
+    def put_off(build: Callable[[Any], None], wrapper: Any) -> None:
+        wrapper._reducer = _Unbuilt(wrapper, build)
+
+    return wrapped(paddle.DataParallel, "init_reducer", put_off)
+
+
+def reducer_turned_off(wrapper: Any) -> AbstractContextManager[None]:
+    """Until the last of the blocks for this wrapper has ended, in whatever order they do."""
+    _refuse_sparse_gradients(wrapper)
+    weak = ref(wrapper)
+    hook = SharedHook(lambda: swapped(weak(), "grad_need_sync", False))
+    return _turned_off.setdefault(wrapper, hook).listening(None)
+
+
+def _refuse_sparse_gradients(wrapper: Any) -> None:
+    if isinstance(getattr(wrapper, "_reducer", None), (_Unbuilt, type(None))):
+        return
+    for name, layer in wrapper._layers.named_sublayers(include_self=True):
+        if getattr(layer, "_sparse", False) and not layer.weight.stop_gradient:
+            raise NotImplementedError(
+                f"DataParallel's reducer would crash on the sparse gradient of {name or 'weight'} "
+                "while qcomm syncs. Give GradSync a model that was never wrapped, or pass the "
+                "callback when you build the Trainer."
+            )

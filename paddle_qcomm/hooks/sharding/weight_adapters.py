@@ -1,0 +1,122 @@
+"""Takes over the places where Paddle's sharding sends weights.
+
+Paddle's own code still decides which weights travel, and when.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, Protocol
+
+import paddle.distributed as dist
+from paddle import Tensor
+
+from ...paddle_compat.versions import require
+from ..swap import swapped, wrapped
+
+
+class WeightSender(Protocol):
+    """`stock` makes Paddle's own call."""
+
+    def batch(self) -> AbstractContextManager[None]: ...
+    def updating(self) -> AbstractContextManager[None]: ...
+    def broadcast(self, tensor: Tensor, owner: int, group: Any, stock: Any) -> Any: ...
+    def all_gather(self, buffer: Tensor, group: Any, stock: Any) -> Any: ...
+    def gather_layer(self, weight: Tensor, own: Tensor, group: Any, stock: Any) -> Any: ...
+
+
+@contextmanager
+def broadcasts_taken_over(
+    sender: WeightSender, optimizer: Any, sends: str, updates: Sequence[str]
+) -> Iterator[None]:
+    """Stages 1 and 2. `sends` and `updates` name methods of the sharded optimizer."""
+
+    def broadcast(stock: Any, tensor: Tensor, src: int, group: Any, sync_op: bool = True) -> Any:
+        call = partial(stock, tensor, src, group, sync_op)
+        return sender.broadcast(tensor, group.ranks.index(src), group, call)
+
+    def send(stock: Callable[[], None]) -> None:
+        with sender.batch(), wrapped(dist, "broadcast", broadcast):
+            stock()
+
+    with wrapped(optimizer, sends, send), _told_of_updates(sender, optimizer, updates):
+        yield
+
+
+@contextmanager
+def buffer_gathers_taken_over(sender: WeightSender, optimizer: Any, kind: type) -> Iterator[None]:
+    """`split_param`. `kind` is the class of its buffers, which call a process group directly."""
+    require(optimizer, "_comm_buffer_list")
+
+    def sync_params(stock: Any, buffer: Any, *args: Any, **kwargs: Any) -> None:
+        group = buffer._comm_group
+        if not any(buffer is ours for ours in optimizer._comm_buffer_list):
+            return stock(buffer, *args, **kwargs)
+
+        def all_gather(own: Tensor, whole: Tensor) -> Any:
+            call = partial(group.process_group.all_gather, own, whole)
+            return sender.all_gather(whole, group, call)
+
+        calls = SimpleNamespace(all_gather=all_gather)
+        proxy = SimpleNamespace(rank=group.rank, nranks=group.nranks, process_group=calls)
+        with sender.batch(), swapped(buffer, "_comm_group", proxy):
+            return stock(buffer, *args, **kwargs)
+
+    def send_all(stock: Callable[[], None]) -> None:
+        with sender.batch():
+            stock()
+
+    with (
+        wrapped(kind, "sync_params", sync_params),
+        wrapped(optimizer, "_sharding_sync_parameters", send_all),
+        _told_of_updates(sender, optimizer, ["step"]),
+    ):
+        yield
+
+
+@contextmanager
+def layer_gathers_taken_over(sender: WeightSender, model: Any, module: Any) -> Iterator[None]:
+    """Stage 3. `module` is Paddle's, whose functions gather a layer's weights."""
+    require(module, "_all_gather")
+    ours, state = set(map(id, model.parameters())), SimpleNamespace(is_saving=False)
+
+    def gather_layer(stock: Any, weights: Sequence[Tensor], *args: Any, **kwargs: Any) -> Any:
+        if state.is_saving or not ours.issuperset(map(id, weights)):
+            return stock(weights, *args, **kwargs)
+        # After two forward passes, Paddle prefetches a layer twice and forgets the first gather,
+        # which would then write to freed memory.
+        for weight in weights:
+            if weight.status != "all" and weight.name in model._task_flow.full_param:
+                model._task_flow.full_param[weight.name][1].wait()
+
+        def all_gather(stock: Any, own: Tensor, size: int, group: Any) -> Any:
+            weight = next(weight for weight in weights if weight.fw_storage is own)
+            return sender.gather_layer(weight, own, group, partial(stock, own, size, group))
+
+        with wrapped(module, "_all_gather", all_gather):
+            return stock(weights, *args, **kwargs)
+
+    def gather_for_saving(stock: Any, *args: Any, **kwargs: Any) -> Any:
+        with swapped(state, "is_saving", True):
+            return stock(*args, **kwargs)
+
+    with (
+        wrapped(module, "_allgather_buffer", gather_layer),
+        wrapped(model, "get_all_parameters", gather_for_saving),
+    ):
+        yield
+
+
+@contextmanager
+def _told_of_updates(sender: WeightSender, optimizer: Any, names: Sequence[str]) -> Iterator[None]:
+    def update(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with sender.updating():
+            return stock(*args, **kwargs)
+
+    with ExitStack() as stack:
+        for name in names:
+            stack.enter_context(wrapped(optimizer, name, update))
+        yield

@@ -1,0 +1,1 @@
+"""Saves and resumes our state beside the Trainer's, so that a kill costs no checkpoint."""
