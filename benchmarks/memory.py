@@ -21,6 +21,7 @@ from paddlenlp.trainer import Trainer, TrainerCallback, TrainingArguments
 from paddlenlp.transformers import LlamaConfig, LlamaForCausalLM
 
 import paddle_qcomm as qcomm
+from paddle_qcomm.collectives.plans.bucket_size import SMALL_BUCKET_MB
 from paddle_qcomm.paddle_compat import recycling
 from paddle_qcomm.paddlenlp import QCommCallback
 
@@ -91,7 +92,7 @@ def extra_buckets(values: int) -> float:
         - before
     )
     tracemalloc.stop()
-    buckets = extra / MIB / sync.config.bucket_mb
+    buckets = extra / MIB / (sync.config.bucket_mb or SMALL_BUCKET_MB)
     report(
         f"int8, {values // 10**6}M parameters: {extra / MIB:.1f} MiB extra, {buckets:.2f} buckets"
     )

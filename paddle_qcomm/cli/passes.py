@@ -12,20 +12,13 @@ from ..codecs.base import FlatCodec
 from ..codecs.packers import RESIDUAL, Packer, packer_for
 from ..codecs.pieces import TileRange
 from ..collectives.plans.chunks import ALIGNMENT, lay_out
+from ..comm.timing import seconds_for
 from ..comm.transport import Transport
 from ..kernels.formats import tiles_for
 from ..paddle_compat import tensors
-from .timing import seconds_for
 
-_FIRST_VALUES, _LONG_ENOUGH = 1 << 20, 0.05
-
-
-def timed_bucket(seconds_of: Callable[[int], float], most: int) -> tuple[int, float]:
-    """Its values and seconds. It grows to `most` only while it is so quick that launches count."""
-    count = min(most, _FIRST_VALUES)
-    while (seconds := seconds_of(count)) < _LONG_ENOUGH and count < most:
-        count = min(most, 4 * count)
-    return count, seconds
+LONG_ENOUGH = 0.05
+"""The seconds of a bucket's passes against which their launches no longer count."""
 
 
 def all_reduce_seconds(
@@ -66,7 +59,7 @@ def to_owners_seconds(
 
 def _packer_for(codec: FlatCodec, bucket: Tensor, feedback: bool) -> Packer:
     residual = tensors.zeros(RESIDUAL.nbytes(bucket.shape[0]), paddle.uint8, bucket)
-    return packer_for(codec, [bucket], [residual] * feedback)
+    return packer_for(codec, [bucket], [residual] if feedback else [])
 
 
 def _received(packer: Packer, count: int, senders: int) -> tuple[list[TileRange], Tensor]:

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import copy
+
 import numpy as np
 import paddle
 
 from ..comm.flags import same_on_all_ranks
+from ..comm.timing import seconds_for
 from ..comm.transport import Transport
 from ..compression.channel import Channel
 from ..compression.policy import Policy
@@ -13,8 +16,7 @@ from ..config import Config
 from ..config.names import LOSSLESS
 from ..paddle_compat import tensors
 from ..sync.sharded.weights import WeightSync
-from .check.trials import Trial
-from .timing import seconds_for
+from .check.trials import Trial, relative_error
 
 _DEVIATION, _STEP = 0.02, 4e-6
 """AdamW moves weights about this far at a learning rate of 1e-5."""
@@ -24,8 +26,8 @@ class WeightUpdates:
     """Every rank knows all the masters, but writes only its own shard, as an optimizer does."""
 
     def __init__(self, config: Config, count: int, transport: Transport) -> None:
-        channel = Channel(Policy(config, [], set()))
-        channel.open(transport)
+        channel = Channel("weights", Policy(config, [], set()))
+        channel.join(transport)
         self.sync, self._transport = WeightSync(channel, gathers_layers=False), transport
         count = max(1, count // transport.size) * transport.size
         noise = np.random.default_rng(0).standard_normal((2, count), np.float32)
@@ -48,17 +50,15 @@ class WeightUpdates:
         ).wait()
 
     def error(self) -> float:
-        exact = self._masters.astype("bfloat16").astype("float32")
-        lost = self.weights.astype("float32") - exact
-        return (float((lost * lost).sum()) / float((exact * exact).sum())) ** 0.5
+        return relative_error(self.weights, self._masters.astype("bfloat16"))
 
     def measure(self) -> tuple[float, float]:
         """The seconds of a transfer, and its bits for each weight."""
         self.update()
         self.send()
-        stats = self.sync.stats
-        stats.bytes_sent = stats.stock_bytes = 0
-        return seconds_for(self.send, self._transport, self.update), 16 / stats.ratio
+        self.sync.channel.end_step()  # Or each transfer would be timed, as a first step's is.
+        before = copy.copy(stats := self.sync.channel.stats)
+        return seconds_for(self.send, self._transport, self.update), 16 / stats.since(before).ratio
 
 
 def weights_trial(config: Config, transport: Transport) -> Trial:

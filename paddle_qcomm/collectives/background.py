@@ -75,13 +75,13 @@ class Background:
         self._failure: Exception | None = None
         self._unjoined: list[object] = []
 
-    def submit(self, work: Work, uses: Sequence[Tensor] = ()) -> None:
-        """Never waits or raises. It keeps `uses`, and what `work` refers to, alive until `join`.
+    def submit(self, work: Work) -> None:
+        """Queue the work, and keep what it refers to alive until `join`. It never waits or raises.
 
         Beside our kernels, it may use only Paddle ops that keep to the current stream: full, cast,
         concat, scale, sum, and arithmetic between two tensors.
         """
-        self._unjoined.append((work, uses))
+        self._unjoined.append(work)
         if self._stream is not None:
             self._stream.wait_stream(paddle.device.current_stream())
             with paddle.device.stream_guard(self._stream), tensors.plain_ops():

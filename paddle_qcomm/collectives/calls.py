@@ -17,10 +17,15 @@ from ..comm.transport import Transport, ranks_of
 from ..config import Config, ConfigLike, to_config
 from ..config.names import canonical_name
 from ..paddle_compat import tensors
-from .same_setup import agree_on_config
+from .same_setup import agree_on_config, agree_on_kernels
 
-_NEED_GRAD_SYNC = {"warmup_steps": 0, "rules": (), "error_feedback": None, "diloco": None}
-_NEED_GRAD_SYNC["weights"] = None
+_NEED_GRAD_SYNC = {
+    "warmup_steps": 0,
+    "rules": (),
+    "error_feedback": None,
+    "diloco": None,
+    "weights": None,
+}
 
 
 class Request:
@@ -51,7 +56,14 @@ class Request:
         if self.transport and (block or (is_sum and tensor.dtype in tensors.ELEMENTS)):
             agree_on_config(block or self.config, self.transport)
         self.codec = choose_codec(wanted, tensor, Matrix(1, count)) if is_sum else None
-        self.weight = 1 / len(self.ranks) if op == ReduceOp.AVG else 1.0
+        if self.transport and self.codec:
+            agree_on_kernels(tensor, self.transport)
+        self.factor = factor_for(op, len(self.ranks))
+
+
+def factor_for(op: Any, ranks: int) -> float:
+    """What a sum over that many ranks is multiplied by."""
+    return 1 / ranks if op == ReduceOp.AVG else 1.0
 
 
 def choose_codec(wanted: FlatCodec, tensor: Tensor, matrix: Matrix) -> FlatCodec | None:

@@ -35,7 +35,7 @@ class ConfigForecast:
         self._switches[runs] = settings
         self._runs = (*runs, (settings, 1))[-_RUNS_REMEMBERED:]
 
-    def unsettle(self) -> None:
+    def start_over(self) -> None:
         self._hits = 0
 
     def _predicted(self) -> Settings | None:

@@ -13,7 +13,7 @@ from paddle import Tensor
 
 from ..codecs.packers import Packer, ceiling_for, packer_for
 from ..codecs.pieces import Matrix, TileRange
-from ..codecs.views import Views, first_tensor
+from ..codecs.views import Views
 from ..comm.groups import ranks_by_host, subgroup
 from ..comm.tasks import Finished
 from ..comm.transport import Hosts, Transport, ring_bytes
@@ -25,7 +25,6 @@ from .plans.bucket_size import BucketSize, bucket_size_for, chunk_tiles_for
 from .plans.hosts import HostBucket, OwnedBucket, plan_for_all, plan_for_owners
 from .plans.memory_budget import Budget, budget_for_single_calls
 from .quantized import Observer, chunk_and_part_tiles, observers_for, quantized_sum
-from .same_setup import agree_on_kernels
 from .to_owners import reduce_to_owners
 
 _BUCKETS_STARTED_TOGETHER = 2
@@ -73,7 +72,7 @@ def sum_to_all(
     packer: Packer,
     matrices: Sequence[Matrix],
     transport: Transport,
-    weight: float,
+    factor: float,
     config: Config,
     observer: Observer = None,
     in_flight: InFlight | None = None,
@@ -84,25 +83,24 @@ def sum_to_all(
     With `in_flight`, the sums may be there only after its `wait()`. Without a `budget`, it has
     that of a single call.
     """
-    hosts, budget = _hosts_and_budget(packer, transport, config, budget)
+    hosts, budget = hosts_of(transport, config), budget or budget_for_single_calls(transport)
     size = bucket_size_for(packer, matrices, config, transport, budget, hosts)
     if hosts is None:
-        return quantized_sum(packer, matrices, transport, weight, size, observer)
-    route, peers = _Route(packer, hosts, weight), len(hosts.members)
+        return quantized_sum(packer, matrices, transport, factor, size, observer)
+    route, peers = _Route(packer, hosts, factor), len(hosts.members)
     uncut = BucketSize(size.full_mb, size.full_mb)  # Each share is within the budget already.
 
     def job(bucket: HostBucket, watching: Observer) -> Job:
-        total = yield from route.inside.sum(bucket, route.weight_inside)
+        total = yield from route.inside.sum(bucket, route.factor_inside)
         if hosts.between and total is not None and (own := bucket.shares[hosts.local_rank]):
-            share = *route.share(own, total), hosts.between, route.weight_between
+            share = *route.share(own, total), hosts.between, route.factor_between
             quantized_sum(*share, uncut, watching)
-        yield from route.inside.gather(bucket, total, ceiling_for(weight))
+        yield from route.inside.gather(bucket, total, ceiling_for(factor))
 
     sizes, shards = chunk_and_part_tiles(packer, transport, size, peers), peers if peers > 2 else 1
     plan = plan_for_all(tuple(matrices), *sizes, hosts.group_count, shards, route.inside.carrier)
     _run(list(map(job, plan, observers_for(len(plan), observer))), transport, in_flight, 1)
-    tiles = sum(sum(bucket.counts) for bucket in plan) // TILE
-    return ring_bytes(_payload_bytes(packer, tiles), len(hosts.members))
+    return ring_bytes(packer.codec.nbytes(sum(sum(bucket.counts) for bucket in plan)), peers)
 
 
 def sum_to_owners(
@@ -110,34 +108,34 @@ def sum_to_owners(
     matrices: Sequence[Matrix],
     owners: Sequence[int],
     transport: Transport,
-    weight: float,
+    factor: float,
     config: Config,
     observer: Observer = None,
     in_flight: InFlight | None = None,
     budget: Budget | None = None,
 ) -> int:
     """`reduce_to_owners` by the best route. Returns the bytes that cross this rank's slow link."""
-    hosts, budget = _hosts_and_budget(packer, transport, config, budget)
+    hosts, budget = hosts_of(transport, config), budget or budget_for_single_calls(transport)
     problem = packer, matrices, config, transport, budget, hosts
     size = bucket_size_for(*problem, to_owners=True, stays_in_flight=in_flight is not None)
     if hosts is None:
         return reduce_to_owners(
-            packer, matrices, owners, transport, weight, size.mb, observer, in_flight
+            packer, matrices, owners, transport, factor, size.mb, observer, in_flight
         )
-    route = _Route(packer, hosts, weight)
+    route = _Route(packer, hosts, factor)
 
     def job(bucket: OwnedBucket, watching: Observer) -> Job:
-        total = yield from route.inside.sum(bucket, route.weight_inside)
+        total = yield from route.inside.sum(bucket, route.factor_inside)
         crossing = in_flight and InFlight()
         if hosts.between and total is not None and (own := bucket.shares[hosts.local_rank]):
             stays = [target == hosts.host for target in bucket.targets]
             share = *route.share(own, total, stays), bucket.targets, hosts.between
             how = size.full_mb, watching, crossing, bucket.is_relayed
-            reduce_to_owners(*share, route.weight_between, *how)
+            reduce_to_owners(*share, route.factor_between, *how)
         if crossing:
             yield
             yield crossing
-        ceiling = ceiling_for(weight)
+        ceiling = ceiling_for(factor)
         yield from route.inside.hand_out(bucket, total, bucket.wanted, bucket.broadcast, ceiling)
 
     members = tuple(map(tuple, hosts.members))
@@ -147,25 +145,18 @@ def sum_to_owners(
     plan = plan_for_owners(*layout, share_tiles, carrier, chains, bool(packer.residuals))
     jobs = list(map(job, plan, observers_for(len(plan), observer)))
     _run(jobs, transport, in_flight, _BUCKETS_STARTED_TOGETHER if in_flight else 1)
-    return _payload_bytes(packer, sum(bucket.leaving_tiles for bucket in plan))
-
-
-def _hosts_and_budget(
-    packer: Packer, transport: Transport, config: Config, budget: Budget | None
-) -> tuple[Hosts | None, Budget]:
-    agree_on_kernels(first_tensor(packer.values), transport)  # A bucket's size depends on them.
-    return hosts_of(transport, config), budget or budget_for_single_calls(transport)
+    return packer.codec.nbytes(TILE * sum(bucket.leaving_tiles for bucket in plan))
 
 
 class _Route:
     """What the buckets of one sum have in common."""
 
-    def __init__(self, packer: Packer, hosts: Hosts, weight: float) -> None:
+    def __init__(self, packer: Packer, hosts: Hosts, factor: float) -> None:
         self._packer, self.inside = packer, InsideHost(packer.values, hosts)
         peers, self._ranks_inside = len(hosts.members), len(hosts.members[hosts.host])
         # An average starts inside, since a host's sum could overflow a 16-bit codec.
-        self.weight_between = 1.0 if weight == 1 else 1 / peers
-        self.weight_inside = weight / self.weight_between
+        self.factor_between = 1.0 if factor == 1 else 1 / peers
+        self.factor_inside = factor / self.factor_between
 
     def share(
         self, own: Sequence[TileRange], total: Tensor, stays: Sequence[bool] = ()
@@ -183,7 +174,7 @@ class _Route:
         matrices = [Matrix(1, count) for count in counts]
         if guard := self._packer.guard:
             limits = [guard.limits[piece.index] for piece in own]
-            guard = guard._replace(limits=limits).of_sums(self._ranks_inside, self.weight_inside)
+            guard = guard._replace(limits=limits).of_sums(self._ranks_inside, self.factor_inside)
         return packer_for(self._packer.codec, values, residuals, guard), matrices
 
 
@@ -210,7 +201,3 @@ def _with_link_as_wire(job: Job) -> Job:
     yield Finished()
     next(job).wait()
     next(job, None)
-
-
-def _payload_bytes(packer: Packer, tiles: int) -> int:
-    return packer.codec.nbytes(tiles * TILE)

@@ -40,15 +40,15 @@ class InsideHost:
         self.carrier: FlatCodec | None = self._format if is_even else None
         """The format in which all shares travel together. None if some rank here has no share."""
 
-    def sum(self, bucket: HostBucket, weight: float) -> Generator[Any, None, Tensor | None]:
-        """Returns `weight` times the host's sum of this rank's share, in fp32.
+    def sum(self, bucket: HostBucket, factor: float) -> Generator[Any, None, Tensor | None]:
+        """Returns `factor` times the host's sum of this rank's share, in fp32.
 
         The values travel in an all-to-all, and we add them in rank order. A device's CCL would sum
         16 bits in 16 bits, and in an order that depends on the bucket's size and so on the memory.
         """
         inside, local_rank = self._inside, self._hosts.local_rank
         if inside is None or (bucket.side_by_side is None and inside.blocks):
-            return (yield from self._sum_each_share(bucket, weight))
+            return (yield from self._sum_each_share(bucket, factor))
         pieces, count = bucket.side_by_side, max(bucket.counts)
         if pieces is None:  # Each rank sums an equal part of the bucket, whoever's share that is.
             pieces = lay_out(list(chain(*bucket.shares)), self._format)[0]
@@ -63,7 +63,7 @@ class InsideHost:
         del outgoing
         total = tensors.empty(count, paddle.float32, incoming)
         packer = packer_for(self._format, [total])
-        packer.decode([TileRange.whole(count)], _as_bytes(incoming), inside.size, weight)
+        packer.decode([TileRange.whole(count)], _as_bytes(incoming), inside.size, factor)
         del incoming
         if bucket.side_by_side is not None:
             return total
@@ -75,7 +75,7 @@ class InsideHost:
         return tensors.narrow(whole, start, start + bucket.counts[local_rank])
 
     def _sum_each_share(
-        self, bucket: HostBucket, weight: float
+        self, bucket: HostBucket, factor: float
     ) -> Generator[Any, None, Tensor | None]:
         """For a rank that is alone on its host, and for Gloo, whose buckets never change."""
         inside = self._inside
@@ -86,7 +86,7 @@ class InsideHost:
         }
         yield
         yield AllOf(inside.start_sum(shares[group], group) for group in shares if inside)
-        return _scaled(shares.get(self._hosts.local_rank), weight)
+        return _scaled(shares.get(self._hosts.local_rank), factor)
 
     def _for_the_wire(self, buffer: Tensor) -> Tensor:
         """Some CCLs have no bf16."""
@@ -138,5 +138,5 @@ def _as_bytes(buffer: Tensor) -> Tensor:
     return buffer if buffer.dtype == paddle.uint8 else tensors.viewed_as(buffer, paddle.uint8)
 
 
-def _scaled(total: Tensor | None, weight: float) -> Tensor | None:
-    return total if total is None or weight == 1 else total.scale_(weight)
+def _scaled(total: Tensor | None, factor: float) -> Tensor | None:
+    return total if total is None or factor == 1 else total.scale_(factor)

@@ -33,10 +33,12 @@ class InFlight(Finished):
     newest go first, so that their collective is queued before the stream waits for an older one.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, jobs: Sequence[Job] = ()) -> None:
         self._waiting: list[tuple[Job, Any]] = []
         self.joins_last_start = False
         """Whether the next `start` leaves the earlier jobs be, as they have only just started."""
+        if jobs:
+            self.start(jobs)
 
     def start(self, jobs: Sequence[Job]) -> None:
         left_alone: list[tuple[Job, Any]] = []

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,19 +10,19 @@ import paddle
 from paddle import Tensor
 from paddle.distributed import ReduceOp
 
-from ..codecs.packers import ceiling_for, packer_for, standalone_packer
+from ..codecs.packers import Packer, ceiling_for, packer_for, standalone_packer
 from ..codecs.pieces import Matrix
 from ..comm import exact
 from ..comm.tasks import Finished, task_for
 from ..config import ConfigLike
 from ..paddle_compat import tensors
 from .calls import Request
+from .gather import gather_quantized
 from .hierarchy import hosts_of, sum_to_all, sum_to_owners
 from .pipeline import Job, run_pipelined
 from .plans.bucket_size import bucket_size_for, chunk_tiles_for
 from .plans.chunks import Chunk, plan_chunks
 from .plans.memory_budget import budget_for_single_calls
-from .same_setup import agree_on_kernels
 
 
 def all_reduce(
@@ -65,7 +64,7 @@ def run_all_reduce(request: Request, tensor: Tensor, op: Any, sync_op: bool) -> 
         else:
             with tensors.dense_in_place(tensor) as work:
                 packer, matrix = packer_for(request.codec, [work]), Matrix.flat(work)
-                sum_to_all(packer, [matrix], request.transport, request.weight, request.config)
+                sum_to_all(packer, [matrix], request.transport, request.factor, request.config)
     return task_for(tensor, sync_op)
 
 
@@ -110,7 +109,7 @@ def reduce(
         else:
             with tensors.dense_in_place(tensor) as work:
                 packer, matrix = packer_for(request.codec, [work]), Matrix.flat(work)
-                sum_to_owners(packer, [matrix], [root], transport, request.weight, request.config)
+                sum_to_owners(packer, [matrix], [root], transport, request.factor, request.config)
     return task_for(tensor, sync_op)
 
 
@@ -157,7 +156,7 @@ def reduce_scatter(
             for result, *runs in exact.in_runs([tensor], parts):
                 _scatter_between_hosts(request, runs, result)
         else:
-            _send_once(request, parts, request.transport.all_to_all, [tensor])
+            _scatter(request, parts, tensor)
     return task_for(tensor, sync_op)
 
 
@@ -207,7 +206,10 @@ def all_gather(
             for *runs, own in exact.in_runs(parts, [tensor]):
                 _fill(runs, exact.exact_all_gather(own, request.transport))
         else:
-            _send_once(request, [tensor], request.transport.all_gather, parts)
+            shards = [stack.enter_context(tensors.dense_in_place(part)) for part in parts]
+            how = request.codec, request.transport, _chunks_of(request, tensor)
+            jobs = gather_quantized(tensors.dense(tensor), shards, *how, decodes_own=True)
+            run_pipelined(jobs, 3, request.transport.blocks)
     return task_for(tensor, sync_op)
 
 
@@ -218,47 +220,37 @@ def _scatter_between_hosts(request: Request, parts: Sequence[Tensor], result: Te
     values[transport.rank] = own = tensors.copy_of(values[transport.rank])
     matrices, owners = [Matrix.flat(own)] * transport.size, range(transport.size)
     packer = packer_for(codec, values)
-    sum_to_owners(packer, matrices, owners, transport, request.weight, request.config)
+    sum_to_owners(packer, matrices, owners, transport, request.factor, request.config)
     _fill([result], [own])
 
 
-def _send_once(
-    request: Request,
-    inputs: Sequence[Tensor],
-    collective: Callable[[Tensor], tuple[Tensor, Any]],
-    outputs: Sequence[Tensor],
-) -> None:
-    """Each rank receives a payload from every rank: one output gets their sum, or each gets one."""
-    codec, transport = request.codec, request.transport
+def _scatter(request: Request, parts: Sequence[Tensor], result: Tensor) -> None:
+    """Send each rank its part's payload, and store the sum of those that arrive."""
+    codec, transport, factor = request.codec, request.transport, request.factor
     assert codec is not None and transport is not None
-    agree_on_kernels(inputs[0], transport)
-    problem = packer_for(codec, inputs), [Matrix.flat(inputs[0])] * transport.size
-    bucket_mb = bucket_size_for(
-        *problem, request.config, transport, budget_for_single_calls(transport)
-    ).mb
+    senders = [standalone_packer(codec, [tensors.dense(part)]) for part in parts]
+
+    def job(chunk: Chunk, receiver: Packer) -> Job:
+        outgoing = paddle.concat([sender.encode(chunk.pieces, chunk.nbytes) for sender in senders])
+        yield
+        incoming, task = transport.all_to_all(outgoing)
+        yield task
+        receiver.decode(chunk.pieces, incoming, transport.size, factor, ceiling_for(factor))
+
+    with tensors.dense_in_place(result) as work:
+        receiver = standalone_packer(codec, [work])
+        jobs = [job(chunk, receiver) for chunk in _chunks_of(request, result)]
+        run_pipelined(jobs, 3, transport.blocks)
+
+
+def _chunks_of(request: Request, part: Tensor) -> list[Chunk]:
+    """One rank's part, cut so that a chunk from every rank fills a bucket."""
+    codec, transport, matrix = request.codec, request.transport, Matrix.flat(part)
+    assert codec is not None and transport is not None
+    problem = packer_for(codec, [part]), [matrix] * transport.size, request.config, transport
+    bucket_mb = bucket_size_for(*problem, budget_for_single_calls(transport)).mb
     tiles = max(1, chunk_tiles_for(codec, transport, bucket_mb, transport.size) // transport.size)
-    chunks = plan_chunks((Matrix.flat(inputs[0]),), codec, tiles, 1, 0)
-    with ExitStack() as stack:
-        senders = [standalone_packer(codec, [tensors.dense(tensor)]) for tensor in inputs]
-        receivers = [
-            standalone_packer(codec, [stack.enter_context(tensors.dense_in_place(tensor))])
-            for tensor in outputs
-        ]
-
-        def job(chunk: Chunk) -> Job:
-            parts = [sender.encode(chunk.pieces, chunk.nbytes) for sender in senders]
-            outgoing = paddle.concat(parts) if len(parts) > 1 else parts[0]
-            yield
-            incoming, task = collective(outgoing)
-            yield task
-            if len(receivers) == 1:
-                weight, ceiling = request.weight, ceiling_for(request.weight)
-                receivers[0].decode(chunk.pieces, incoming, transport.size, weight, ceiling)
-                return
-            for rank, receiver in enumerate(receivers):
-                receiver.decode(chunk.pieces, transport.shard(incoming, rank), 1, 1.0, math.inf)
-
-        run_pipelined([job(chunk) for chunk in chunks], 3, transport.blocks)
+    return plan_chunks((matrix,), codec, tiles, 1, 0)
 
 
 def _one_for_each_rank(given: Sequence[Tensor] | Tensor, like: Tensor, ranks: int) -> list[Tensor]:

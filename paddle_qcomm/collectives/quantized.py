@@ -9,14 +9,12 @@ import numpy as np
 
 from ..codecs.packers import Packer, ceiling_for, packer_for
 from ..codecs.pieces import Matrix, TileRange
-from ..codecs.views import first_tensor
 from ..comm.flags import largest_bytes
 from ..comm.transport import Transport, ring_bytes
 from ..kernels.formats import TILE
 from .pipeline import Job, run_pipelined
 from .plans.bucket_size import BucketSize, bucket_tiles, chunk_tiles_for
 from .plans.chunks import Chunk, Tiles, lay_out, plan_chunks, plan_mapped_chunks
-from .same_setup import agree_on_kernels
 
 Observer = Optional[Callable[[Packer, Sequence[TileRange]], None]]
 """Sees pieces just before they are encoded."""
@@ -28,25 +26,24 @@ def quantized_sum(
     packer: Packer,
     matrices: Sequence[Matrix],
     transport: Transport,
-    weight: float,
+    factor: float,
     size: BucketSize,
     observer: Observer = None,
 ) -> int:
-    """Replace the packer's tensors with `weight` times their sum. Returns the bytes sent."""
+    """Replace the packer's tensors with `factor` times their sum. Returns the bytes sent."""
     codec, ranks = packer.codec, transport.size
-    agree_on_kernels(first_tensor(packer.values), transport)
     sharding = (1, 0) if ranks == 2 else (ranks, transport.rank)
     chunk_tiles, part_tiles = chunk_and_part_tiles(packer, transport, size, ranks)
     if codec.survey is None:
         chunks = plan_chunks(tuple(matrices), codec, chunk_tiles, *sharding, part_tiles)
-        return _send(packer, chunks, transport, weight, observer)
+        return _send(packer, chunks, transport, factor, observer)
     tiles, sent = Tiles(matrices), 0
     for first, stop in tiles.runs(bucket_tiles(size.mb)):
         pieces, nbytes = lay_out(list(tiles.pieces(first, stop)), codec.survey)
         layout = agree_on_layout(packer, pieces, nbytes, transport)
         chunk_bytes = codec.nbytes(chunk_tiles * TILE)
         chunks = plan_mapped_chunks(tiles, first, layout, codec, chunk_bytes, *sharding)
-        sent += ring_bytes(nbytes, ranks) + _send(packer, chunks, transport, weight, observer)
+        sent += ring_bytes(nbytes, ranks) + _send(packer, chunks, transport, factor, observer)
     return sent
 
 
@@ -79,7 +76,7 @@ def observers_for(chunks: int, observer: Observer) -> list[Observer]:
 
 
 def _send(
-    packer: Packer, chunks: list[Chunk], transport: Transport, weight: float, observer: Observer
+    packer: Packer, chunks: list[Chunk], transport: Transport, factor: float, observer: Observer
 ) -> int:
     ranks = transport.size
 
@@ -91,14 +88,14 @@ def _send(
         if ranks > 2:
             incoming, task = transport.all_to_all(payload)
             yield task
-            payload = packer.merge(chunk.owned, incoming, ranks, weight)
+            payload = packer.merge(chunk.owned, incoming, ranks, factor)
             del incoming
             yield
         gathered, task = transport.all_gather(payload)
         yield task
         # Each rank decodes its own payload too, so that all end with the same bits.
-        sources, factor = (2, weight) if ranks == 2 else (1, 1.0)
-        packer.decode(chunk.pieces, gathered, sources, factor, ceiling_for(weight))
+        sources, left = (2, factor) if ranks == 2 else (1, 1.0)
+        packer.decode(chunk.pieces, gathered, sources, left, ceiling_for(factor))
 
     jobs = list(map(job, chunks, observers_for(len(chunks), observer)))
     run_pipelined(jobs, 3 if ranks == 2 else 5, transport.blocks)

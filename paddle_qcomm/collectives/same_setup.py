@@ -15,8 +15,9 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from ..codecs import backends
+from ..comm.all_ranks import differing
 from ..comm.attendance import check_in
-from ..comm.flags import by_rank, gather_json
+from ..comm.flags import gather_json
 from ..comm.roll_call import RollCall, StoreLostError, StoreSilentError, library_seconds, name_of
 from ..comm.store import store_of_job
 from ..comm.transport import Transport
@@ -36,14 +37,11 @@ def agree_on_kernels(device_of: Tensor, transport: Transport) -> None:
     """Kernels and Paddle ops decode a payload to slightly different values: ranks would drift."""
     if transport.blocks or transport.agreed.has_same_kernels:
         return
-    problem = backends.cuda_problem(device_of)
-    names, details = zip(*gather_json([backends.name_for(device_of), problem], transport))
+    name, problem = backends.name_for(device_of), backends.cuda_problem(device_of)
+    names, told = zip(*gather_json([name, f"{name} ({problem})" if problem else name], transport))
     if len(set(names)) > 1:
-        told = [f"{name} ({detail})" if detail else name for name, detail in zip(names, details)]
-        raise RuntimeError(
-            f"qcomm needs the same kernels on all ranks. {by_rank(told, transport.group.ranks)}. "
-            "QCOMM_CUDA_KERNELS=0 on all of them would use Paddle ops."
-        )
+        remedy = "QCOMM_CUDA_KERNELS=0 on all of them would use Paddle ops."
+        raise RuntimeError(differing("kernels", told, transport.group.ranks, remedy))
     transport.agreed.has_same_kernels = True
 
 
@@ -88,7 +86,7 @@ class _DeviceCheck(RollCall):
         if settings == self._forecast.expected:
             self._leave_note()
         elif not (self._meet_with(_digest(settings)) and settings in self._compared):
-            self._forecast.unsettle()
+            self._forecast.start_over()
             _compare(config, transport)  # All ranks are here, and all learn what differs.
             self._compared.add(settings)
         self._forecast.note(settings)
@@ -172,8 +170,7 @@ def _compare(config: Config, transport: Transport) -> None:
 
 def _difference(settings: Sequence[Settings], ranks: Sequence[int]) -> ValueError:
     rows = [row for row in zip(*settings) if len(set(row)) > 1]
-    told = by_rank([", ".join(own) for own in zip(*rows)], ranks)
-    return ValueError(f"qcomm needs the same config on all ranks. {told}")
+    return ValueError(differing("config", [", ".join(own) for own in zip(*rows)], ranks))
 
 
 def _digest(settings: Settings) -> int:

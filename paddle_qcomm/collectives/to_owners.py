@@ -7,24 +7,20 @@ from dataclasses import replace
 from itertools import chain, groupby
 
 import paddle
+from paddle import Tensor
 
 from ..codecs.packers import Packer
 from ..codecs.pieces import Matrix, TileRange
 from ..codecs.views import first_tensor
-from ..comm.transport import FILLER, Transport, ring_bytes
+from ..comm.exact import in_batches
+from ..comm.transport import FILLER, Sizes, Transport, ring_bytes
 from ..kernels.formats import TILE
 from ..paddle_compat import tensors
 from .pipeline import InFlight, Job, run_pipelined
 from .plans.bucket_size import bucket_tiles, chunk_tiles_for
 from .plans.chunks import lay_out
 from .plans.owners import Round, Shares, plan_rounds, plan_shares, round_of
-from .quantized import (
-    Observer,
-    agree_on_layout,
-    observers_for,
-)
-from .relay import relay_to_owner, replace_filler
-from .same_setup import agree_on_kernels
+from .quantized import Observer, agree_on_layout, observers_for
 
 _BUCKETS_STARTED_TOGETHER = 3
 """A further one makes the compute stream wait for the first, which bounds the memory held."""
@@ -35,19 +31,18 @@ def reduce_to_owners(
     matrices: Sequence[Matrix],
     owners: Sequence[int],
     transport: Transport,
-    weight: float,
+    factor: float,
     bucket_mb: float,
     observer: Observer = None,
     in_flight: InFlight | None = None,
     is_relayed: bool | None = None,
 ) -> int:
-    """On its owner, replace each of the packer's tensors with `weight` times the sum.
+    """On its owner, replace each of the packer's tensors with `factor` times the sum.
 
     `owners` are ranks of the group, in rising order. With `in_flight`, the sums are there only
     after its `wait()`. Without `is_relayed`, it takes the faster route. Returns the bytes sent.
     """
     codec, rank, ranks, sent = packer.codec, transport.rank, transport.size, 0
-    agree_on_kernels(first_tensor(packer.values), transport)
     # A chain's many small rounds would cost more than they save on Gloo, or padded by a gather.
     chains = transport.exchange_method() != "gather" and not transport.blocks and in_flight is None
     problem = tuple(matrices), tuple(owners), ranks, chains, is_relayed
@@ -60,61 +55,85 @@ def reduce_to_owners(
         most = chunk_tiles_for(codec, transport, bucket_mb, ranks)
         rounds = plan_rounds(*problem, most, codec, rank)
     watched = list(zip(rounds, observers_for(len(rounds), observer)))
-    jobs = [_job(plan, packer, transport, weight, watching) for plan, watching in watched]
+    is_direct, call = rounds[0].root is None, (packer, transport, factor)
     if in_flight is not None:
+        jobs = [_direct(one, *call) if is_direct else _relayed([one], *call) for one in watched]
         most_bytes = _BUCKETS_STARTED_TOGETHER * codec.nbytes(bucket_tiles(bucket_mb) * TILE)
-        for together in _batches(jobs, rounds, most_bytes):
+        for together in in_batches(jobs, (sum(one.sizes.widest) for one in rounds), most_bytes):
             in_flight.start(together)
-    elif rounds[0].root is None:
-        run_pipelined(jobs, 3, transport.blocks)
+    elif is_direct:
+        run_pipelined([_direct(one, *call) for one in watched], 3, transport.blocks)
     else:
         for _, of_one_root in groupby(watched, lambda pair: pair[0].root):
-            plans, observers = zip(*of_one_root)
-            relay_to_owner(plans, observers, packer, transport, weight)
+            InFlight([_relayed(list(of_one_root), *call)]).wait()
     every_step = [sizes for plan in rounds for sizes in (plan.sizes, plan.relay) if sizes]
     return sent + sum(sum(sizes.sent) - sizes.sent[rank] for sizes in every_step)
 
 
-def _batches(jobs: Sequence[Job], rounds: Sequence[Round], most_bytes: int) -> Iterator[list[Job]]:
-    """In order, each with at most that much payload. All ranks find the same."""
-    batch: list[Job] = []
-    filled = 0
-    for job, plan in zip(jobs, rounds):
-        nbytes = sum(plan.sizes.widest)
-        if batch and filled + nbytes > most_bytes:
-            yield batch
-            batch, filled = [], 0
-        batch.append(job)
-        filled += nbytes
-    yield batch
-
-
-def _job(
-    plan: Round, packer: Packer, transport: Transport, weight: float, observer: Observer
+def _direct(
+    watched: tuple[Round, Observer], packer: Packer, transport: Transport, factor: float
 ) -> Job:
-    rank, senders = transport.rank, transport.size - 1
-    pieces = [] if rank == plan.root else plan.pieces
+    """One round in which each rank sends straight to the owners."""
+    plan, observer = watched
     if observer:
-        observer(packer, pieces)
-    outgoing = packer.encode(pieces, sum(plan.sizes.sent))
+        observer(packer, plan.pieces)
+    outgoing = packer.encode(plan.pieces, sum(plan.sizes.sent))
     yield
     incoming, task = transport.exchange(outgoing, plan.sizes)
     yield task
     del outgoing
-    owner = rank if plan.root is None else plan.root
-    payloads = replace_filler(incoming, sum(plan.sizes.received[:owner]))
-    if plan.relay is None:
-        packer.collect(plan.mine, payloads, senders, weight)
-        return
-    merged = packer.merge(plan.mine, payloads, senders, 1.0)
-    del incoming, payloads
-    fillers = tensors.zeros(FILLER * transport.size, paddle.uint8, merged)
-    outgoing = replace_filler(fillers, FILLER * owner, merged)
-    yield
-    incoming, task = transport.exchange(outgoing, plan.relay)
-    yield task
-    if rank == owner:
-        packer.collect(plan.pieces, incoming, 1, weight)
+    payloads = _replace_filler(incoming, sum(plan.sizes.received[: transport.rank]))
+    packer.collect(plan.mine, payloads, transport.size - 1, factor)
+
+
+def _relayed(
+    rounds: Sequence[tuple[Round, Observer]], packer: Packer, transport: Transport, factor: float
+) -> Job:
+    """Rounds for one owner, in which the other ranks each sum a share and pass it on.
+
+    Done in turn, each of those two steps would leave links idle. So a round's shares travel
+    together with the sums of the round before.
+    """
+    plans, ranks = [plan for plan, _ in rounds], transport.size
+    root, is_root = plans[0].root, plans[0].root == transport.rank
+    idle = Sizes((FILLER,) * ranks, (FILLER,) * ranks, (0,) * ranks)
+    shares = [*(plan.sizes for plan in plans), idle]
+    sums = [idle, *(plan.relay or idle for plan in plans)]
+
+    def encoded(number: int) -> Tensor:
+        if is_root or number == len(rounds):
+            return tensors.zeros(FILLER * ranks, paddle.uint8, first_tensor(packer.values))
+        plan, observer = rounds[number]
+        if observer:
+            observer(packer, plan.pieces)
+        return packer.encode(plan.pieces, sum(plan.sizes.sent))
+
+    following = encoded(0)
+    for number, both in enumerate(zip(shares, sums)):
+        outgoing, sizes = following, Sizes(*(list(map(max, *pair)) for pair in zip(*both)))
+        yield
+        incoming, task = transport.exchange(outgoing, sizes)
+        if number < len(rounds):
+            following = encoded(number + 1)
+        yield task
+        del outgoing
+        if is_root and number:
+            packer.collect(plans[number - 1].pieces, incoming, 1, factor)
+        elif not is_root and number < len(rounds):
+            incoming = _replace_filler(incoming, sum(sizes.received[:root]))
+            merged = packer.merge(plans[number].mine, incoming, ranks - 1, 1.0)
+            following = _replace_filler(following, sum(shares[number + 1].sent[:root]), merged)
+            del merged
+        del incoming
+
+
+def _replace_filler(buffer: Tensor, start: int, *parts: Tensor) -> Tensor:
+    """The buffer with `parts` in place of the filler at `start`."""
+    end = buffer.shape[0]
+    before = [tensors.narrow(buffer, 0, start)] if start else []
+    after = [tensors.narrow(buffer, start + FILLER, end)] if start + FILLER < end else []
+    joined = [*before, *parts, *after]
+    return paddle.concat(joined) if len(joined) > 1 else joined[0]
 
 
 def _with_layouts(

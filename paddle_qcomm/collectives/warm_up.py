@@ -19,7 +19,6 @@ from ..kernels.formats import TILE
 from ..paddle_compat import tensors
 from .hierarchy import hosts_of
 from .plans.chunks import lay_out
-from .same_setup import agree_on_kernels
 
 
 def warm_up(
@@ -30,14 +29,12 @@ def warm_up(
     to_owners: bool,
 ) -> None:
     """`uses` has each codec, and whether it takes error feedback."""
-    agree_on_kernels(device_of, transport)
     ranks_by_host(transport)  # The line at the start gives them, also if the route needs none.
     hosts = hosts_of(transport, config)
     if hosts and hosts.inside:
         hosts.inside.all_to_all_method()
     if (slow := hosts.between if hosts else transport) is None:
         return
-    agree_on_kernels(device_of, slow)
     for codec, feedback in uses:
         _warm_up_kernels(codec, feedback, device_of, slow.size, to_owners)
     if to_owners:
@@ -50,7 +47,7 @@ def _warm_up_kernels(
     codec: FlatCodec, feedback: bool, device_of: Tensor, ranks: int, to_owners: bool
 ) -> None:
     values = [paddle.to_tensor(np.ones(TILE, np.float32), place=device_of.place)]
-    residuals, layout = [RESIDUAL.encode(values[0])] * feedback, None
+    residuals, layout = [RESIDUAL.encode(values[0])] if feedback else [], None
     if codec.survey:
         packer_for(codec.survey, values, residuals).encode([TileRange.whole(TILE)], 1)
         layout = codec.layout_for(np.ones(1, np.uint8))

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import paddle
 from paddle import Tensor
@@ -12,6 +12,8 @@ from paddle.distributed import ReduceOp
 
 from ..paddle_compat import tensors
 from .transport import Transport
+
+Item = TypeVar("Item")
 
 # Some CCLs have no bool, and Gloo exits the process on int16.
 _SENT_AS = {paddle.bool: paddle.int32, paddle.int16: paddle.int32}
@@ -109,16 +111,21 @@ def reduce_in_buckets(
 
 def _buckets(values: Sequence[Tensor], limit: float) -> Iterator[list[Tensor]]:
     for dtype in dict.fromkeys(tensor.dtype for tensor in values):
-        bucket: list[Tensor] = []
-        filled = 0
-        for tensor in (tensor for tensor in values if tensor.dtype == dtype):
-            size = tensors.nbytes_of(tensor)
-            if bucket and filled + size > limit:
-                yield bucket
-                bucket, filled = [], 0
-            bucket.append(tensor)
-            filled += size
-        yield bucket
+        alike = [tensor for tensor in values if tensor.dtype == dtype]
+        yield from in_batches(alike, map(tensors.nbytes_of, alike), limit)
+
+
+def in_batches(items: Iterable[Item], sizes: Iterable[int], limit: float) -> Iterator[list[Item]]:
+    """The items in order, in batches that pass the limit only if they hold a single one."""
+    batch: list[Item] = []
+    filled = 0
+    for item, size in zip(items, sizes):
+        if batch and filled + size > limit:
+            yield batch
+            batch, filled = [], 0
+        batch.append(item)
+        filled += size
+    yield batch
 
 
 def _widened(tensor: Tensor, wire_dtypes: dict[Any, Any]) -> Tensor:

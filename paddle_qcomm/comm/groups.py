@@ -34,7 +34,7 @@ def describe_ranks(transport: Transport) -> str:
     sizes = [len(ranks) for ranks in transport.agreed.ranks_by_host]
     if len(sizes) == 1:
         return f"{transport.size} ranks on 1 host"
-    each = f"{min(sizes)} to " * (min(sizes) < max(sizes)) + str(max(sizes))
+    each = f"{min(sizes)} to {max(sizes)}" if min(sizes) < max(sizes) else sizes[0]
     return f"{transport.size} ranks on {len(sizes)} hosts ({each} on each)"
 
 

@@ -341,6 +341,11 @@ def ring_bytes(nbytes: int, ranks: int) -> int:
     return 2 * (ranks - 1) * nbytes // ranks
 
 
+def gather_bytes(nbytes: int, ranks: int) -> int:
+    """What a ring's link carries to gather `nbytes` on each rank: all but one owner's."""
+    return (ranks - 1) * nbytes // ranks
+
+
 def round_robin_peer(rank: int, size: int, turn: int) -> int:
     """In `size - 1` turns, each rank of an even group meets every other once."""
     last = size - 1

@@ -70,7 +70,7 @@ class ErrorFeedback:
                 piece.write(values, packer.read(piece))
 
     def check(self, sums: Sequence[Tensor]) -> None:
-        """Note whether these are finite. If not, `settle` must forget the residuals."""
+        """Note whether these are finite. If not, `end_check` must forget the residuals."""
         flags = [tensors.all_finite(tensor) for tensor in sums]
         finite = [flag.astype("float32") for flag in flags if isinstance(flag, Tensor)]
         if not finite or any(flag is False for flag in flags):
@@ -84,17 +84,17 @@ class ErrorFeedback:
             key: kept for key, kept in self._residuals.items() if fits(key, kept.matrix)
         }
 
-    def settle(self, was_not_finite: bool) -> None:
+    def end_check(self, was_not_finite: bool) -> None:
         if was_not_finite:
             self._residuals.clear()
         self.unread = None
 
-    def settle_alone(self) -> None:
+    def end_check_alone(self) -> None:
         """Where all ranks have checked the same sums. It waits for the device."""
-        self.settle(self.unread is not None and bool(tensors.to_host(self.unread)))
+        self.end_check(self.unread is not None and bool(tensors.to_host(self.unread)))
 
     def state_dict(self) -> dict[str, Any]:
-        self.settle_alone()
+        self.end_check_alone()
         return {
             name: {
                 "matrix": list(astuple(matrix)),

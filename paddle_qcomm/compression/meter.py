@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import paddle
 from paddle import Tensor
@@ -52,6 +53,13 @@ class Stats:
 
     def since(self, earlier: Stats) -> Stats:
         return replace(self, **{key: getattr(self, key) - getattr(earlier, key) for key in _TOTALS})
+
+    def __add__(self, other: Stats) -> Stats:
+        """The bytes of both, with this one's steps and time, and the worse per-weight error."""
+        worse = max(self, other, key=lambda stats: stats.worst_error)
+        sent, stock = self.bytes_sent + other.bytes_sent, self.stock_bytes + other.stock_bytes
+        total = replace(self, bytes_sent=sent, stock_bytes=stock)
+        return replace(total, worst_error=worse.worst_error, worst_parameter=worse.worst_parameter)
 
     def saved(self) -> dict[str, float]:
         """What a checkpoint holds."""
@@ -111,30 +119,42 @@ class StepMeter:
         self._showings = 0
         self._is_reopened = self._was_timed = False
 
-    @property
-    def is_timing(self) -> bool:
-        return self._stopwatch is not None
+    def observer(self, is_sample: bool = True) -> ErrorMeter | None:
+        """What a collective shows its pieces to, if this step and this call are measured."""
+        # The samples so far may all have been of tensors that travel exactly.
+        return self.error if self.error and (is_sample or not self.error.showings) else None
 
     def begin(self, times_itself: bool) -> None:
-        """If this step is due. With `times_itself`, the measuring is left out of its time."""
+        """Measure this step's error if that is due. `times_itself` keeps that out of its time."""
         is_due = self.is_requested or not (self._policy.is_warming_up or self._has_measured)
         if is_due and not self._policy.is_tuning and not self.error:
             self.error = ErrorMeter(times_itself, every=max(1, self._showings // _SAMPLES))
 
-    def timed(self, transport: Transport) -> AbstractContextManager[None]:
-        """Goes around each piece of a step's sync that the loop waits for."""
-        on_device = not transport.blocks
-        self.settle()
+    def timed(self, transport: Transport, is_trial: bool) -> AbstractContextManager[None]:
+        """A block around a piece of the sync that the loop waits for. A trial is always timed."""
+        on_device, is_trial = not transport.blocks, is_trial or self._policy.is_tuning
+        self.read_events()
         self.begin(times_itself=on_device)
-        if not self._stopwatch and (self.error or self._policy.is_tuning or not on_device):
+        if not self._stopwatch and (self.error or is_trial or not on_device):
             self._stopwatch = Stopwatch(on_device)
         return self._stopwatch.running() if self._stopwatch else nullcontext()
+
+    def note_worst(self, error: float, parameter: str) -> None:
+        self._stats.worst_error, self._stats.worst_parameter = error, parameter
+
+    def resume(self, saved: Mapping[Any, float]) -> None:
+        self.read_events()
+        vars(self._stats).update({**asdict(Stats()), **saved})
+
+    def take_back_steps(self, count: int) -> None:
+        self._stats.steps -= count
+        self._stats.timed_steps = min(self._stats.timed_steps, self._stats.steps)
 
     def reopen_step(self) -> None:
         self._is_reopened = True
 
     def end_step(self) -> Stopwatch | None:
-        """Returns what has timed the step."""
+        """Count the step, and return what has timed it."""
         stats, stopwatch, error = self._stats, self._stopwatch, self.error
         was_timed = self._is_reopened and self._was_timed
         stats.steps += not self._is_reopened
@@ -152,17 +172,13 @@ class StepMeter:
                 stats.timed_steps += not was_timed
                 stats.seconds += stopwatch.seconds() - own
 
-        self.once_finished(read, stopwatch)
-        return stopwatch
-
-    def once_finished(self, read: Callable[[], None], stopwatch: Stopwatch | None) -> None:
-        """Events are read by `settle`, since the device is still at work now."""
-        if stopwatch and stopwatch.uses_events:
+        if stopwatch and stopwatch.uses_events:  # The device is still at work now.
             self._unread.append(read)
         else:
             read()
+        return stopwatch
 
-    def settle(self) -> None:
+    def read_events(self) -> None:
         """Bring the statistics up to date. After a timed step, it may wait for the device."""
         while self._unread:
             self._unread.pop(0)()

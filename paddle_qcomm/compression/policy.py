@@ -21,7 +21,7 @@ from ..serialization.schemas import Layout
 from .maxima import RunningMax
 from .parameters import Parameter
 from .slices import GradientSlice
-from .tuner import CodecTuner
+from .tuner import Tuner
 
 _WORTH_A_WARNING = 1 << 16
 
@@ -42,7 +42,7 @@ class Policy:
         self, config: Config, parameters: Sequence[Parameter], exact: set[int], layout: str = ""
     ) -> None:
         self.config, self.parameters, self._layout = config, parameters, layout
-        self.tuner = CodecTuner(config.candidates) if config.codec == AUTO else None
+        self.tuner = Tuner.for_gradients(config.candidates) if config.codec == AUTO else None
         self.decision_group: Transport | None = None
         """The ranks that `auto` chooses for."""
         self.step = 0
@@ -65,14 +65,14 @@ class Policy:
 
     @property
     def routes(self) -> dict[str, Route]:
-        return self._tables[self.tuner.codec if self.tuner else self.config.codec]
+        return self._tables[self.tuner.candidate if self.tuner else self.config.codec]
 
     @property
     def phase(self) -> str | None:
         """While it stays the same, so does what `slice_of` chooses."""
         if self.is_warming_up:
             return None
-        return self.tuner.codec if self.tuner else self.config.codec
+        return self.tuner.candidate if self.tuner else self.config.codec
 
     @property
     def exact_weights(self) -> list[Tensor]:
@@ -100,10 +100,9 @@ class Policy:
         return self.is_undecided and not self.is_warming_up
 
     def resume(self, step: int, chosen: str | None) -> None:
-        self.step, self.tuner = (
-            step,
-            CodecTuner(self.config.candidates, chosen) if self.tuner else None,
-        )
+        self.step = step
+        if self.tuner:
+            self.tuner.resume(chosen)
 
     def slice_of(self, parameter: Parameter, values: Tensor) -> GradientSlice:
         """How a parameter's whole gradient travels in this step."""

@@ -18,17 +18,20 @@ def describe(channel: Channel, mode: str = "", to_owners: bool = False) -> str:
     problem = backends.cuda_problem(channel.device_of)
     codecs = {route.codec.name for route in policy.routes.values()}
     is_exact = not policy.is_undecided and codecs <= {"none"}
+    route = "exact sum" if is_exact else route_name(transport, config, to_owners)
+    codec = [
+        f"codec {config.codec}",
+        f"({chosen})" if chosen else "",
+        f"at {config.bits:g} bits" if config.codec in WITH_A_BUDGET else "",
+        f"and {rules} {'rules' if rules > 1 else 'rule'}" if rules else "",
+        "with error feedback" if policy.has_feedback else "",
+        f"after {warmup} exact steps" if warmup else "",
+    ]
+    backend = f"back end {transport.backend} with {' and '.join(kernels) or 'no kernels'}"
     facts = [
-        f"codec {config.codec}"
-        + f" ({chosen})" * bool(chosen)
-        + f" at {config.bits:g} bits" * (config.codec in WITH_A_BUDGET)
-        + f" and {rules} rule{'s' * (rules > 1)}" * (rules > 0)
-        + " with error feedback" * policy.has_feedback
-        + f" after {warmup} exact steps" * (warmup > 0),
-        f"route {'exact sum' if is_exact else route_name(transport, config, to_owners)}"
-        + f" under {mode}" * bool(mode),
-        f"back end {transport.backend} with {' and '.join(kernels) or 'no kernels'}"
-        + f" (no CUDA kernels: {problem})" * bool(problem),
+        " ".join(filter(None, codec)),
+        f"route {route} under {mode}" if mode else f"route {route}",
+        f"{backend} (no CUDA kernels: {problem})" if problem else backend,
         describe_ranks(transport),
     ]
     if not (is_exact or policy.is_undecided) and (share := _exact_share(policy)) >= 0.01:
@@ -41,6 +44,6 @@ def _exact_share(policy: Policy) -> float:
     for parameter in policy.parameters:
         route = policy.routes.get(parameter.name)
         count = 0 if parameter.tensor.stop_gradient else parameter.count
-        exact += count * (route is None or route.codec.name == "none")
+        exact += count if route is None or route.codec.name == "none" else 0
         total += count
     return exact / max(total, 1)

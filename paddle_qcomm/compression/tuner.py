@@ -1,77 +1,80 @@
-"""`codec: auto`, which tries each candidate on a few real steps."""
+"""`auto`, which tries each candidate on a few real steps, and the rule for whether one pays."""
 
 from __future__ import annotations
 
-import math
-
 from ..comm.flags import largest
+from ..comm.timing import slowest
 from ..comm.transport import Transport
 from ..config.names import LOSSLESS
+from ..log import say
 
-_ROUNDS, _STEPS_FOR_EACH_WAY = 3, 4
-_WORTH_A_LOSS = 0.9
-"""A coarser codec must take at most this share of a finer one's time."""
-
-
-class CodecTuner:
-    def __init__(self, candidates: tuple[str, ...], chosen: str | None = None) -> None:
-        self._candidates, self.chosen = candidates, chosen if chosen in candidates else None
-        self._seconds: list[float] = []
-
-    @property
-    def codec(self) -> str:
-        """For this step."""
-        return self.chosen or self._candidates[len(self._seconds) % len(self._candidates)]
-
-    def agree(self, decision_group: Transport) -> None:
-        """After a resume, at which some ranks may have had no state to load."""
-        options = [None, *self._candidates]
-        self.chosen = options[largest([options.index(self.chosen)], decision_group)[0]]
-
-    def note(self, seconds: float, decision_group: Transport) -> str:
-        """Takes a trial step's time. After the last one, chooses and returns why."""
-        count = len(self._candidates)
-        self._seconds.append(seconds)
-        if len(self._seconds) < _ROUNDS * count:
-            return ""
-        # Noise only adds time, so a rank's best counts. All ranks then wait for the slowest.
-        best = [_micros(min(self._seconds[at::count])) for at in range(count)]
-        times = dict(zip(self._candidates, largest(best, decision_group)))
-        self.chosen = cheapest(times)
-        told = ", ".join(f"{micros / 1e3:.1f} ms with {name}" for name, micros in times.items())
-        return f"auto chose {self.chosen}: a step's sync takes {told}"
+_LEAST_GAIN_IN_SYNC, _LEAST_GAIN_IN_STEP = 0.1, 0.02
 
 
-class WeightTuner:
-    """Both ways give the same bits, so each run chooses anew and saves nothing."""
-
-    def __init__(self) -> None:
-        self.way, self.is_tuning = "none", True
-        self._seconds: list[float] = []
-
-    def note(self, seconds: float, decision_group: Transport) -> str:
-        """Takes a trial step's time, which is 0 if it was skipped. Returns as `CodecTuner` does."""
-        self._seconds.append(seconds or math.inf)
-        if len(self._seconds) == _STEPS_FOR_EACH_WAY:
-            self.way = LOSSLESS
-        if len(self._seconds) < 2 * _STEPS_FOR_EACH_WAY:
-            return ""
-        # Not the first two of each: weights start whole, and overlap spreads that over two.
-        trials = self._seconds[2:_STEPS_FOR_EACH_WAY], self._seconds[_STEPS_FOR_EACH_WAY + 2 :]
-        stock, ours = largest([_micros(min(times)) for times in trials], decision_group)
-        self.way, self.is_tuning = cheapest({"none": stock, LOSSLESS: ours}), False
-        told = f"{stock / 1e3:.1f} ms with none, {ours / 1e3:.1f} ms with {LOSSLESS}"
-        return f"auto chose `weights: {self.way}`: a step's weights take {told}"
+def pays(sync: float, stock_sync: float, rest_of_step: float = 0.0) -> bool:
+    """Whether a coarser way to sync saves enough time to be worth its loss, and to be no noise."""
+    least = _LEAST_GAIN_IN_SYNC * stock_sync, _LEAST_GAIN_IN_STEP * (sync + rest_of_step)
+    return stock_sync - sync >= max(least)
 
 
-def _micros(seconds: float) -> int:
-    return round(min(seconds * 1e6, 2**31 - 1))
-
-
-def cheapest(times: dict[str, int]) -> str:
-    """`times` runs from the finest codec to the coarsest."""
+def cheapest(times: dict[str, float]) -> str:
+    """The name to choose. `times` runs from the finest codec to the coarsest."""
     chosen, *coarser = times
     for name in coarser:
-        if times[name] <= _WORTH_A_LOSS * times[chosen]:
+        if pays(times[name], times[chosen]):
             chosen = name
     return chosen
+
+
+class Tuner:
+    """Chooses among candidates, from the finest to the coarsest, by their time in real steps.
+
+    Each gets `rounds` turns of `steps` steps, of which the second half counts. `line` announces it.
+    """
+
+    def __init__(self, candidates: tuple[str, ...], rounds: int, steps: int, line: str) -> None:
+        self._candidates, self._line = candidates, line
+        turns = [(name, step >= steps // 2) for name in candidates for step in range(steps)]
+        self._trials = turns * rounds
+        self.resume(None)
+
+    @classmethod
+    def for_gradients(cls, candidates: tuple[str, ...]) -> Tuner:
+        return cls(candidates, 3, 1, "auto chose {}: a step's sync takes {}")
+
+    @classmethod
+    def for_weights(cls) -> Tuner:
+        """Chooses anew in each run, since both ways give the same bits."""
+        # Weights start whole, and overlap spreads that over two steps.
+        return cls(("none", LOSSLESS), 1, 4, "auto chose `weights: {}`: a step's weights take {}")
+
+    @property
+    def candidate(self) -> str:
+        """The one to use in this step."""
+        return self.chosen or self._trials[len(self._seconds)][0]
+
+    def resume(self, chosen: str | None) -> None:
+        self.chosen = chosen if chosen in self._candidates else None
+        self._seconds: list[float] = []
+
+    def agree(self, deciders: Transport) -> None:
+        """Share a saved choice with the ranks that have had no state to load."""
+        options = [None, *self._candidates]
+        self.chosen = options[largest([options.index(self.chosen)], deciders)[0]]
+
+    def note(self, seconds: float, deciders: Transport) -> None:
+        """Take a trial step's time, or 0 if it sent nothing, and choose after the last one."""
+        self._seconds.append(seconds)
+        if len(self._seconds) < len(self._trials):
+            return
+        # Noise only adds time, so a rank's best counts. All ranks then wait for the slowest.
+        timed = [pair for pair in zip(self._trials, self._seconds) if pair[1]]
+        best = [
+            min((own for trial, own in timed if trial == (name, True)), default=0.0)
+            for name in self._candidates
+        ]
+        times = dict(zip(self._candidates, slowest(best, deciders)))
+        self.chosen = cheapest(times)
+        if deciders.rank == 0:
+            told = ", ".join(f"{own * 1e3:.1f} ms with {name}" for name, own in times.items())
+            say(self._line.format(self.chosen, told))

@@ -147,7 +147,7 @@ class Config(_Section):
         min_bits: With `auto`, 4 lets it try `int4` too.
         error_feedback: Whether to resend what the codec lost. By default, below 8 bits, but not
             for gradients in `int4`.
-        bucket_mb: The most fp32 MiB that a rank encodes at once. Unset, devices take more than 25.
+        bucket_mb: The most fp32 MiB that a rank encodes at once. Unset, 25 or more on devices.
         warmup_steps: How many first steps are exact.
         overlap: Whether to send during the backward pass.
         hierarchy: Whether to sum exactly inside each host.
@@ -165,7 +165,7 @@ class Config(_Section):
     codec: Annotated[str, BeforeValidator(codec_setting)] = "int8"
     bits: Annotated[float, Field(ge=2, le=8), _Number] = 4.0
     error_feedback: Optional[bool] = None
-    bucket_mb: Annotated[float, Field(gt=0, le=4096), _Number] = 25.0
+    bucket_mb: Annotated[Optional[float], Field(gt=0, le=4096), _Number] = None
     warmup_steps: Annotated[int, Field(ge=0, le=10**9), _Number] = 0
     overlap: bool = True
     hierarchy: bool = True

@@ -16,7 +16,7 @@ from paddle.distributed import ReduceOp
 
 from ..comm.exact import exact_all_reduce
 from ..comm.transport import Transport
-from ..compression.channel import Channel
+from ..compression.gradient_channel import GradientChannel
 from ..paddle_compat import tensors
 from ..paddle_compat.optimizers import parameters_in
 from ..paddle_compat.versions import require
@@ -27,7 +27,7 @@ from .swap import SharedHook, swapped, wrapped
 class _Tracked:
     """The gradients of one model. Several models may share a scaler."""
 
-    channel: Channel
+    channel: GradientChannel
     sums_come_first: bool
     island: Callable[[], Transport | None]
     is_unscaled: bool = False
@@ -103,7 +103,7 @@ _HOOKS: weakref.WeakKeyDictionary[Any, _ScalerHook] = weakref.WeakKeyDictionary(
 @contextmanager
 def track_loss_scale(
     scaler: Any,
-    channel: Channel,
+    channel: GradientChannel,
     sums_come_first: bool,
     island: Callable[[], Transport | None] = lambda: None,
 ) -> Iterator[None]:

@@ -13,6 +13,7 @@ from itertools import zip_longest
 from paddle import Tensor, nn
 
 from ..collectives.plans.bucket_size import chosen_bucket_mb
+from ..comm.all_ranks import AllRanks, differing
 from ..comm.attendance import check_in
 from ..comm.flags import by_rank, gather_json
 from ..comm.transport import Transport
@@ -43,20 +44,14 @@ def agree_on_setup(
     if transport is None:
         return to_config(source)
     check_in(transport)
-    problem, facts = "", []
-    try:
+    everyone = AllRanks(transport)
+    with everyone.doing("load its config"):
         config = to_config(source)
         facts = _facts(model, config, transport)
-    except ValueError as error:
-        problem = str(error)
-    problems, digests = zip(*gather_json([problem, _digest(facts)], transport))
-    ranks = transport.group.ranks
-    if any(problems):
-        raise ValueError(f"qcomm cannot load its config. {by_rank(problems, ranks)}")
-    if len(set(digests)) > 1:
-        rows = zip_longest(*gather_json(facts, transport), fillvalue="no further parameter")
+    if len(set(everyone.gather(_digest(facts)))) > 1:
+        rows = zip_longest(*everyone.gather(facts), fillvalue="no further parameter")
         first = next(row for row in rows if len(set(row)) > 1)
-        raise ValueError(f"qcomm needs the same setup on all ranks. {by_rank(first, ranks)}")
+        raise ValueError(differing("setup", first, transport.group.ranks))
     if config.diloco:
         refuse_with_diloco(topology)
     return config
@@ -67,13 +62,8 @@ def agree_on_state(policy: Policy, transport: Transport) -> None:
     position = f"{max(0, policy.config.warmup_steps - policy.step)} steps of warm-up left"
     if policy.tuner:
         position += f", auto has chosen {policy.tuner.chosen or 'nothing'}"
-    positions = gather_json(position, transport)
-    if len(set(positions)) > 1:
-        told = by_rank(positions, transport.group.ranks)
-        raise ValueError(
-            f"qcomm needs the same state on all ranks. {told}. "
-            "Call set_state_dict() on every rank, with states of the same step, or on none."
-        )
+    remedy = "Call set_state_dict() on every rank, with states of the same step, or on none."
+    AllRanks(transport).require_same("state", position, remedy)
     if difference := first_difference(policy.parameters, transport):
         warnings.warn(
             f"ranks start from different weights, which averaged gradients never mend. {difference}"

@@ -6,24 +6,18 @@ import sys
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 from paddle import nn
 
 from ..compression.meter import Stats
 from ..config import ConfigLike
-from ..hooks.loss_scale import track_loss_scale
 from ..hooks.wrappers import hybrid_parts, is_group_sharded, sharded_parts
-from ..paddle_compat.topology import Topology
-from .agreement import agree_on_job
-from .data_parallel.strategy import DataParallelStrategy
-from .diloco.sharded import SelfDrivenShardedDiLoCo
 from .diloco.strategy import DiLoCoStrategy
+from .factory import Job, data_parallel_part, make_strategy
 from .own_state import StateLoader, own_state
-from .replicated import replicated
 from .report import describe_worst, say_once
-from .sharded.self_driven import SelfDrivenSharding
-from .strategy import Strategy
 
 
 class GradSync:
@@ -66,31 +60,21 @@ class GradSync:
     ) -> None:
         if not isinstance(model, nn.Layer):
             raise TypeError(f"GradSync takes a paddle.nn.Layer, not {type(model).__name__}")
-        self._strategy: Strategy
-        self._island: DataParallelStrategy | None = None
-        topology = Topology.current()
-        if optimizer is not None and (is_group_sharded(model) or topology.sharding > 1):
-            parts = hybrid_parts(model), model, optimizer, topology
-            inner, wrapper, _, topology = sharded_parts(model) if is_group_sharded(model) else parts
-            job = inner, wrapper, optimizer, agree_on_job(inner, config, topology), topology
-            if job[3].diloco:
-                self._strategy = SelfDrivenShardedDiLoCo(*job, scaler)
-            else:
-                self._strategy = SelfDrivenSharding(*job)
-                if scaler is not None:
-                    self._strategy.undo.enter_context(
-                        track_loss_scale(scaler, self._strategy.channel, False)
-                    )
-        else:
-            made = replicated(model, config, group, broadcast, scaler, optimizer)
-            self._strategy, self._island = made
+        job = Job("GradSync", model, optimizer, scaler, group=group, broadcast=broadcast)
+        if optimizer is not None and is_group_sharded(model):
+            inner, wrapper, _, topology = sharded_parts(model)
+            job = replace(job, model=inner, sharded=wrapper, topology=topology)
+        elif optimizer is not None and job.topology.sharding > 1:
+            job = replace(job, model=hybrid_parts(model), sharded=model)
+        self._strategy = make_strategy(job, config)
+        self._island = data_parallel_part(self._strategy) if job.sharded is None else None
         self.config, self._closed = self._strategy.channel.config, False
         self._loader = StateLoader(self._strategy)
 
     @property
     def stats(self) -> Stats:
         """This rank's bytes, time and error so far."""
-        self._strategy.channel.meter.settle()
+        self._strategy.channel.meter.read_events()
         return self._strategy.channel.stats
 
     def per_weight_errors(self) -> dict[str, float]:

@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import copy
 import time
 from collections import deque
+from collections.abc import Sequence
+from itertools import zip_longest
 from statistics import fmean, median
 
 import paddle.distributed as dist
 from rich.filesize import decimal
 
-from ..comm.link_speed import seconds_per_byte
+from ..comm.timing import seconds_per_byte
 from ..compression.meter import Stats
+from ..compression.tuner import pays
 from ..log import say
 from ..paddle_compat import tensors
 from .strategy import Strategy
@@ -19,7 +21,6 @@ from .strategy import Strategy
 _RECENT_STEPS, _FIRST_STEPS = 1000, 2
 """The first ones compile kernels, and send the weights whole."""
 _STEPS_BETWEEN_TIMINGS = 100
-_WORTHWHILE = 1.02
 
 
 class RunReport:
@@ -33,38 +34,31 @@ class RunReport:
             parameters = self._channel.policy.parameters
             nbytes = 4 * sum(weight.count for weight in parameters if weight.is_trainable)
             self._seconds_per_byte = seconds_per_byte(transport, nbytes)
-        self._steps: deque[tuple[float, Stats, Stats]] = deque(maxlen=_RECENT_STEPS)
-        self._last = time.perf_counter(), *self._snapshot()
+        self._steps: deque[tuple[float, list[Stats]]] = deque(maxlen=_RECENT_STEPS)
+        self._last = time.perf_counter(), strategy.stats()
         say_once(strategy.describe())
 
-    def total(self) -> Stats:
-        """The bytes of the gradients and the weights together."""
-        stats, weights = self._snapshot()
-        sent, stock = stats.bytes_sent + weights.bytes_sent, stats.stock_bytes + weights.stock_bytes
-        return Stats(bytes_sent=sent, stock_bytes=stock)
-
     def end_step(self) -> None:
-        (start, *before), (gradients, weights) = self._last, self._snapshot()
-        if gradients.steps == before[0].steps:  # A repeated sync, which had nothing to send.
+        (start, before), now = self._last, self._strategy.stats()
+        if now[0].steps == before[0].steps:  # A repeated sync, which had nothing to send.
             return
-        self._last, self._ticks = (time.perf_counter(), gradients, weights), self._ticks + 1
+        self._last, self._ticks = (time.perf_counter(), now), self._ticks + 1
         # A device's step is timed only on request, and a loop's logs may never ask.
         if self._is_on_device and self._ticks % _STEPS_BETWEEN_TIMINGS == _FIRST_STEPS:
-            self._channel.meter.is_requested = True
+            self._strategy.request_measurement()
         if self._ticks > _FIRST_STEPS:
-            seconds = self._last[0] - start
-            self._steps.append((seconds, gradients.since(before[0]), weights.since(before[1])))
+            self._steps.append((self._last[0] - start, since(before, now)))
 
     def close(self) -> None:
-        self._channel.meter.settle()
-        stats = self._channel.stats
+        self._strategy.read_events()
+        stats, further = self._channel.stats, self._strategy.channels[1:]
         if stats.steps:
-            say_once(
-                f"sent {_saving(stats)}, {'about ' * (stats.timed_steps < stats.steps)}"
-                f"{stats.seconds_per_step * stats.steps:.1f} s in sync over {stats.steps} steps"
-                + f"; with the weights, {_saving(self.total())}" * bool(self._strategy.weight_stats)
-                + (f"; {worst}" if (worst := describe_worst(self._strategy)) else "")
-            )
+            about = "about " if stats.timed_steps < stats.steps else ""
+            seconds = f"{about}{stats.seconds_per_step * stats.steps:.1f} s"
+            facts = [f"sent {_saving(stats)}, {seconds} in sync over {stats.steps} steps"]
+            if kinds := " and ".join(channel.kind for channel in further):
+                facts.append(f"with the {kinds}, {_saving(total(self._strategy.stats()))}")
+            say_once("; ".join(filter(None, [*facts, describe_worst(self._strategy)])))
         if gain := self._gain():
             say_once(gain)
 
@@ -73,9 +67,9 @@ class RunReport:
             return ""
         # DiLoCo syncs in few steps, which a median would miss. Elsewhere it leaves out evaluations.
         typical = fmean if self._channel.config.diloco else median
-        seconds, *traffic = zip(*self._steps)
+        seconds, traffic = zip(*self._steps)
         step, in_sync, stock_sync = typical(seconds), 0.0, 0.0
-        for steps in traffic:
+        for steps in zip_longest(*traffic, fillvalue=Stats()):
             timed = [stats.seconds for stats in steps if stats.timed_steps]
             by_bytes = fmean(stats.bytes_sent for stats in steps) * self._seconds_per_byte
             in_sync += typical(timed) if timed else by_bytes
@@ -83,7 +77,7 @@ class RunReport:
         in_sync = min(in_sync, step)
         stock = step - in_sync + stock_sync
         verdict = f"so this is {stock / step:.2f}x as fast"
-        if stock < _WORTHWHILE * step:
+        if not pays(in_sync, stock_sync, step - in_sync):
             verdict = "so compression does not pay here"
         elif self._is_on_device:
             verdict += ", or less if stock hides a part of its sync behind the computation"
@@ -93,13 +87,20 @@ class RunReport:
             f"{stock * 1e3:.0f} ms, {verdict}"
         )
 
-    def _snapshot(self) -> tuple[Stats, Stats]:
-        return copy.copy(self._channel.stats), copy.copy(self._strategy.weight_stats or Stats())
+
+def since(before: Sequence[Stats], now: Sequence[Stats]) -> list[Stats]:
+    """What each channel has added to its statistics. Those of a new channel count whole."""
+    return [new.since(old) for old, new in zip_longest(before, now, fillvalue=Stats())]
+
+
+def total(by_channel: Sequence[Stats]) -> Stats:
+    return sum(by_channel[1:], by_channel[0])
 
 
 def describe_worst(strategy: Strategy) -> str:
-    """Empty if nothing has been measured."""
-    error, name = strategy.worst_error()
+    """Names the largest per-weight error, if any has been measured."""
+    stats = total(strategy.stats())
+    error, name = stats.worst_error, stats.worst_parameter
     return f"the largest per-weight error is {error:.2g}, in {name}" if error else ""
 
 

@@ -2,28 +2,54 @@
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 from ..compression.channel import Channel
+from ..compression.gradient_channel import GradientChannel
 from ..compression.meter import Stats
 
 
 class Strategy(ABC):
     """All ranks make it at the same point. In each step, they call its methods in this order."""
 
-    channel: Channel
-    """The one whose traffic crosses the slow link."""
+    channel: GradientChannel
+    """The one whose sums cross the slow link."""
     undo: ExitStack
     """Holds each hook that the strategy has installed."""
-    weight_stats: Stats | None = None
-    """The bytes of the weights, where stock Paddle sends those too."""
     makes_many_sums = False
     """Whether a step's sync comes in many parts, each of which a timed step has to time."""
     skips_steps_alone = False
     """Whether a loss scaler may skip a step on only some of the ranks."""
+
+    @property
+    def channels(self) -> tuple[Channel, ...]:
+        """One for each kind of traffic. The logs and the closing line tell of them all."""
+        return self.channel, *self.channel.followers
+
+    def add_channel(self, kind: str) -> Channel:
+        """Make one for a further kind of traffic, whose steps end with the first one's."""
+        channel = Channel(kind, self.channel.policy, self.channel.budgets)
+        channel.join(self.channel.transport)
+        self.channel.followers.append(channel)
+        return channel
+
+    def stats(self) -> list[Stats]:
+        """A copy of each channel's statistics. It does not wait for the device."""
+        return [copy.copy(channel.stats) for channel in self.channels]
+
+    def request_measurement(self) -> None:
+        """Measure the next step's error, and on a device its time."""
+        for channel in self.channels:
+            channel.meter.is_requested = True
+
+    def read_events(self) -> None:
+        """Bring the statistics up to date. After a timed step, it may wait for the device."""
+        for channel in self.channels:
+            channel.meter.read_events()
 
     @abstractmethod
     def micro_batch(self, is_last: bool) -> AbstractContextManager[None]:
@@ -43,11 +69,6 @@ class Strategy(ABC):
 
     def finish(self) -> None:  # noqa: B027  Most strategies have nothing to do.
         """Leave all ranks with the same weights."""
-
-    def worst_error(self) -> tuple[float, str]:
-        """The largest per-weight error in the gradients or the weights, and whose it is."""
-        every = filter(None, [self.channel.stats, self.weight_stats])
-        return max((stats.worst_error, stats.worst_parameter) for stats in every)
 
     def state_dict(self) -> dict[str, Any]:
         return self.channel.state_dict()

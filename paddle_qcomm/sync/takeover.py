@@ -20,7 +20,7 @@ from ..paddle_compat.optimizers import unfused_parameters_in
 from ..paddle_compat.topology import Topology
 from .agreement import agree_on_setup
 from .data_parallel.reducer import Reducer
-from .replicated import replicated
+from .factory import Job, data_parallel_part, make_strategy
 from .report import RunReport
 from .sharded.self_driven import SelfDrivenSharding
 
@@ -44,7 +44,8 @@ class Takeover:
         return Reducer(wrapper, self._source)
 
     def on_hybrid_model(self, model: nn.Layer) -> None:
-        self._hybrid_models += [model] * self._is_on()
+        if self._is_on():
+            self._hybrid_models.append(model)
 
     def on_sharded_model(
         self, model: nn.Layer, wrapper: nn.Layer, optimizer: Any, topology: Topology
@@ -64,7 +65,9 @@ class Takeover:
     def _shard(
         self, model: nn.Layer, wrapper: nn.Layer, optimizer: Any, topology: Topology
     ) -> None:
-        strategy = SelfDrivenSharding(model, wrapper, optimizer, self._source, topology)
+        job = Job("this loop", model, optimizer, topology=topology, sharded=wrapper)
+        strategy = make_strategy(job, self._source)
+        assert isinstance(strategy, SelfDrivenSharding)
         if strategy.weights.keeps_shared_weights:
             warnings.warn(
                 "a model that this loop saves holds the shared weights, which `weights: "
@@ -87,7 +90,7 @@ class Takeover:
         config = agree_on_setup(model, self._source, transport, topology)
         # Such a loop may change its gradients between the backward pass and this call.
         config = config.model_copy(update={"overlap": False})
-        strategy = replicated(model, config, group, False, None, None, "this loop")[1]
+        strategy = data_parallel_part(make_strategy(Job("this loop", model, group=group), config))
         average = partial(_average, strategy, self._report_on(strategy))
         ours = [parameter.tensor for parameter in strategy.parameters]
         self._hooks.enter_context(redirect_data_all_reduce(group, ours, average))

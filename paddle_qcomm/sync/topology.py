@@ -42,7 +42,7 @@ def copies_in_other_data_groups(model: nn.Layer, topology: Topology) -> set[int]
 
     Such copies stay equal only while their gradients do, which two quantized sums cannot ensure.
     """
-    layers = model.sublayers(include_self=True) * topology.splits_model
+    layers = model.sublayers(include_self=True) if topology.splits_model else []
     pipelines = [layer for layer in layers if isinstance(layer, PipelineLayer)]
     tied = [layer for pipeline in pipelines for layer in pipeline.shared_layers.values()]
     copies = [weight for layer in tied for weight in layer.parameters()]

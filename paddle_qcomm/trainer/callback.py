@@ -11,7 +11,7 @@ from typing import Any
 from paddle import nn
 
 from ..comm.attendance import training_without_qcomm
-from ..config import ConfigLike
+from ..config import ConfigLike, as_text
 from ..hooks.backward.reducer import reducers_built_on_demand
 from ..hooks.distributed import bools_sent_as_int32
 from ..hooks.trainer import wrap_next_train, wrap_train
@@ -19,7 +19,7 @@ from ..paddle_compat.frames import calling_trainer
 from ..paddle_compat.topology import Topology
 from ..paddle_compat.versions import require, warn_if_untested
 from ..sync.agreement import agree_on_job
-from .arguments import as_text, check_early, mean_the_same
+from .arguments import check_early, mean_the_same
 from .checkpoints.resume import agree_on_checkpoint
 from .modes import refuse_other_modes
 from .session import Session

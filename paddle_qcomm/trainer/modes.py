@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import paddle
 from paddle.distributed.fleet.meta_parallel.meta_parallel_base import MetaParallelBase
 
 from ..config import ConfigLike
-from ..hooks.loss_scale import track_loss_scale
 from ..hooks.manual_all_reduce import redirect_data_all_reduce
 from ..hooks.wrappers import pipeline_all_reduces_turned_off
 from ..paddle_compat.topology import Topology
 from ..paddle_compat.trainers import is_trainer_class
 from ..sync.agreement import agree_on_job
-from ..sync.diloco.sharded import ShardedDiLoCo
-from ..sync.replicated import replicated
-from ..sync.sharded.strategy import ShardedStrategy
+from ..sync.factory import Job, data_parallel_part, make_strategy
 from ..sync.strategy import Strategy
 
 
@@ -39,16 +37,9 @@ def strategy_for(
     has_experts = getattr(trainer.args, "use_expert_parallel", False)
     if has_experts and agree_on_job(trainer.model, config, topology).diloco:
         raise NotImplementedError("diloco cannot be used with experts that ranks share")
+    job = Job("Trainer", trainer.model, trainer.optimizer, scaler, topology, broadcast=broadcast)
     if topology.sharding > 1:
-        settings = agree_on_job(trainer.model, config, topology)
-        if settings.diloco:
-            return ShardedDiLoCo(
-                trainer.model, model, trainer.optimizer, settings, topology, scaler
-            )
-        sharded = ShardedStrategy(trainer.model, model, trainer.optimizer, settings, topology)
-        if scaler is not None:
-            sharded.undo.enter_context(track_loss_scale(scaler, sharded.channel, False))
-        return sharded
+        return make_strategy(replace(job, sharded=model), config)
     # Fleet's wrappers have no reducer, and sync by the manual all-reduce alone.
     is_hybrid = isinstance(model, MetaParallelBase)
     if trainer.args.world_size > 1 and not (is_hybrid or isinstance(model, paddle.DataParallel)):
@@ -63,12 +54,11 @@ def strategy_for(
     elif not _has_stock_training_step(trainer):
         why_no_overlap = "this Trainer's own training_step may read the gradients"
     inner, group = trainer.model if is_hybrid else model, topology.replica_group
-    strategy, island = replicated(
-        inner, config, group, broadcast, scaler, trainer.optimizer, "Trainer", why_no_overlap
-    )
+    job = replace(job, model=inner, group=group, why_no_overlap=why_no_overlap)
+    strategy = make_strategy(job, config)
     strategy.undo.enter_context(pipeline_all_reduces_turned_off(model))
     if trainer.args.world_size > 1:
-        ours = [parameter.tensor for parameter in island.parameters]
+        ours = [parameter.tensor for parameter in data_parallel_part(strategy).parameters]
         strategy.undo.enter_context(redirect_data_all_reduce(group, ours, on_manual_all_reduce))
     return strategy
 

@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import copy
 from contextlib import ExitStack
 from functools import partial
 from types import FrameType
 from typing import Any
 
+from ..comm.all_ranks import AllRanks
 from ..comm.transport import Transport
 from ..config import ConfigLike
 from ..hooks.trainer import around_reporting, around_training_step, without_loss_scaler
 from ..paddle_compat.frames import is_running
 from ..paddle_compat.stopwatch import has_timed_events
-from ..sync.report import RunReport, say_once
-from .checkpoints.all_ranks import AllRanks
+from ..sync.report import RunReport, say_once, since, total
 from .checkpoints.saves import Saves
 from .checkpoints.state_files import Checkpoints, warn_of_dropped_state
 from .modes import strategy_for
@@ -52,7 +51,7 @@ class Session:
         # Without timed events, a measured step waits for the device around each of its sums.
         is_free = has_timed_events() or not self._strategy.makes_many_sums
         self._steps_between_measurements = 1 if is_free else 20
-        self._logged, self._logged_total = copy.copy(self._stats), self._report.total()
+        self._logged = self._strategy.stats()
         if changes:
             say_once(f"resumed with another config: {changes}")
 
@@ -66,7 +65,7 @@ class Session:
         every = self._args.logging_steps if strategy == "steps" else 100
         is_due = step >= self._last_measured + self._steps_between_measurements
         if every > 0 and step % every == 0 and is_due:
-            self._channel.meter.is_requested = True
+            self._strategy.request_measurement()
             self._last_measured = step
         # The Trainer's count is in its checkpoints, and includes the steps that it skips.
         self._channel.policy.step = step - 1
@@ -95,21 +94,23 @@ class Session:
 
     def logs(self) -> dict[str, float]:
         """The statistics since they were last logged."""
-        self._channel.meter.settle()  # The Trainer has just waited for its loss.
-        recent, self._logged = self._stats.since(self._logged), copy.copy(self._stats)
+        self._strategy.read_events()  # The Trainer has just waited for its loss.
+        before, self._logged = self._logged, self._strategy.stats()
+        recent, *further = since(before, self._logged)
         if not recent.steps:
             return {}
-        earlier, self._logged_total = self._logged_total, self._report.total()
-        total = self._logged_total.since(earlier)
+        overall = total([recent, *further])
         timed = recent if recent.timed_steps else self._stats
         logs = {
             "qcomm/ratio": round(recent.ratio, 3),
-            "qcomm/total_ratio": round(total.ratio, 3),
+            "qcomm/total_ratio": round(overall.ratio, 3),
             "qcomm/sync_ms": round(timed.seconds_per_step * 1e3, 2),
             "qcomm/error": round(recent.error, 6),
         }
-        if worst_error := self._strategy.worst_error()[0]:
-            logs["qcomm/worst_error"] = round(worst_error, 6)
+        for channel, stats in zip(self._strategy.channels[1:], further):
+            logs[f"qcomm/{channel.kind}_ratio"] = round(stats.ratio, 3)
+        if overall.worst_error:
+            logs["qcomm/worst_error"] = round(overall.worst_error, 6)
         if self._channel.config.diloco:  # Most intervals send nothing.
             logs["qcomm/ratio"] = logs["qcomm/total_ratio"] = round(self._stats.ratio, 3)
             if not self._stats.error:

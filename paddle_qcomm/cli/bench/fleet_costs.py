@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
-from functools import partial
 
 import paddle
 from paddle import Tensor
@@ -17,19 +17,17 @@ from ...codecs.packers import packer_for
 from ...codecs.pieces import Matrix
 from ...collectives.hierarchy import hosts_of, sum_to_owners
 from ...collectives.plans.bucket_size import bucket_mb_for, chunk_tiles_for
+from ...comm.timing import grown_until_slow, seconds_for
 from ...comm.transport import Transport
 from ...compression.policy import takes_feedback
 from ...config import Config
 from ...kernels.formats import TILE
 from ...paddle_compat import tensors
-from ..passes import timed_bucket, to_owners_seconds
-from ..timing import seconds_for
+from ..passes import LONG_ENOUGH, to_owners_seconds
 from ..weight_updates import WeightUpdates
 from .cost_model import BUFFER_VALUES, CodecCost, Fleet
 
-_FEWEST_BYTES, _MOST_BYTES = 1 << 20, 1 << 30
-_LONG_ENOUGH = 0.2
-"""Seconds, against which latency and a link's burst allowance no longer count."""
+_MOST_BYTES, _LINK_SECONDS = 1 << 30, 0.2
 _WORD = 4
 
 
@@ -68,7 +66,7 @@ class FleetCosts:
             bucket = paddle.randn([count]).astype("float32" if self._hosts else dtype)
             return to_owners_seconds(codec, bucket, self._peers, feedback, self._world)
 
-        count, seconds = timed_bucket(seconds_of, self._bucket_values(codec))
+        count, seconds = grown_until_slow(seconds_of, self._bucket_values(codec), LONG_ENOUGH)
         return CodecCost(codec.bits, seconds / count)
 
     def _bucket_values(self, codec: FlatCodec) -> int:
@@ -77,20 +75,23 @@ class FleetCosts:
         return TILE * max(self._peers, min(tiles, self._params // self._shares // TILE))
 
     def _per_byte(
-        self, call: Callable[[Transport, Tensor], None], group: Transport | None, call_bytes: int
+        self, call: Callable[[Transport, Tensor], object], group: Transport | None, call_bytes: int
     ) -> float:
-        """It sends more until that takes long enough, or is as much as a step's gradients."""
+        """The seconds for each byte that a rank sends, timed on at most a step's gradients."""
         ranks = group.size if group else 2
-        most, total = min(4 * self._params, _MOST_BYTES), _FEWEST_BYTES
-        while True:
-            nbytes = max(1, min(total, call_bytes) // (_WORD * ranks)) * _WORD * ranks
-            calls = max(1, total // call_bytes)
-            buffer = paddle.zeros([nbytes // _WORD], "float32")
-            work = partial(_repeat, call, group, buffer, calls)
-            seconds = seconds_for(work, self._world)
-            if seconds >= _LONG_ENOUGH or total >= most:
-                return seconds / (calls * nbytes * (ranks - 1) / ranks)
-            total = min(most, total * 4)
+
+        def calls_for(total: int) -> tuple[int, int]:
+            words = max(1, min(total, call_bytes) // (_WORD * ranks)) * ranks
+            return max(1, total // call_bytes), words
+
+        def seconds_of(total: int) -> float:
+            calls, words = calls_for(total)
+            buffer = paddle.zeros([words], "float32")
+            return seconds_for(lambda: [call(group, buffer) for _ in range(calls) if group], world)
+
+        world, most = self._world, min(4 * self._params, _MOST_BYTES)
+        total, seconds = grown_until_slow(seconds_of, most, _LINK_SECONDS)
+        return seconds / (math.prod(calls_for(total)) * _WORD * (ranks - 1) / ranks)
 
     def _memory(self) -> float:
         weights = paddle.zeros([min(self._params, BUFFER_VALUES) // 2 + 1], "float32")
@@ -111,14 +112,6 @@ class FleetCosts:
 
     def _smallest_transfer(self) -> float:
         return WeightUpdates(self._config, TILE * self._world.size, self._world).measure()[0]
-
-
-def _repeat(
-    call: Callable[[Transport, Tensor], None], group: Transport | None, buffer: Tensor, times: int
-) -> None:
-    for _ in range(times):
-        if group:
-            call(group, buffer)
 
 
 def _reduce_scatter(group: Transport, buffer: Tensor) -> None:

@@ -10,17 +10,17 @@ from pathlib import Path
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from paddle import Tensor
 from paddle.distributed import ReduceOp
 
 from ...codecs.catalog import get_codec
 from ...collectives.public import all_reduce
-from ...comm.flags import by_rank, gather_json
+from ...comm.all_ranks import AllRanks
+from ...comm.timing import seconds_for
 from ...comm.transport import Transport
 from ...config import Config
 from ...config.names import LOSSLESS, canonical_name
 from ...sync.sharded.weights import way_for
-from ..timing import seconds_for
+from ..check.trials import relative_error
 from ..weight_updates import WeightUpdates
 from .fleet_costs import FleetCosts
 from .prediction import Job, Prediction, predict
@@ -77,35 +77,29 @@ def _agreed(
     transport: Transport,
 ) -> tuple[list[str], list[int]]:
     """Whatever would fail, on any rank, fails on all of them before the measuring."""
-    names, sizes = [], sorted(set(sizes))
-    try:
+    everyone, sizes = AllRanks(transport), sorted(set(sizes))
+    with everyone.doing("run this benchmark"):
         names = list(dict.fromkeys(map(canonical_name, codecs)))
-        problem = _output_problem(*outputs) if transport.rank == 0 else ""
-    except ValueError as error:
-        problem = str(error)
+        if transport.rank == 0:
+            _check_outputs(*outputs)
     plan = f"{' '.join(names)} on {' '.join(map(str, sizes))} MiB of {dtype}"
     if job:
         plan += f", for {job.params:g} weights and a step of {job.step_seconds:g} s"
-    problems, plans = zip(*gather_json([problem, plan], transport))
-    if any(problems):
-        raise ValueError(by_rank(problems, transport.group.ranks))
-    if len(set(plans)) > 1:
-        raise ValueError(
-            f"all ranks need the same options. {by_rank(plans, transport.group.ranks)}"
-        )
+    everyone.require_same("options", plan)
     return names, sizes
 
 
-def _output_problem(json: str | None, plot: str | None) -> str:
+def _check_outputs(json: str | None, plot: str | None) -> None:
     for path in map(Path, filter(None, [json, plot])):
         is_writable = os.access(path if path.exists() else path.parent, os.W_OK)
         if path.is_dir() or not path.parent.is_dir() or not is_writable:
-            return f"{path} cannot be written"
+            raise ValueError(f"{path} cannot be written")
     if plot and find_spec("matplotlib") is None:
-        return '--plot needs matplotlib: run `pip install ".[plot]"` in a clone of paddle_qcomm'
+        raise ValueError(
+            '--plot needs matplotlib: run `pip install ".[plot]"` in a clone of paddle_qcomm'
+        )
     if plot and Path(plot).suffix.lower() not in (".png", ".svg", ".pdf"):
-        return f"--plot takes a .png, .svg or .pdf file, not {plot}"
-    return ""
+        raise ValueError(f"--plot takes a .png, .svg or .pdf file, not {plot}")
 
 
 def _measure(codecs: Sequence[str], mib: int, dtype: str, transport: Transport) -> Iterator[Result]:
@@ -123,10 +117,10 @@ def _measure(codecs: Sequence[str], mib: int, dtype: str, transport: Transport) 
         return seconds_for(call, transport, prepare=lambda: paddle.assign(values, work))
 
     stock = timed(STOCK)
-    yield Result(STOCK, mib, 8 * values.element_size(), stock, 1.0, _error(work, exact))
+    yield Result(STOCK, mib, 8 * values.element_size(), stock, 1.0, relative_error(work, exact))
     for codec in codecs:
         seconds, bits = timed(codec), min(get_codec(codec).bits, 8 * values.element_size())
-        yield Result(codec, mib, bits, seconds, stock / seconds, _error(work, exact))
+        yield Result(codec, mib, bits, seconds, stock / seconds, relative_error(work, exact))
 
 
 def _measure_weights(mib: int, transport: Transport) -> Iterator[Result]:
@@ -163,8 +157,3 @@ def _like_gradients(mib: int, dtype: str, rank: int) -> np.ndarray:
     values *= 1e-3 * shared.lognormal(size=(shape[0], 1)).astype(np.float32)
     values *= shared.lognormal(size=shape[1]).astype(np.float32)
     return values
-
-
-def _error(got: Tensor, exact: Tensor) -> float:
-    lost = got.astype("float32") - exact
-    return (float((lost * lost).sum()) / float((exact * exact).sum())) ** 0.5

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from rich.console import Console
 from rich.table import Column, Table
 
+from ...compression.tuner import pays
 from .cost_model import CodecCost, Fleet, Sync, compressed_sync, stock_sync
 
 _TOLERANCE = 1.2
 """The model may be off by this much."""
-_WORTHWHILE = 1.02
 
 
 class Job(NamedTuple):
@@ -31,13 +31,6 @@ class Step:
     seconds: float
     speed_up: float
     speed_up_with_stock_weights: float
-
-    @property
-    def best(self) -> tuple[float, str]:
-        """The speed-up with the better way to send weights, and how to ask for it."""
-        if self.speed_up_with_stock_weights > _WORTHWHILE * self.speed_up:
-            return self.speed_up_with_stock_weights, f"{self.codec} and `weights: none`"
-        return self.speed_up, self.codec
 
 
 @dataclass(frozen=True)
@@ -75,13 +68,23 @@ class Prediction:
                 " That leaves so little for the computation that your job may overlap the two, "
                 "and then it gains much less than this."
             )
-        gain, choice = max((step.best for step in others if step.codec in usable), default=(0, ""))
-        if gain < _WORTHWHILE:
+        ways = (self._better_way(step) for step in others if step.codec in usable)
+        ours, choice = min(ways, default=(sync, ""))
+        if not pays(ours, sync, self.compute_seconds):
             return f"{text} No codec with a usable error would make it faster."
+        seconds = self.compute_seconds + ours
         return (
-            f"{text} With {choice}, a step would take about {stock.seconds / gain:.3g} s in place "
-            f"of {stock.seconds:.3g} s, which is {gain:.2f}x as fast."
+            f"{text} With {choice}, a step would take about {seconds:.3g} s in place "
+            f"of {stock.seconds:.3g} s, which is {stock.seconds / seconds:.2f}x as fast."
         )
+
+    def _better_way(self, step: Step) -> tuple[float, str]:
+        """The seconds of sync with the better way to send weights, and how to ask for it."""
+        ours = step.seconds - self.compute_seconds
+        plain = self.steps[0].seconds / step.speed_up_with_stock_weights - self.compute_seconds
+        if pays(plain, ours, self.compute_seconds):
+            return plain, f"{step.codec} and `weights: none`"
+        return ours, step.codec
 
 
 def predict(

@@ -9,11 +9,11 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Table
 
+from ...compression.tuner import pays
 from .prediction import Prediction
 
 STOCK = "Paddle"
 FORMAT_VERSION = 1
-_WORTHWHILE = 1.1
 _HARMLESS_ERROR, _USABLE_ERROR = 0.015, 0.2
 
 
@@ -45,9 +45,7 @@ class Report:
         """A value for `--qcomm`, and why. It goes by the largest size, as gradients are large."""
         mib = max(result.mib for result in self.results)
         useful = [
-            result
-            for result in self.results
-            if result.mib == mib and result.speed_up >= _WORTHWHILE
+            result for result in self.results if result.mib == mib and pays(1, result.speed_up)
         ]
         useful.sort(key=lambda one: one.seconds)
         safe = next((result for result in useful if result.error <= _HARMLESS_ERROR), None)
@@ -59,7 +57,7 @@ class Report:
         why += f"with an error of {first.error:.2g}."
         if safe is None:
             why += " Watch `qcomm/worst_error`, and compare the loss with stock."
-        elif coarse.speed_up >= _WORTHWHILE * safe.speed_up:
+        elif pays(coarse.seconds, safe.seconds):
             why += f" With a larger error, {coarse.codec} reaches {coarse.speed_up:.1f}x."
         return first.codec, why
 

@@ -17,13 +17,14 @@ from ...codecs import backends
 from ...codecs.base import FlatCodec
 from ...codecs.catalog import get_codec
 from ...collectives.hierarchy import hosts_of
-from ...collectives.plans.bucket_size import bucket_mb_for, chosen_bucket_mb
+from ...collectives.plans.bucket_size import SMALL_BUCKET_MB, bucket_mb_for, bucket_tiles
 from ...collectives.public import all_reduce
-from ...collectives.quantized import bucket_tiles
 from ...collectives.same_setup import agree_on_kernels
 from ...comm.flags import by_rank, gather_json, largest
+from ...comm.timing import grown_until_slow, seconds_for
 from ...comm.transport import Transport, ring_bytes
 from ...compression.policy import takes_feedback
+from ...compression.tuner import pays
 from ...config import Config
 from ...config.names import AUTO, LOSSLESS, MAX_GRAD, WITH_A_BUDGET
 from ...kernels.formats import TILE
@@ -31,8 +32,7 @@ from ...paddle_compat.topology import Topology
 from ...sync.agreement import agree_on_setup
 from ...sync.sharded.weights import way_for
 from ...version import __version__
-from ..passes import all_reduce_seconds, timed_bucket
-from ..timing import seconds_for
+from ..passes import LONG_ENOUGH, all_reduce_seconds
 from ..weight_updates import WeightUpdates, weights_trial
 from .report import CheckReport
 from .steps import DataParallelSteps, sharded_step
@@ -110,8 +110,6 @@ def _describe_setup(
 ) -> None:
     device_of = paddle.zeros([1])
     unused = set() if any(codec.name in WITH_A_BUDGET for codec in codecs) else {"bits"}
-    if transport and not chosen_bucket_mb(config, transport):
-        unused.add("bucket_mb")
     report.fact("config", config.model_dump_json(exclude_none=True, exclude=unused))
     is_gpu = device_of.place.is_gpu_place()
     model = paddle.device.cuda.get_device_name() if is_gpu else f"{platform.machine()} host"
@@ -143,7 +141,8 @@ def _try_steps(report: CheckReport, codec: FlatCodec, config: Config, transport:
 def _try_weights(report: CheckReport, config: Config, mib: int, transport: Transport) -> None:
     way, why = way_for(config, paddle.zeros([1]))
     if way == "none":
-        report.fact("weights", f"under sharding, they travel as in stock{f' ({why})' * bool(why)}")
+        text = "under sharding, they travel as in stock"
+        report.fact("weights", f"{text} ({why})" if why else text)
         return
     way = LOSSLESS if way == AUTO else way
     ours, stock = (
@@ -156,7 +155,7 @@ def _try_weights(report: CheckReport, config: Config, mib: int, transport: Trans
     )
     times = f"{seconds * 1e3:.1f} ms, Paddle's {stock_seconds * 1e3:.1f}"
     report.result("speed", f"bf16 weights: {bits:.2f} bits each with {way}, which takes {times}")
-    if seconds >= stock_seconds:
+    if not pays(seconds, stock_seconds):
         report.result(
             "warning", f"`weights: {way}` does not pay on this link. Try `weights: none`."
         )
@@ -203,7 +202,7 @@ def _report_speed(
     ours = seconds_for(lambda: all_reduce(values.clone(), codec=setting), transport)
     times = f"{ours * 1e3:.1f} ms, Paddle's {stock * 1e3:.1f}"
     report.result("speed", f"{dtype}: an all-reduce of {len(values):,} values takes {times}")
-    if ours >= stock:
+    if not pays(ours, stock):
         report.result(
             "warning",
             f"{dtype}: {codec.name} on this device is too slow to pay on this link. "
@@ -216,7 +215,7 @@ def _describe_break_even(
 ) -> str:
     hosts = transport and hosts_of(transport, config)
     ranks = len(hosts.members) if hosts else transport.size if transport else _RANKS_IF_ALONE
-    bucket_mb = config.bucket_mb
+    bucket_mb = config.bucket_mb or SMALL_BUCKET_MB
     if transport:
         bucket_mb = bucket_mb_for(config, transport, hosts.group_count if hosts else 1)
 
@@ -224,7 +223,7 @@ def _describe_break_even(
         feedback = takes_feedback(config, codec)
         return all_reduce_seconds(codec, _noise(count, dtype), ranks, feedback, transport)
 
-    count, seconds = timed_bucket(seconds_of, bucket_tiles(bucket_mb) * TILE)
+    count, seconds = grown_until_slow(seconds_of, bucket_tiles(bucket_mb) * TILE, LONG_ENOUGH)
     sample = _noise(TILE, dtype)
     speed = ring_bytes(int(count * (8 * sample.element_size() - codec.bits)), ranks) / seconds
     return (

@@ -71,7 +71,7 @@ class CheckReport:
         if self._rank and not self.failures:
             return
         passed = sum(topic == "ok" for topic, _ in self._results)
-        verdict = f"{passed} passed" + f", {self.failures} failed" * bool(self.failures)
+        verdict = f"{passed} passed" + (f", {self.failures} failed" if self.failures else "")
         rows = [*self._facts, *self._results, ("result", verdict)]
         title = f"----- qcomm check, rank {self._rank}: paste this into a bug report -----"
         print("\n".join(["", title, *(_line(*row) for row in rows), "-" * len(title)]), flush=True)

@@ -16,8 +16,8 @@ from ...comm.transport import Transport
 from ...config import Config, to_config
 from ...hooks.sharding.fleet import stage_1_over
 from ...paddle_compat.topology import Topology
+from ...sync.factory import Job, make_strategy
 from ...sync.grad_sync import GradSync
-from ...sync.sharded.strategy import ShardedStrategy
 from .trials import Trial, compared, loss_on_cpu, setting_for
 
 _LAYERS, _WIDTH, _BATCH = 4, 512, 33
@@ -89,8 +89,8 @@ def sharded_step(codec: FlatCodec, config: Config, transport: Transport) -> Tria
     model, group = _Model(), transport.group
     weights, topology = model.parameters(), Topology(sharding=group.nranks, sharding_group=group)
     with stage_1_over(group, paddle.optimizer.SGD(1.0, weights)) as (optimizer, groups):
-        sync = ShardedStrategy(model, model, optimizer, _config_for(codec, config), topology)
-        with closing(sync):
+        job = Job("Trainer", model, optimizer, topology=topology, sharded=model)
+        with closing(make_strategy(job, _config_for(codec, config))) as sync:
             model(transport.rank, 0).backward()
             optimizer.reduce_gradients(weights, groups)
             optimizer.step()
@@ -111,7 +111,8 @@ def _config_for(codec: FlatCodec, config: Config) -> Config:
 
 def _why_no_overlap(sync_line: str, config: Config) -> str:
     found = re.search(r"no overlap \((.*)\)", sync_line)
-    return found[1] if found else "the config has `overlap: false`" * (not config.overlap)
+    by_config = "" if config.overlap else "the config has `overlap: false`"
+    return found[1] if found else by_config
 
 
 def _what_overlap_did(early: int) -> str:

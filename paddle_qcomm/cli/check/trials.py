@@ -102,10 +102,15 @@ def _values(rank: int) -> np.ndarray:
 def loss_on_cpu(codec: FlatCodec) -> float:
     values = _values(0)
     with tensors.cpu_as_default():
-        return _error(codec.decode(codec.encode(paddle.to_tensor(values)), values.shape), values)
+        return relative_error(
+            codec.decode(codec.encode(paddle.to_tensor(values)), values.shape), values
+        )
 
 
-def _error(got: Tensor, expected: np.ndarray) -> float:
+def relative_error(got: Tensor, expected: Tensor | np.ndarray) -> float:
+    """The L2 distance over the L2 norm of what was expected."""
+    if isinstance(expected, Tensor):
+        expected = expected.astype("float32").numpy()
     distance = got.astype("float32").numpy().ravel() - expected.ravel()
     return float(np.linalg.norm(distance) / np.linalg.norm(expected))
 
@@ -118,7 +123,7 @@ def compared(
     name: str, got: Sequence[Tensor], expected: Sequence[np.ndarray], limit: float
 ) -> Trial:
     """By the worst of the tensors."""
-    error = np.max(list(map(_error, got, expected)))  # Python's max could drop a NaN.
+    error = np.max(list(map(relative_error, got, expected)))  # Python's max could drop a NaN.
     problem = f"error {error:.3g}, where {limit:.3g} is the most to expect"
     return Trial(
         name, f"error {error:.2g}" if error else "exact", "" if error <= limit else problem

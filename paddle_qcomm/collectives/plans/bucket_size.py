@@ -19,6 +19,8 @@ from ...config import Config
 from ...kernels.formats import TILE
 from .memory_budget import Budget
 
+SMALL_BUCKET_MB = 25.0
+"""The size on Gloo, and wherever it must be fixed, unless the config names one."""
 # A device finishes a small bucket faster than Python can issue its calls.
 _DEVICE_MB, _SHARE_MB = 256, 64
 _OWNERS_SHARE_MB = 96
@@ -47,7 +49,7 @@ class BucketSize(NamedTuple):
 
 def chosen_bucket_mb(config: Config, transport: Transport) -> float | None:
     """None where the config leaves the size to a device's default."""
-    return config.bucket_mb if transport.blocks or "bucket_mb" in config.model_fields_set else None
+    return config.bucket_mb or (SMALL_BUCKET_MB if transport.blocks else None)
 
 
 def bucket_mb_for(
@@ -60,7 +62,7 @@ def bucket_mb_for(
 
 def fixed_bucket_mb(config: Config, transport: Transport, shares: int = 1) -> float:
     """For work whose result depends on the size, and that memory therefore must not change."""
-    return chosen_bucket_mb(config, transport) or config.bucket_mb / shares
+    return chosen_bucket_mb(config, transport) or SMALL_BUCKET_MB / shares
 
 
 def bucket_size_for(

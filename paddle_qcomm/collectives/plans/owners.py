@@ -44,7 +44,7 @@ def plan_shares(
     is_relayed: bool | None,
     max_tiles: int,
 ) -> list[Shares]:
-    """`owners` are in rising order. With `chains`, relayed rounds overlap: see relay.py.
+    """`owners` are in rising order. With `chains`, relayed rounds overlap.
 
     `is_relayed` is for a part of a larger sum, whose route is already chosen. Neither the route
     nor the rank that sums a tile depends on `max_tiles`.

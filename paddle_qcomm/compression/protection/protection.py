@@ -56,8 +56,6 @@ class Protection:
         self._clock = 0
         self._changed: set[str] = set()
         self._has_news = False
-        self.guard_scale = 1.0
-        """How many ranks' gradients may be in the values that travel at present."""
         self.version = 0
         """While it stays the same, so does what `applied` gives."""
         self.is_fresh = True
@@ -122,11 +120,12 @@ class Protection:
         matrix = part.matrix if codec and codec.aligns_rows else flat
         return replace(part, codec=codec, matrix=matrix, feedback=False)
 
-    def guard_for(self, names: Sequence[str]) -> Guard | None:
+    def guard_for(self, names: Sequence[str], summed_ranks: int) -> Guard | None:
+        """The guard for values that hold the gradients of that many ranks."""
         if not (self.has_guards and self._limits):
             return None
         limits = [0 if name in self._just_measured else self._limits.get(name, 0) for name in names]
-        return Guard(limits, self.alarms, self.guard_scale * self._loss_scale())
+        return Guard(limits, self.alarms, summed_ranks * self._loss_scale())
 
     @property
     def alarms(self) -> Tensor:

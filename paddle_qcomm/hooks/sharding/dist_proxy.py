@@ -12,7 +12,7 @@ from paddle import Tensor
 from paddle.distributed import ReduceOp
 
 from ...comm.tasks import Finished
-from ...compression.channel import Channel
+from ...compression.gradient_channel import GradientChannel
 from ...paddle_compat.frames import object_of_caller
 from ...paddle_compat.sharding_buffers import Gradient, in_storage
 from ..swap import SharedHook, swapped
@@ -24,7 +24,7 @@ Locate = Callable[[Tensor], Sequence[Gradient]]
 class Sender(Protocol):
     """What the proxies and adapters need of the sharded strategy."""
 
-    channel: Channel
+    channel: GradientChannel
     undo: ExitStack
     failure: Exception | None
 

@@ -18,9 +18,10 @@ from ...collectives.pipeline import InFlight
 from ...collectives.plans.bucket_size import bucket_mb_for, bucket_tiles
 from ...comm.flags import largest, same_on_all_ranks
 from ...comm.transport import Transport
-from ...compression.channel import Channel
+from ...compression.gradient_channel import GradientChannel
 from ...compression.parameters import Parameter
 from ...compression.protection.protection import ALARMS
+from ...compression.slices import groups_of
 from ...hooks.backward.end import BACKWARD_END
 from ...hooks.swap import swapped
 from ...kernels.formats import TILE
@@ -58,7 +59,7 @@ class Averager:
 
     def __init__(
         self,
-        channel: Channel,
+        channel: GradientChannel,
         exact: set[int],
         transport: Transport | None,
         topology: Topology,
@@ -249,14 +250,14 @@ class Averager:
     def _send(self, number: int, bucket: Sequence[Parameter], gradients: Sequence[Tensor]) -> None:
         assert self._background is not None and self._overlap is not None
         channel, is_sample = self.channel, number % _BUCKETS_PER_SAMPLE == 0
-        channel.feedback.settle_alone()
+        channel.feedback.end_check_alone()
         channel.meter.begin(times_itself=False)
-        parts = list(map(self.channel.slice_of, bucket, gradients))
-        call = parts, channel.transport, ReduceOp.AVG, is_sample, self._unfinished
+        sums = channel.pack(groups_of(list(map(channel.slice_of, bucket, gradients))))
+        call = sums, channel.transport, ReduceOp.AVG, is_sample, self._unfinished
         work = partial(channel.all_reduce, *call)
         if self._meetings:
             self._background.submit(self._meetings[channel.transport])
-        self._background.submit(work, channel.ready_residuals(parts))
+        self._background.submit(work)
         if number == len(self._overlap.buckets) - 1:
             self._background.submit(self._unfinished.wait)
 
@@ -283,7 +284,7 @@ class Averager:
     def _agree(self, transport: Transport, votes: Sequence[int], is_new: bool | None) -> _Agreement:
         feedback, report = self.channel.feedback, []
         if self._overlap:
-            feedback.settle_alone()
+            feedback.end_check_alone()
             self._start_missing_buckets(is_waiting=True)
             report = self._overlap.report()
         uses = [self._use_of(parameter) for parameter in self._parameters]
@@ -311,7 +312,7 @@ class Averager:
             # With overlap, this sync's buckets may have left already.
             protection.answer_alarms(list(islice(flags, ALARMS)), 1 if self._overlap else 0)
         if feedback.unread is not None:
-            feedback.settle(any(flags))
+            feedback.end_check(any(flags))
         self._has_rival = agreed.has_rival
         if self._overlap and not agreed.may_be_new:
             self._overlap.skip_sync()
@@ -319,7 +320,7 @@ class Averager:
 
     def _combine(self, used: list[Parameter], sparse: list[Tensor], report: list[int]) -> None:
         channel, wire = self.channel, self.channel.transport
-        with channel.meter.timed(wire):
+        with channel.timed():
             self._sample(used, started=report[0] if report else 0)
             left = self._finish_buckets(used, report)
             parts = [
@@ -329,15 +330,14 @@ class Averager:
             maxima = [
                 replace(part, codec=None) for weight, part in parts if weight.name in self._maxima
             ]
-            channel.all_reduce(averaged, wire, ReduceOp.AVG)
-            channel.all_reduce(maxima, wire, ReduceOp.MAX)
-            sent = sum(average_sparse(weight, wire) for weight in sparse)
+            channel.all_reduce(channel.pack(groups_of(averaged)), wire, ReduceOp.AVG)
+            channel.all_reduce(channel.pack(groups_of(maxima)), wire, ReduceOp.MAX)
+            for tensor in sparse:
+                average_sparse(tensor, channel)
         if self._topology.sep > 1:  # Those ranks share each sequence, so their gradients add up.
             for parameter in used:
                 if parameter.name not in self._maxima:
                     parameter.dense_gradient().scale_(self._topology.sep)
-        channel.stats.bytes_sent += sent
-        channel.stats.stock_bytes += sent
         if self._policy.has_feedback:
             channel.feedback.check([weight.dense_gradient() for weight in used])
         channel.end_step()

@@ -171,7 +171,7 @@ class LoopGuard:
             and not any(id(weight) in guard._by_id for guard in _open_guards())
         ]
         if added:
-            more = f" and {len(added) - 1} more" * (len(added) > 1)
+            more = f" and {len(added) - 1} more" if len(added) > 1 else ""
             warnings.warn(
                 f"qcomm does not sync {added[0]}{more}, which joined the model after GradSync was "
                 "made, so ranks train apart there. close() it and make a new one, or set "

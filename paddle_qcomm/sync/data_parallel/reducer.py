@@ -32,8 +32,8 @@ from ...hooks.optimizers import OPTIMIZER_EVENTS, STEP_STARTS
 from ...paddle_compat.layers import inside_wrapper
 from ...paddle_compat.optimizers import parameters_in
 from ..agreement import first_difference
+from ..factory import Job, data_parallel_part, make_strategy
 from ..own_state import StateLoader
-from ..replicated import replicated
 from ..report import RunReport
 
 
@@ -50,7 +50,9 @@ class Reducer:
 
     def __init__(self, wrapper: Any, config: ConfigLike) -> None:
         model, group = inside_wrapper(wrapper), wrapper.group
-        self.strategy = replicated(model, config, group, False, None, None, "DataParallel")[1]
+        self.strategy = data_parallel_part(
+            make_strategy(Job("DataParallel", model, group=group), config)
+        )
         self.report, undo = RunReport(self.strategy), self.strategy.undo
         self.loader = StateLoader(self.strategy)
         self._idle = ExitStack()

@@ -9,7 +9,7 @@ from typing import Any
 from paddle import nn
 
 from ...comm.transport import Transport
-from ...compression.channel import Channel
+from ...compression.gradient_channel import GradientChannel
 from ...compression.parameters import shared_parameters
 from ...compression.policy import Policy
 from ...compression.summary import describe
@@ -40,7 +40,7 @@ class DataParallelStrategy(Strategy):
     ) -> None:
         self.parameters, self.transport = shared_parameters(model), transport
         exact = copies_in_other_data_groups(model, topology)
-        self.channel = Channel(Policy(config, self.parameters, exact))
+        self.channel = GradientChannel(Policy(config, self.parameters, exact))
         self._in_trainer, self._has_averaged = in_trainer, False
         self._is_agreed = bool(config.diloco)  # Its outer loop compares the ranks.
         self._boundary = StepBoundary(self.parameters, is_watching=not in_trainer)
@@ -106,10 +106,9 @@ class DataParallelStrategy(Strategy):
         line, why_not = describe(self.channel), self._averager.why_no_overlap
         if self._averager.may_overlap and self.guard.is_shared:
             why_not = "another GradSync is open on these parameters"
-        overlap = (
-            f", no overlap ({why_not})" if why_not else ", overlap" * self._averager.may_overlap
-        )
-        return line + overlap
+        if why_not:
+            return f"{line}, no overlap ({why_not})"
+        return f"{line}, overlap" if self._averager.may_overlap else line
 
     def _hold(self) -> None:
         # Overlap takes gradients off their parameters, where another GradSync would miss them.

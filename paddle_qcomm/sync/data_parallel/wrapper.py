@@ -65,7 +65,7 @@ class DataParallel(ReducerWrapper):
         """This rank's bytes, time and error so far."""
         if not self._qcomm:
             return Stats()
-        self._qcomm.strategy.channel.meter.settle()
+        self._qcomm.strategy.channel.meter.read_events()
         return self._qcomm.strategy.channel.stats
 
     def qcomm_per_weight_errors(self) -> dict[str, float]:

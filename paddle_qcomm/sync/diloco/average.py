@@ -2,52 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
 
 from paddle import Tensor
-from paddle.distributed import ReduceOp
 
 from ...codecs.pieces import Matrix
+from ...collectives.background import Work
 from ...collectives.calls import choose_codec
-from ...compression.channel import Channel
-from ...compression.meter import ErrorMeter
+from ...compression.outer_channel import OuterChannel
 from ...compression.slices import GradientSlice, runs_of
 from ...paddle_compat import tensors
 from .replica import Replica, run_of
 
 
 class MoveAverage:
-    def __init__(self, channel: Channel, replica: Replica) -> None:
+    """Cuts the moves of this rank's shards into the slices that the channel averages."""
+
+    def __init__(self, channel: OuterChannel, replica: Replica) -> None:
         self._channel, self._shards = channel, replica.shards
         self._parameters = {weight.name: weight for weight in replica.parameters}
-        self._meter = ErrorMeter(False)
-        channel.protection.has_guards = False  # No optimizer scales a move's noise up.
 
-    def prepare(self, moves: Mapping[str, Tensor]) -> tuple[Callable[[], None], list[Tensor]]:
-        """The collective, which averages in place, and the tensors that it uses."""
+    def prepare(self, moves: Mapping[str, Tensor]) -> Work:
+        """The collective, which averages in place."""
         if self._channel.transport.blocks:  # A thread may run it, and must do all the waiting.
-            return lambda: self._sampled(moves)[0](), []
+            return lambda: self._sampled(moves)()
         return self._sampled(moves)
 
-    def _sampled(self, moves: Mapping[str, Tensor]) -> tuple[Callable[[], None], list[Tensor]]:
-        channel = self._channel
+    def _sampled(self, moves: Mapping[str, Tensor]) -> Work:
         due = [
-            (self._parameters[name], move, self._shards[name].start) for name, move in moves.items()
+            (self._parameters[key], move, self._shards[key].start) for key, move in moves.items()
         ]
-        channel.sample(due, channel.transport)
-        slices = (part for name, move in moves.items() for part in self._slices(name, move))
-        parts = list(map(channel.protection.applied, slices))
-        send = partial(channel.send, parts, channel.transport, ReduceOp.AVG, self._meter)
-        return send, channel.ready_residuals(parts)
-
-    def settle(self, is_finite: bool) -> None:
-        """Once the collective has ended."""
-        stats = self._channel.stats
-        self._channel.feedback.settle(not is_finite)
-        self._channel.announce_protection("moves")
-        stats.error = self._meter.relative_error() or stats.error
-        self._meter = ErrorMeter(False)
+        self._channel.sample(due, self._channel.transport)
+        parts = [part for name, move in moves.items() for part in self._slices(name, move)]
+        return self._channel.average_for(parts)
 
     def _slices(self, name: str, move: Tensor) -> Iterator[GradientSlice]:
         parameter, shard, policy = self._parameters[name], self._shards[name], self._channel.policy

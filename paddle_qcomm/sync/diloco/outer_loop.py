@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -18,8 +17,7 @@ from ...collectives.background import Background, why_no_background
 from ...collectives.plans.bucket_size import fixed_bucket_mb
 from ...comm.flags import checksum_of
 from ...comm.roll_call import RollCall
-from ...comm.transport import ring_bytes
-from ...compression.channel import Channel
+from ...compression.outer_channel import OuterChannel
 from ...compression.parameters import Parameter, in_buckets
 from ...compression.policy import Policy
 from ...compression.summary import describe
@@ -53,7 +51,7 @@ class OuterLoop:
         self.saved_settings: dict[str, Any] = {}
         """Those of the run that this one resumes."""
         self._fragments = _fragments(parameters, settings.fragments)
-        self.channel = Channel(Policy(config, parameters, set(), Layout.DILOCO))
+        self.channel = OuterChannel(Policy(config, parameters, set(), Layout.DILOCO))
         self._why_waiting = ""
         self._background: Background | None = None
         self._thread_roll_call: RollCall | None = None
@@ -63,8 +61,7 @@ class OuterLoop:
         self.roll_call = islands.roll_call(islands.world)
         self._anchors, self._momenta = (Store(replica.shards, settings.offload) for _ in range(2))
         self._average = MoveAverage(self.channel, replica)
-        gradients = sum(map(_gradient_bytes, replica.shards.values()))
-        self._stock_bytes = ring_bytes(gradients, peers.size)
+        self._gradient_bytes = sum(map(_gradient_bytes, replica.shards.values()))
         self._pending: _PendingFragment | None = None
         self.start_anew()
 
@@ -128,23 +125,21 @@ class OuterLoop:
         text = f"{islands} islands that sync every {settings.local_steps} steps"
         if settings.fragments > 1:
             text += f" in {len(self._fragments)} fragments"
-        text += f" (and wait for each, as {self._why_waiting})" * bool(self._why_waiting)
+        if self._why_waiting:
+            text += f" (and wait for each, as {self._why_waiting})"
         return f"{describe(self.channel, 'diloco')}, {text}"
 
     def step(self) -> None:
         """After each local step, also one that the loss scaler skipped."""
-        stats = self.channel.stats
-        self.steps, self.channel.policy.step = self.steps + 1, self.channel.policy.step + 1
-        stats.steps, stats.timed_steps = stats.steps + 1, stats.timed_steps + 1
-        stats.stock_bytes += self._stock_bytes
+        self.steps += 1
+        peers = self.islands.peers.size
+        self.channel.end_local_step(self._gradient_bytes, peers, self.is_warming_up)
         with self.working():
             if self.started_at is not None:
                 self._sync_what_is_due(self.steps - self.started_at)
-                return
-            stats.bytes_sent += self._stock_bytes
-            if not self.channel.policy.is_warming_up:
+            elif not self.channel.policy.is_warming_up:
                 self.started_at = self.steps
-                self.replica.settle()
+                self.replica.finish_transfers()
                 self._take_anchors()
 
     def finish(self) -> None:
@@ -213,10 +208,8 @@ class OuterLoop:
 
     @contextmanager
     def working(self) -> Iterator[None]:
-        start = time.perf_counter()
-        with tensors.plain_ops():
+        with self.channel.timed(), tensors.plain_ops():
             yield
-        self.channel.stats.seconds += time.perf_counter() - start
 
     def _refuse_other_shards(self, state: DiLoCoState) -> None:
         if state.sharding != self.replica.sharding:
@@ -270,11 +263,11 @@ class OuterLoop:
             self._run(partial(self._thread_roll_call.meet, occasion))
         else:
             self.roll_call.meet(occasion)
-        self.replica.settle()
+        self.replica.finish_transfers()
 
-    def _run(self, collective: Callable[[], None], uses: Sequence[Tensor] = ()) -> None:
+    def _run(self, collective: Callable[[], object]) -> None:
         if self._background:
-            self._background.submit(collective, uses)
+            self._background.submit(collective)
         else:
             collective()
 
@@ -294,13 +287,13 @@ class OuterLoop:
         moves = {name: self._anchors[name] - own for name, own in weights.items()}
         policy = self.channel.policy  # A resumed run may name a longer warm-up than it has had.
         policy.step = max(policy.step, policy.config.warmup_steps)
-        self._run(*self._average.prepare(moves))
+        self._run(self._average.prepare(moves))
         return _PendingFragment(due, names, moves, weights if due > self.steps else {})
 
     def _finish_sync(self) -> None:
         pending, self._pending = self._pending, None
         if pending:
-            self.replica.settle()
+            self.replica.finish_transfers()
             self._apply(pending, is_plain=False)
 
     def _await_sum(self, pending: _PendingFragment) -> bool:
@@ -308,7 +301,7 @@ class OuterLoop:
         if self._background:
             self._background.join()
         is_finite = all(map(tensors.all_finite, pending.averages.values()))
-        self._average.settle(is_finite)
+        self.channel.end_average(is_finite)
         return is_finite
 
     def _apply(self, pending: _PendingFragment, is_plain: bool) -> None:
@@ -336,9 +329,9 @@ class OuterLoop:
         return (momentum * decay + average) * rate
 
     def _start_over(self) -> None:
-        who = f"rank {paddle.distributed.get_rank()}"
+        who = "the sharding group of rank" if self.replica.sharding else "rank"
         warnings.warn(
-            f"{'the sharding group of ' * bool(self.replica.sharding)}{who} has non-finite weights "
+            f"{who} {paddle.distributed.get_rank()} has non-finite weights "
             f"at step {self.steps}. DiLoCo sets it back to the shared weights, and leaves out what "
             "it has learned since.",
             stacklevel=2,

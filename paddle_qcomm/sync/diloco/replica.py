@@ -27,7 +27,7 @@ class Replica:
         self.shards = {weight.name: OptimizerShard.whole(weight.tensor) for weight in parameters}
         """By name, what this rank updates of each weight."""
 
-    def settle(self) -> None:
+    def finish_transfers(self) -> None:
         """Finish the transfers of weights between the replica's ranks. They all call it."""
 
     def share(self, names: Collection[str]) -> None:

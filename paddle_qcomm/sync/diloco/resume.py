@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...comm.flags import by_rank, gather_json, largest, name_ranks
+from ...comm.all_ranks import differing
+from ...comm.flags import gather_json, largest, name_ranks
 from ...comm.transport import Transport
 from ...config.model import ISLAND_KEYS, DiLoCo
 from ...paddle_compat import tensors
@@ -83,11 +84,9 @@ def agree_on_settings(outer: OuterLoop) -> None:
         return
     resumed = [DiLoCo(**own).resumed_from(saved).model_dump() for _, own in told]
     if keys := [key for key in resumed[0] if len({own[key] for own in resumed}) > 1]:
-        found = by_rank([_listed(own, keys) for own in resumed], world.group.ranks)
-        raise ValueError(
-            f"qcomm needs the same setup on all ranks. {found}. Only some of their configs set "
-            "that, and the others keep the saved run's value."
-        )
+        found = [_listed(own, keys) for own in resumed]
+        cause = "Only some of their configs set that, and the others keep the saved run's value."
+        raise ValueError(differing("setup", found, world.group.ranks, cause))
     outer.keep_settings(saved)
     outer.prepare_streaming()
     if kept := [key for key, value in given if resumed[0][key] != value]:

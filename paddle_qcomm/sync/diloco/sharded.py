@@ -8,7 +8,8 @@ from typing import Any
 
 from paddle import nn
 
-from ...comm.flags import by_rank, gather_json
+from ...comm.all_ranks import AllRanks
+from ...comm.flags import gather_json
 from ...comm.groups import subgroup
 from ...comm.transport import Transport
 from ...config import Config
@@ -106,15 +107,11 @@ class SelfDrivenShardedDiLoCo(ShardedDiLoCo):
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
         """The sharding group shares its weights now, since a forward pass comes next."""
-        problem, group, replica = "", self._sharding.transport, self.outer.replica
+        replica = self.outer.replica
         with tensors.plain_ops():
-            replica.settle()
-        try:
+            replica.finish_transfers()
+        with AllRanks(self._sharding.transport).doing("resume"):
             super().set_state_dict(state)
-        except ValueError as error:
-            problem = str(error)
-        if problems := by_rank(gather_json(problem, group), group.group.ranks):
-            raise ValueError(f"qcomm cannot resume. {problems}")
         with tensors.plain_ops():
             replica.share({weight.name for weight in replica.parameters})
 

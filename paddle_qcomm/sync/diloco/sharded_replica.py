@@ -34,7 +34,7 @@ class ShardedReplica(Replica):
                 "options, and their optimizers the same parameters in the same order."
             )
 
-    def settle(self) -> None:
+    def finish_transfers(self) -> None:
         self._weight_sync.make_exact()
         self.on_any_rank(False)  # It ends after the transfers that Paddle has overlapped.
 

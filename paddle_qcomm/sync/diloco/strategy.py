@@ -130,7 +130,7 @@ class DiLoCoStrategy(Strategy):
             return
         outer, replica = self.outer, self.outer.replica
         with tensors.plain_ops():
-            replica.settle()
+            replica.finish_transfers()
         if not (outer.steps or has_updated):
             outer.start_anew()
         plan = resume.make_plan(outer, self._origin)

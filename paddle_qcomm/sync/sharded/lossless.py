@@ -11,24 +11,19 @@ from paddle import Tensor
 from ...codecs.formats import changes
 from ...codecs.views import Views
 from ...comm.transport import Transport
-from ...compression.channel import Channel
 from ...paddle_compat import tensors
 from .weight_slices import WeightSlice, WeightSlices, values_per_lossless_slice
-from .weight_transfer import Key, Payloads, WeightTransfer
+from .weight_transfer import Key, Passes, WeightTransfer
 
 
 class LosslessTransfer(WeightTransfer):
     """An owner keeps a copy of what it last sent, and never trusts it: ranks compare checksums."""
 
-    def __init__(self, channel: Channel) -> None:
-        super().__init__(channel.config)
-        self._channel = channel
-
     def values_per_slice(self, transport: Transport) -> int:
-        channel, budget = self._channel, self._channel.budgets.of(transport)
+        channel, budget = self.channel, self.channel.budgets.of(transport)
         return values_per_lossless_slice(channel.config, transport, budget, channel.device_of)
 
-    def payloads(self, slices: WeightSlices, transport: Transport) -> Payloads:
+    def payloads(self, slices: WeightSlices, transport: Transport) -> Passes:
         values, own = slices.values(), slices.own
         copies = {number: self._copy_of(slices[number]) for number in own}
         found = [changes.checksums(values.only(slices.others))] if slices.others else []
@@ -60,7 +55,7 @@ class LosslessTransfer(WeightTransfer):
         def decode(numbers: Sequence[int], payloads: Views) -> None:
             changes.decode(values.only(numbers), payloads)
 
-        return Payloads(sizes, encode, decode)
+        return sizes, encode, decode
 
     def forget_all_but(self, keys: Collection[Key]) -> None:
         self.copies = {key: copy for key, copy in self.copies.items() if key in keys}

@@ -24,19 +24,18 @@ from ...codecs.pieces import TileRange
 from ...codecs.views import Views
 from ...collectives.plans.chunks import ALIGNMENT, round_up
 from ...comm.transport import Transport
-from ...compression.meter import Stats
-from ...compression.policy import Policy
+from ...compression.channel import Channel
 from ...paddle_compat import tensors
 from .weight_protection import Choice, WeightProtection
 from .weight_slices import WeightSlice, WeightSlices
-from .weight_transfer import Key, Payloads, WeightTransfer
+from .weight_transfer import Key, Passes, WeightTransfer
 
 
 class QuantizedTransfer(WeightTransfer):
-    def __init__(self, codec: FlatCodec, policy: Policy, stats: Stats) -> None:
-        super().__init__(policy.config)
-        self._codec, self._policy = codec, policy
-        self._protection = WeightProtection(codec, stats)
+    def __init__(self, codec: FlatCodec, channel: Channel) -> None:
+        super().__init__(channel)
+        self._codec, self._policy = codec, channel.policy
+        self._protection = WeightProtection(codec, channel.meter)
         self._updates = 0
         """Since the start or a checkpoint. The first is sent whole, as a resumed run must."""
         self._known: dict[Transport, dict[Key, WeightSlice]] = {}
@@ -59,25 +58,23 @@ class QuantizedTransfer(WeightTransfer):
         self._exact = {}
         self._note_shared(unsent, [part.values for part in unsent])
 
-    def make_exact(self) -> int:
+    def make_exact(self) -> None:
         self._take_exact_weights(list(self._shared))
-        self._updates, sent = 0, 0
+        self._updates = 0
         self._protection.start_anew()
         for transport, known in self._known.items():
-            sent += self.send(WeightSlices(known.values(), transport.rank), transport)
+            self.send(WeightSlices(known.values(), transport.rank), transport)
         self._known, self._shared, self._exact, self._as_sent, self.copies = {}, {}, {}, {}, {}
-        return sent
 
-    def send(self, slices: WeightSlices, transport: Transport) -> int:
+    def send(self, slices: WeightSlices, transport: Transport) -> None:
         own = [slices[number] for number in slices.own]
         # Paddle sends them only when a layer needs them, or again with no update between.
         self._take_exact_weights([part.key for part in own if part.key in self._shared])
-        sent = super().send(slices, transport)
+        super().send(slices, transport)
         self._note_shared(own, slices.values().only(slices.own))
         self._known.setdefault(transport, {}).update((part.key, part) for part in slices)
-        return sent
 
-    def payloads(self, slices: WeightSlices, transport: Transport) -> Payloads:
+    def payloads(self, slices: WeightSlices, transport: Transport) -> Passes:
         values, copies = slices.values(), {}
         for number in slices.own:
             if (key := slices[number].key) not in self.copies:
@@ -120,7 +117,7 @@ class QuantizedTransfer(WeightTransfer):
                     octets = tensors.narrow(payloads[at], 0, slices.sizes[number])
                     tensors.copy_into(shared, tensors.reinterpret(octets, shared.dtype))
 
-        return Payloads(sizes, encode, decode)
+        return sizes, encode, decode
 
     def _agree_on_codecs(
         self, slices: WeightSlices, values: Views, copies: dict[int, Tensor], transport: Transport

@@ -9,7 +9,7 @@ from weakref import WeakSet
 from paddle import nn
 
 from ...comm.transport import Transport
-from ...config import ConfigLike
+from ...config import Config
 from ...hooks.backward.end import BACKWARD_END
 from ...hooks.backward.forward_outputs import ForwardOutputs
 from ...hooks.optimizers import STEP_STARTS, preceded
@@ -17,7 +17,6 @@ from ...hooks.swap import swapped
 from ...hooks.wrappers import around_updates
 from ...paddle_compat.sharding_buffers import Gradient
 from ...paddle_compat.topology import Topology
-from ..agreement import agree_on_job
 from .strategy import ShardedStrategy
 
 _SYNCED: WeakSet[nn.Layer] = WeakSet()
@@ -29,14 +28,14 @@ class SelfDrivenSharding(ShardedStrategy):
         model: nn.Layer,
         sharded: nn.Layer,
         optimizer: Any,
-        source: ConfigLike,
+        config: Config,
         topology: Topology,
     ) -> None:
         if model in _SYNCED:
             raise ValueError(
                 "qcomm is turned on twice for this model. Keep one GradSync, or `qcomm run`."
             )
-        super().__init__(model, sharded, optimizer, agree_on_job(model, source, topology), topology)
+        super().__init__(model, sharded, optimizer, config, topology)
         _SYNCED.add(model)
         self.undo.callback(_SYNCED.discard, model)
         if self.data_transport:  # Sharding groups that meet there must choose the same codec.
@@ -75,7 +74,7 @@ class SelfDrivenSharding(ShardedStrategy):
             self._summed.clear()
             self.wait()
             # Now, since a loss scaler that finds an inf never calls the optimizer.
-            self.settle_feedback(self.transport)
+            self.end_feedback_check(self.transport)
         self._summed.update(keys)
 
     def _on_backward_end(self) -> None:

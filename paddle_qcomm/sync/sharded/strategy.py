@@ -13,11 +13,12 @@ from paddle import Tensor, nn
 from paddle.distributed import ReduceOp
 
 from ...collectives.pipeline import InFlight
+from ...collectives.plans.bucket_size import fixed_bucket_mb
 from ...collectives.plans.owners import is_balanced
 from ...comm.exact import reduce_in_buckets
 from ...comm.flags import largest
-from ...comm.transport import Transport, ring_bytes
-from ...compression.channel import Channel
+from ...comm.transport import Transport
+from ...compression.gradient_channel import GradientChannel
 from ...compression.parameters import Parameter, parameters_of
 from ...compression.policy import Policy
 from ...compression.protection.protection import saved_protection
@@ -27,7 +28,6 @@ from ...config import Config
 from ...hooks.manual_all_reduce import redirect_data_all_reduce
 from ...hooks.optimizers import before_each_update
 from ...hooks.sharding.gradient_adapters import adapter_for
-from ...hooks.swap import swapped
 from ...paddle_compat import tensors
 from ...paddle_compat.sharding_buffers import Gradient
 from ...paddle_compat.topology import Topology
@@ -57,7 +57,7 @@ class ShardedStrategy(Strategy):
         self.transport = Transport(topology.sharding_group)
         replicas = topology.data_and_sep_group or topology.data_group
         self.data_transport = Transport(replicas) if topology.data * topology.sep > 1 else None
-        self._sep = topology.sep
+        self._sep, self._bucket_mb = topology.sep, fixed_bucket_mb(config, self.transport)
         parameters, exact = parameters_of(model), copies_in_other_data_groups(model, topology)
         for parameter in parameters:
             if parameter.is_trainable and parameter.tensor.dtype not in tensors.ELEMENTS:
@@ -66,12 +66,11 @@ class ShardedStrategy(Strategy):
                     f"{parameter.name} is {parameter.tensor.dtype}"
                 )
         self._policy = Policy(config, parameters, exact, self._adapter.layout)
-        self.channel = Channel(self._policy)
+        self.channel = GradientChannel(self._policy)
         self.channel.open(self.transport, to_owners=True)
         if self.data_transport:
             self.channel.open(self.data_transport)
-        self.weights = WeightSync(self.channel, self._adapter.gathers_layers)
-        self.weight_stats = self.weights.stats
+        self.weights = WeightSync(self.add_channel("weights"), self._adapter.gathers_layers)
         self._replica_protection = self.channel.new_protection()
         """For the second sum, between sharding groups that may each have chosen otherwise."""
         self._has_read_alarms = False
@@ -82,7 +81,6 @@ class ShardedStrategy(Strategy):
         self._held_call: tuple[Any, Any, bool] = None, None, True
         self._by_id = {id(parameter.tensor): parameter for parameter in parameters}
         self._in_flight = InFlight()
-        self._transports = {self.transport.group: self.transport}
         self._cut_buffers: dict[Hashable, Shards] = {}
         self._cut_at = 0
         """The protection's version that those are for."""
@@ -120,7 +118,9 @@ class ShardedStrategy(Strategy):
         self.weights.make_exact()
 
     def state_dict(self) -> dict[str, Any]:
-        sent = {key: getattr(self.weights.stats, key) for key in ("bytes_sent", "stock_bytes")}
+        sent = {
+            key: getattr(self.weights.channel.stats, key) for key in ("bytes_sent", "stock_bytes")
+        }
         return {
             **super().state_dict(),
             "weights": {"version": STATE_VERSION, **sent},
@@ -134,7 +134,7 @@ class ShardedStrategy(Strategy):
         self._steps_ahead = None
         if "weights" in state:
             saved = validated(WeightTrafficState, state["weights"], "the weight sync")
-            vars(self.weights.stats).update(saved.model_dump())
+            self.weights.channel.meter.resume(saved.model_dump())
 
     def average_over_data_group_later(self, weights: Sequence[Tensor]) -> None:
         """For modes in which Paddle all-reduces by hand over that group, after the sharded sums."""
@@ -158,7 +158,7 @@ class ShardedStrategy(Strategy):
         if due and not self._policy.is_warming_up:
             with self._working():
                 samples = [(parameter, self._part(found).values, 0) for parameter, found in due]
-                self.channel.sample(samples, self._transport_for(group))
+                self.channel.sample(samples, self.channel.transport_for(group))
 
     def reduce(
         self, gradients: Sequence[tuple[Gradient, int]], group: Any, op: Any, sync_op: bool
@@ -184,10 +184,7 @@ class ShardedStrategy(Strategy):
             self._held += [(found, replace(self._part(found), owner=at)) for found, at in gradients]
         for _, part in self._held:
             loads[part.owner] += tensors.nbytes_of(part.values)
-        if (
-            is_balanced(loads)
-            or sum(loads) >= _HELD_BUCKETS * self.channel.config.bucket_mb * 2**20
-        ):
+        if is_balanced(loads) or sum(loads) >= _HELD_BUCKETS * self._bucket_mb * 2**20:
             self._send_held()
         return self
 
@@ -203,13 +200,11 @@ class ShardedStrategy(Strategy):
         """Rank i owns the i-th shard of the buffer. Stock would send `copies` times as much."""
         self._prepare(gradients, group)
         with self._working():
-            transport = self._transport_for(group)
+            transport = self.channel.transport_for(group)
             shards, buffer = self._shards(gradients, transport)
-            self.channel.stats.stock_bytes += (
-                copies * shards.values_of_others * buffer.element_size()
-            )
+            stock_bytes = copies * shards.values_of_others * buffer.element_size()
             own = [(gradients[number], part) for number, part in shards.own(buffer)]
-            return self._send(shards.groups(buffer), own, transport, op, sync_op)
+            return self._send(shards.groups(buffer), own, transport, op, sync_op, stock_bytes)
 
     def all_reduce(
         self, gradients: Sequence[Gradient], group: Any, op: Any, own_shard_only: bool = False
@@ -221,16 +216,16 @@ class ShardedStrategy(Strategy):
             self.wait()
             if not own_shard_only:
                 parts = [self._part(gradient) for gradient in gradients]
-                self._all_reduce(parts, self._transport_for(group), op)
+                self._all_reduce(parts, self.channel.transport_for(group), op)
                 for gradient, part in zip(gradients, parts):
                     self._remember(gradient, part)
                 return
             shards, buffer = self._shards(gradients, self.transport)
             self._all_reduce(
-                [part for _, part in shards.own(buffer)], self._transport_for(group), op
+                [part for _, part in shards.own(buffer)], self.channel.transport_for(group), op
             )
             unsent = shards.values_of_others * buffer.element_size()
-            self.channel.stats.stock_bytes += ring_bytes(unsent, group.nranks)
+            self.channel.note_stock_all_reduce(unsent, group.nranks)
 
     def _average_received(self) -> None:
         """Average over the data group what this rank owns: its optimizer reads no more."""
@@ -239,14 +234,14 @@ class ShardedStrategy(Strategy):
             parts, self._received = list(self._received.values()), {}
             if self.data_transport:  # Under DiLoCo, an island may be this one sharding group.
                 self._all_reduce(parts, self.data_transport, ReduceOp.AVG)
-            for part in parts * (self._sep > 1):  # Ranks that share a sequence add up.
+            for part in parts if self._sep > 1 else ():  # Ranks that share a sequence add up.
                 part.values.scale_(self._sep)
 
     def wait(self, timeout: object = None) -> bool:
         """Finish the sums that were started with `sync_op=False`."""
         self._send_held(now=True)
         if not self._in_flight.is_completed():
-            with self.channel.meter.timed(self.transport):
+            with self.channel.timed():
                 self._in_flight.wait()
         if self._policy.has_feedback and self._unchecked:
             with tensors.plain_ops():
@@ -268,7 +263,7 @@ class ShardedStrategy(Strategy):
                     maximum.value = paddle.full(shape, -math.inf, "float32")
             values = [maximum.value for maximum in maxima]
             for transport in filter(None, [self.transport, self.data_transport]):
-                reduce_in_buckets(values, ReduceOp.MAX, transport, self.channel.config.bucket_mb)
+                reduce_in_buckets(values, ReduceOp.MAX, transport, self._bucket_mb)
 
     def _store_maxima(self) -> None:
         """Just before the update, since until then Paddle sums and scales these gradients too."""
@@ -284,18 +279,19 @@ class ShardedStrategy(Strategy):
         self._received = {}
         for maximum in self._policy.maxima.values():
             maximum.value = None
-        self.settle_feedback(self._policy.decision_group)
+        self.end_feedback_check(self._policy.decision_group)
         self._read_alarms()
         self._replica_protection.end_sync()
-        self.weights.end_step(self.channel.meter.is_timing)
         self.channel.end_step()
+        self.weights.end_step()
+
+    @property
+    def _deciders(self) -> Transport:
+        return self._policy.decision_group or self.transport
 
     def _alarms_for(self, transport: Transport) -> Tensor | None:
         """The guards' flags, if they can travel with what these ranks agree on anyway."""
-        deciders, protection = (
-            self._policy.decision_group or self.transport,
-            self.channel.protection,
-        )
+        deciders, protection = self._deciders, self.channel.protection
         if self._has_read_alarms or transport.group.ranks != deciders.group.ranks:
             return None
         return protection.sealed_alarms() if protection.has_guards else None
@@ -303,13 +299,13 @@ class ShardedStrategy(Strategy):
     def _answer_alarms(self, flags: Sequence[int]) -> None:
         self._has_read_alarms = True
         self.channel.protection.answer_alarms(flags)
-        deciders = set((self._policy.decision_group or self.transport).group.ranks)
+        deciders = set(self._deciders.group.ranks)
         if self.data_transport and deciders.issuperset(self.data_transport.group.ranks):
             self._replica_protection.answer_alarms(flags)
 
     def _read_alarms(self) -> None:
         """If the weights have not carried them. A device is waited for only now and then."""
-        deciders = self._policy.decision_group or self.transport
+        deciders = self._deciders
         if self._steps_ahead is None:  # A rank may have had no state to load.
             with tensors.plain_ops():
                 self._steps_ahead = largest([self._policy.step], deciders)[0] - self._policy.step
@@ -320,16 +316,16 @@ class ShardedStrategy(Strategy):
                 self._answer_alarms(largest([], deciders, alarms))
         self._has_read_alarms = False
 
-    def settle_feedback(self, group: Transport | None) -> None:
+    def end_feedback_check(self, group: Transport | None) -> None:
         """Only its owner sees a sum that is not finite, and an expert's may be in any group."""
         if self._policy.has_feedback:
             feedback = self.channel.feedback
             mine = paddle.zeros([], "int32") if feedback.unread is None else feedback.unread
-            feedback.settle(any(largest([], group, mine)))
+            feedback.end_check(any(largest([], group, mine)))
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        with tensors.plain_ops(), self.channel.meter.timed(self.transport):
+        with tensors.plain_ops(), self.channel.timed():
             yield
 
     def _part(self, gradient: Gradient) -> GradientSlice:
@@ -356,26 +352,15 @@ class ShardedStrategy(Strategy):
             )
         return self._cut_buffers[key], buffer
 
-    def _transport_for(self, group: Any) -> Transport:
-        if group not in self._transports:
-            self._transports[group] = Transport(group)
-        return self._transports[group]
-
     def _reduce_to_owners(
         self, pairs: Sequence[tuple[Gradient, GradientSlice]], group: Any, op: Any, sync_op: bool
     ) -> Any:
-        transport = self._transport_for(group)
+        transport = self.channel.transport_for(group)
         parts = sorted((part for _, part in pairs), key=lambda part: part.owner)
-        leaving = [part.values for part in parts if part.owner != transport.rank]
-        self.channel.stats.stock_bytes += sum(map(tensors.nbytes_of, leaving))
+        leaving = sum(tensors.nbytes_of(one.values) for one in parts if one.owner != transport.rank)
         own = [pair for pair in pairs if pair[1].owner == transport.rank]
-        return self._send(
-            groups_of(list(map(self.channel.protection.applied, parts))),
-            own,
-            transport,
-            op,
-            sync_op,
-        )
+        groups = groups_of(list(map(self.channel.protection.applied, parts)))
+        return self._send(groups, own, transport, op, sync_op, leaving)
 
     def _send(
         self,
@@ -384,8 +369,13 @@ class ShardedStrategy(Strategy):
         transport: Transport,
         op: Any,
         sync_op: bool,
+        stock_bytes: int,
     ) -> Any:
-        self.channel.reduce_to_owners(groups, transport, op, None if sync_op else self._in_flight)
+        sums, tasks = (
+            self.channel.pack(groups, transport.rank),
+            None if sync_op else self._in_flight,
+        )
+        self.channel.reduce_to_owners(sums, transport, op, tasks, stock_bytes)
         for gradient, part in own:
             self._unchecked.append(part.values)
             self._remember(gradient, part)
@@ -407,9 +397,7 @@ class ShardedStrategy(Strategy):
             self.channel.follow_protection(protection)
         label = "data" if is_second else "all"
         parts = [protection.applied(replace(part, key=f"{part.key} {label}")) for part in parts]
-        with swapped(
-            self.channel.protection, "guard_scale", self.transport.size if is_second else 1
-        ):
-            self.channel.all_reduce(parts, transport, op)
+        sums = self.channel.pack(groups_of(parts), None, self.transport.size if is_second else 1)
+        self.channel.all_reduce(sums, transport, op)
         self._unchecked += [part.values for part in parts]
         self.wait()

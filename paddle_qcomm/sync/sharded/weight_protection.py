@@ -13,7 +13,7 @@ from paddle import Tensor
 
 from ...codecs.base import FlatCodec
 from ...codecs.pieces import Matrix
-from ...compression.meter import Stats
+from ...compression.meter import StepMeter
 from ...compression.protection.error_record import interval_after
 from ...compression.protection.ladder import ladder_for
 from ...compression.protection.summary import Protected, describe_protected
@@ -37,8 +37,8 @@ class Choice(NamedTuple):
 class WeightProtection:
     """The codecs of one `QuantizedTransfer`."""
 
-    def __init__(self, codec: FlatCodec, stats: Stats) -> None:
-        self._ladder, self._stats = ladder_for(codec), stats
+    def __init__(self, codec: FlatCodec, meter: StepMeter) -> None:
+        self._ladder, self._meter = ladder_for(codec), meter
         self._own: dict[Key, tuple[Choice, int, int]] = {}
         """With the number of samples so far, and the update at which the next is due."""
         self._agreed: dict[Key, tuple[WeightSlice, Choice]] = {}
@@ -95,7 +95,7 @@ class WeightProtection:
                 extra += protected[name].extra_bytes if name in protected else 0
                 error = choice.coarse_error / _MILLIONTHS
                 protected[name] = Protected(name, coarse.name, error, fine.name, extra)
-        self._stats.worst_error, self._stats.worst_parameter = worst[0] / _MILLIONTHS, worst[1]
+        self._meter.note_worst(worst[0] / _MILLIONTHS, worst[1])
         if speaks and not self._announced.issuperset(protected):
             self._announced.update(protected)
             say(describe_protected(list(protected.values()), "updates", usual_bytes))

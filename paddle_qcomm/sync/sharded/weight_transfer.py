@@ -4,32 +4,26 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple
 
 import numpy as np
 from paddle import Tensor
 
-from ...collectives.uneven_gather import Pass, gather_payloads
+from ...collectives.gather import Pass, Payloads
 from ...comm.flags import largest_of
 from ...comm.transport import Transport
-from ...config import Config
+from ...compression.channel import Channel
 from .weight_slices import WeightSlices, values_per_slice
 
 Key = tuple[int, int, int]
-"""Of a `WeightSlice`."""
-
-
-class Payloads(NamedTuple):
-    """One for each slice."""
-
-    sizes: list[int]
-    encode: Pass
-    decode: Pass
+"""Names a `WeightSlice`."""
+Passes = tuple[list[int], Pass, Pass]
 
 
 class WeightTransfer(ABC):
-    def __init__(self, config: Config) -> None:
-        self._config = config
+    """One way to give all ranks the weights that each has updated."""
+
+    def __init__(self, channel: Channel) -> None:
+        self.channel = channel
         self.copies: dict[Key, Tensor] = {}
         """One for each slice that this rank owns."""
         self.flags_for: Callable[[Transport], Tensor | None] = lambda transport: None
@@ -37,18 +31,16 @@ class WeightTransfer(ABC):
         self.on_flags: Callable[[Sequence[int]], None] = lambda flags: None
 
     @abstractmethod
-    def payloads(self, slices: WeightSlices, transport: Transport) -> Payloads:
-        """All ranks of the group call it."""
+    def payloads(self, slices: WeightSlices, transport: Transport) -> Passes:
+        """The size of each slice's payload, and its passes. All ranks of the group call it."""
 
     def values_per_slice(self, transport: Transport) -> int:
-        return values_per_slice(self._config, transport)
+        return values_per_slice(self.channel.config, transport)
 
-    def send(self, slices: WeightSlices, transport: Transport) -> int:
-        """Returns the bytes of all owners."""
-        owners, stock = slices.owners, sum(slices.sizes)
-        round_bytes = self.values_per_slice(transport)
-        payloads = self.payloads(slices, transport)
-        return gather_payloads(owners, *payloads, transport, slices[0].tensor, round_bytes, stock)
+    def send(self, slices: WeightSlices, transport: Transport) -> None:
+        rounds = slices[0].tensor, self.values_per_slice(transport), sum(slices.sizes)
+        payloads = Payloads(slices.owners, *self.payloads(slices, transport), *rounds)
+        self.channel.gather_payloads(payloads, transport)
 
     def before_update(self) -> None:  # noqa: B027  Only a lossy transfer has work to do.
         """Give this rank's optimizer the weights that it left."""
@@ -59,9 +51,8 @@ class WeightTransfer(ABC):
     def forget_all_but(self, keys: Collection[Key]) -> None:  # noqa: B027
         """Free the copies of other slices, if nothing is lost by that."""
 
-    def make_exact(self) -> int:
-        """Give all ranks the weights that the optimizers left. Returns the bytes of all owners."""
-        return 0
+    def make_exact(self) -> None:  # noqa: B027
+        """Give all ranks the weights that the optimizers left."""
 
     def agree_on_checksums(
         self, checksums: np.ndarray, numbers: np.ndarray, transport: Transport

@@ -7,24 +7,19 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
-import paddle
 from paddle import Tensor
 
 from ...codecs import backends
 from ...codecs.catalog import get_codec
 from ...codecs.formats import changes
-from ...collectives.quantized_gather import start_gather
 from ...comm.tasks import Finished
 from ...comm.transport import Transport
 from ...compression.channel import Channel
-from ...compression.meter import Stats
-from ...compression.tuner import WeightTuner
+from ...compression.tuner import Tuner
 from ...config import Config
 from ...config.names import AUTO, LOSSLESS
-from ...log import say
 from ...paddle_compat import tensors
 from ...paddle_compat.sharding_buffers import offsets_in
-from ...paddle_compat.stopwatch import Stopwatch
 from .lossless import LosslessTransfer
 from .quantized import QuantizedTransfer
 from .weight_slices import Span, WeightSlice, WeightSlices
@@ -55,15 +50,15 @@ class WeightSync:
     """`gathers_layers` is true in stage 3, where ranks keep no weights but their own."""
 
     def __init__(self, channel: Channel, gathers_layers: bool) -> None:
-        self._policy, self._config, self.stats = channel.policy, channel.config, Stats()
-        self._meter, self._gathers_layers = channel.meter, gathers_layers
+        self.channel, self._policy, self._config = channel, channel.policy, channel.config
+        self._gathers_layers = gathers_layers
         self._way, self._why = way_for(self._config, channel.device_of, gathers_layers)
-        self._tuner = WeightTuner() if self._way == AUTO else None
+        self._tuner = channel.tuner = Tuner.for_weights() if self._way == AUTO else None
         self._transfer: WeightTransfer = LosslessTransfer(channel)
         self._codec = None
         if self._way not in (AUTO, LOSSLESS, "none"):
             self._codec = get_codec(self._way, bits=self._config.bits)
-            self._transfer = QuantizedTransfer(self._codec, self._policy, self.stats)
+            self._transfer = QuantizedTransfer(self._codec, channel)
             if gathers_layers and self._codec.bits < 8:
                 warnings.warn(
                     f"in stage 3, `weights: {self._way}` rounds the weights themselves and not "
@@ -75,8 +70,6 @@ class WeightSync:
                 changes.try_out(channel.device_of)
         self._exact = {id(tensor): tensor for tensor in self._policy.exact_weights}
         self._transports = {tuple(channel.transport.group.ranks): channel.transport}
-        self._size = channel.transport.size
-        self._stopwatch: Stopwatch | None = None
         self._slices: dict[_Key, WeightSlices] = {}
         self._last_used: dict[_Key, int] = {}
         """For each of those, `_steps` when it last travelled."""
@@ -87,7 +80,7 @@ class WeightSync:
 
     def describe(self) -> str:
         way = "as in stock" if self._way == "none" else self._way
-        return f"weights {way}" + f" ({self._why})" * bool(self._why)
+        return f"weights {way} ({self._why})" if self._why else f"weights {way}"
 
     def carry_flags(
         self,
@@ -103,17 +96,14 @@ class WeightSync:
         if self._batch is not None:
             yield
             return
-        is_timed = self._meter.is_timing or (self._tuner and self._tuner.is_tuning)
-        if is_timed and not self._stopwatch:
-            self._stopwatch = Stopwatch(on_device=paddle.get_device() != "cpu")
         self._batch = {}
         try:
-            with self._stopwatch.running() if self._stopwatch else nullcontext():
+            # Stage 3's weights travel beside the computation, where nothing can time them.
+            with nullcontext() if self._gathers_layers else self.channel.timed():
                 yield
                 with tensors.plain_ops():
                     for transport, requests in self._batch.items():
-                        sent = self._transfer.send(self._cut(requests, transport), transport)
-                        self._count(sent, 0, transport.size)
+                        self._transfer.send(self._cut(requests, transport), transport)
         finally:
             self._batch = None
 
@@ -131,11 +121,10 @@ class WeightSync:
         # Paddle gathers a frozen weight once and keeps it, and it is then saved as it is.
         is_exact = weight.stop_gradient or id(weight) in self._exact or self._policy.is_warming_up
         if codec is None or is_exact or not _is_plain(own) or codec.nbytes(len(own)) >= nbytes:
-            self._count(nbytes * group.nranks, nbytes * group.nranks, group.nranks)
+            self.channel.note_stock_gather(nbytes * group.nranks, group.nranks, is_sent=True)
             return stock()
-        self._count(codec.nbytes(len(own)) * group.nranks, nbytes * group.nranks, group.nranks)
         with tensors.plain_ops():
-            return start_gather(own, codec, self._transport_for(group))
+            return self.channel.all_gather(own, codec, self._transport_for(group))
 
     def before_update(self) -> None:
         with tensors.plain_ops():
@@ -153,36 +142,26 @@ class WeightSync:
 
     def make_exact(self) -> None:
         with tensors.plain_ops():
-            self._count(self._transfer.make_exact(), 0, self._size)
+            self._transfer.make_exact()
 
     @property
     def keeps_shared_weights(self) -> bool:
         return self._codec is not None and not self._gathers_layers
 
-    def end_step(self, was_timed: bool) -> None:
-        stopwatch, self._stopwatch, group = self._stopwatch, None, self._policy.decision_group
-        self.stats.steps += 1
-        self._forget_unused_slices()
-
-        def read() -> None:
-            self.stats.timed_steps += 1
-            self.stats.seconds += stopwatch.seconds() if stopwatch else 0.0
-
-        if was_timed and not self._gathers_layers:
-            self._meter.once_finished(read, stopwatch)
-        if self._tuner and self._tuner.is_tuning and group:
-            reason = self._tuner.note(stopwatch.seconds() if stopwatch else 0.0, group)
-            if reason and not group.rank:
-                say(reason)
-            if self._tuner.way == "none":
-                self._transfer.copies.clear()
+    def end_step(self) -> None:
+        """Free what the coming steps will not need."""
+        # Paddle sends other sets of weights as some are frozen, unused or given new buffers.
+        self._steps += 1
+        self._forget([key for key, at in self._last_used.items() if at + _IDLE_STEPS < self._steps])
+        if self._tuner and self._tuner.candidate == "none":
+            self._transfer.copies.clear()
 
     def _request(self, request: _Request, group: Any, stock: Stock) -> Any:
         nbytes = request.size * request.tensor.element_size()
-        way = self._tuner.way if self._tuner else self._way
+        way = self._tuner.candidate if self._tuner else self._way
         is_ours = way != "none" and group.nranks > 1 and _is_plain(request.tensor)
         is_ours = is_ours and self._has_memory_for(request, group)
-        self._count(0 if is_ours else nbytes, nbytes, group.nranks)
+        self.channel.note_stock_gather(nbytes, group.nranks, is_sent=not is_ours)
         with self.batch():
             if not is_ours:
                 return stock()
@@ -194,7 +173,7 @@ class WeightSync:
         """Unless the config asks for it, the copy is kept only where it fits."""
         if not self._is_copy_optional:
             return True
-        own = request.size * (request.owner == group.rank)
+        own = request.size if request.owner == group.rank else 0
         own = request.size // group.nranks if request.owner is None else own
         copies = changes.COPY_BYTES * own, changes.COPY_BYTES * request.size
         return self._budgets.admits_copy(*copies, self._transport_for(group))
@@ -230,11 +209,6 @@ class WeightSync:
             for offset, at in offsets_in(tensor, (parameter.tensor for parameter in parameters))
         ]
 
-    def _forget_unused_slices(self) -> None:
-        """Paddle sends other sets of weights as some are frozen, unused or given new buffers."""
-        self._steps += 1
-        self._forget([key for key, at in self._last_used.items() if at + _IDLE_STEPS < self._steps])
-
     def _forget(self, unused: Sequence[_Key]) -> None:
         for key in unused:
             del self._slices[key], self._last_used[key]
@@ -245,13 +219,8 @@ class WeightSync:
     def _transport_for(self, group: Any) -> Transport:
         """One for the same ranks, although stage 2 may spread its broadcasts over many groups."""
         if (ranks := tuple(group.ranks)) not in self._transports:
-            self._transports[ranks] = Transport(group)
+            self._transports[ranks] = self.channel.transport_for(group)
         return self._transports[ranks]
-
-    def _count(self, sent: int, stock: int, ranks: int) -> None:
-        """From the bytes of all owners. On a ring, a link carries all but one owner's."""
-        self.stats.bytes_sent += sent * (ranks - 1) // ranks
-        self.stats.stock_bytes += stock * (ranks - 1) // ranks
 
 
 def way_for(config: Config, device_of: Tensor, gathers_layers: bool = False) -> tuple[str, str]:

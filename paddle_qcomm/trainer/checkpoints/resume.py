@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ...comm.all_ranks import AllRanks
 from ...comm.flags import by_rank
 from ...comm.transport import Transport
 from ...paddle_compat.trainers import (
@@ -17,7 +18,6 @@ from ...paddle_compat.trainers import (
     step_in,
     trainer_state_in,
 )
-from .all_ranks import AllRanks
 from .folders import checkpoints_in, folder_for, is_spare, step_of, unfinished_after
 from .spares import put_back_spares
 
@@ -68,8 +68,7 @@ def agree_on_checkpoint(args: Any, wish: Any) -> Any:
     asked, ranks = [other for other in views if other.is_asked], range(len(views))
     if not asked or resumes_through_pdc(args):
         return wish
-    if problems := by_rank([other.problem for other in views], ranks):
-        raise ValueError(f"qcomm cannot resume. {problems}")
+    everyone.raise_any("resume", [other.problem for other in views])
     if _names_only_weights(views):
         return wish
     found = by_rank(list(map(str, views)), ranks)

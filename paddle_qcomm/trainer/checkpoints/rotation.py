@@ -8,8 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ...comm.all_ranks import AllRanks
 from ...hooks.trainer import around_listing_checkpoints
-from .all_ranks import AllRanks
 from .folders import checkpoints_in, is_spare, state_file, step_of, unfinished_after
 
 

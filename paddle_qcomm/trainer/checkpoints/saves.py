@@ -13,6 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ...comm.all_ranks import AllRanks
 from ...hooks.background_saves import Wait, background_writes, wait_for_zero_cost_save
 from ...hooks.trainer import around_reporting, around_saving, around_step_end, rotations_put_off
 from ...paddle_compat.trainers import (
@@ -22,7 +23,6 @@ from ...paddle_compat.trainers import (
     saves_at_zero_cost,
     trainer_state_in,
 )
-from .all_ranks import AllRanks, raise_problems
 from .disk import create_mark, flush, flush_trainer_files
 from .folders import (
     checkpoints_in,
@@ -106,7 +106,7 @@ class Saves:
             save = self._pending[0]
             has_ended = save.ended.wait(_SECONDS_BETWEEN_MEETINGS if waits else 0)
             told = self._everyone.gather([has_ended, save.problem], f"the checkpoint {save.folder}")
-            raise_problems("save", [problem for _, problem in told])
+            self._everyone.raise_any("save", [problem for _, problem in told])
             if all(has_ended for has_ended, _ in told):
                 self._complete_step = self._pending.pop(0).step
                 with self._everyone.doing("delete older checkpoints", save.folder):

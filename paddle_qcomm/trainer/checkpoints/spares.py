@@ -5,8 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 from pathlib import Path
 
+from ...comm.all_ranks import AllRanks
 from ...paddle_compat.trainers import TRAINER_STATES
-from .all_ranks import AllRanks
 from .disk import create_mark, discard, empty_trash, flush
 from .folders import checkpoints_in, folder_for, guard_file, our_files, spare_for, unfinished_after
 

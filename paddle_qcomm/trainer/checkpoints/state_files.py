@@ -7,11 +7,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ...collectives.plans.bucket_size import SMALL_BUCKET_MB
+from ...comm.all_ranks import AllRanks
 from ...comm.transport import Transport
 from ...serialization.state import pack, unpack
 from ...sync.own_state import own_state, why_not_own
 from ...sync.strategy import Strategy
-from .all_ranks import AllRanks
 from .folders import folder_for, our_files, saved_states, state_file
 
 
@@ -83,8 +84,9 @@ class Checkpoints:
         warnings.warn(f"qcomm's {lost} start from zero, as {cause}", stacklevel=2)
 
     def _config_in_effect(self) -> dict[str, Any]:
-        """Read anew each time, since loading a state may bring back saved settings."""
-        return self._strategy.channel.config.model_dump(mode="json")
+        """The config as a state file holds it. Loading a state may bring back saved settings."""
+        config = self._channel.config
+        return config.model_dump(mode="json") | {"bucket_mb": config.bucket_mb or SMALL_BUCKET_MB}
 
     def _changes_since(self, saved: Mapping[str, Any]) -> str:
         if not (text := ", ".join(_changes(saved, self._config_in_effect()))):

@@ -1,9 +1,10 @@
-"""Sets up the strategy for a model that each rank of a group holds whole."""
+"""Makes the strategy for a job, whichever way qcomm was turned on."""
 
 from __future__ import annotations
 
 import warnings
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from typing import Any
 
 import paddle
@@ -19,55 +20,79 @@ from ..paddle_compat import tensors
 from ..paddle_compat.layers import inside_wrapper, shared_state
 from ..paddle_compat.topology import Topology
 from ..paddle_compat.versions import warn_if_untested
-from .agreement import agree_on_setup
+from .agreement import agree_on_job, agree_on_setup
 from .data_parallel.strategy import DataParallelStrategy
 from .diloco.islands import Islands
 from .diloco.outer_loop import OuterLoop
 from .diloco.replica import Replica
 from .diloco.replicated import ReplicatedDiLoCo
+from .diloco.sharded import SelfDrivenShardedDiLoCo, ShardedDiLoCo
 from .diloco.strategy import island_config
+from .sharded.self_driven import SelfDrivenSharding
+from .sharded.strategy import ShardedStrategy
 from .strategy import Strategy
 from .topology import refuse_unsupported
 
+_COUNTING_STEPS = "GradSync", "Trainer"
 
-def replicated(
-    model: nn.Layer,
-    source: ConfigLike,
-    group: Any,
-    broadcast: bool,
-    scaler: Any,
-    optimizer: Any,
-    driver: str = "GradSync",
-    why_no_overlap: str = "",
-) -> tuple[Strategy, DataParallelStrategy]:
-    """The strategy, and the part of it that averages in each step. Without DiLoCo, they are one.
 
-    `driver` names what will call it: GradSync, Trainer, or something that has no optimizer.
-    """
+@dataclass(frozen=True)
+class Job:
+    """What a training loop has given us."""
+
+    driver: str
+    """What will call the strategy: GradSync, Trainer, or something that has no optimizer."""
+    model: nn.Layer
+    optimizer: Any = None
+    scaler: Any = None
+    topology: Topology = field(default_factory=Topology.current)
+    sharded: nn.Layer | None = None
+    """The model as Paddle's sharding has wrapped it. None if each rank holds all gradients."""
+    group: Any = None
+    broadcast: bool = False
+    why_no_overlap: str = ""
+
+
+def make_strategy(job: Job, source: ConfigLike) -> Strategy:
+    """Agree on the config, and install the strategy. All ranks call it at the same point."""
+    if job.sharded is None:
+        return _replicated(job, source)
+    config, in_trainer = agree_on_job(job.model, source, job.topology), job.driver == "Trainer"
+    parts = job.model, job.sharded, job.optimizer, config, job.topology
+    if config.diloco and job.driver in _COUNTING_STEPS:
+        return (ShardedDiLoCo if in_trainer else SelfDrivenShardedDiLoCo)(*parts, job.scaler)
+    strategy = (ShardedStrategy if in_trainer else SelfDrivenSharding)(*parts)
+    if job.scaler is not None:
+        strategy.undo.enter_context(track_loss_scale(job.scaler, strategy.channel, False))
+    return strategy
+
+
+def _replicated(job: Job, source: ConfigLike) -> Strategy:
+    model, group, driver, scaler = job.model, job.group, job.driver, job.scaler
     warn_if_untested()
-    topology = Topology.current()
+    topology = job.topology
     wrapper = model if isinstance(model, paddle.DataParallel) else None
     if wrapper is not None:
         model, group = inside_wrapper(wrapper), group or wrapper.group
     refuse_unsupported(model, topology, group)
     inside = world = Transport.of(group)
     inner = config = agree_on_setup(model, source, world, topology)
-    if config.diloco and driver not in ("GradSync", "Trainer"):
+    if config.diloco and driver not in _COUNTING_STEPS:
         raise ValueError(f"`diloco` needs a Trainer or GradSync, since {driver} has no optimizer")
-    if config.diloco and optimizer is None:
+    if config.diloco and job.optimizer is None:
         raise TypeError("with `diloco`, pass the optimizer to GradSync, as `optimizer=`")
     if config.weights not in (None, "none", LOSSLESS, AUTO):
         warnings.warn(f"`weights: {config.weights}` has no effect without sharding", stacklevel=3)
     islands = Islands(world, config.diloco, topology) if world and config.diloco else None
     if islands:
         inside, inner = islands.own, island_config(config)
-    if world and broadcast:
+    if world and job.broadcast:
         with tensors.plain_ops():
             for tensor in shared_state(model).values():
                 exact_broadcast(tensor.detach(), world)
     strategy: Strategy
     strategy = island = DataParallelStrategy(
-        model, inner, topology, inside, driver == "Trainer", why_no_overlap
+        model, inner, topology, inside, driver == "Trainer", job.why_no_overlap
     )
     undo = island.undo
     with ExitStack() as on_error:
@@ -78,10 +103,17 @@ def replicated(
             undo.enter_context(reducer_turned_off(wrapper))
         if islands:
             trainable = [weight for weight in island.parameters if weight.is_trainable]
-            replica = Replica(trainable, optimizer, scaler)
+            replica = Replica(trainable, job.optimizer, scaler)
             strategy = ReplicatedDiLoCo(island, OuterLoop(config, replica, islands), topology)
         # One rank alone trains right whatever its loop leaves out. The others call no wait().
-        if world and driver in ("GradSync", "Trainer"):
+        if world and driver in _COUNTING_STEPS:
             undo.enter_context(island.guard.watching())
         on_error.pop_all()
-    return strategy, island
+    return strategy
+
+
+def data_parallel_part(strategy: Strategy) -> DataParallelStrategy:
+    """The part of a replicated strategy that averages in each step. Without DiLoCo, all of it."""
+    part = strategy.island if isinstance(strategy, ReplicatedDiLoCo) else strategy
+    assert isinstance(part, DataParallelStrategy)
+    return part
