@@ -84,7 +84,7 @@ def main(words: Sequence[str] | None = None) -> int:
 
             given = list(sys.argv[1:] if words is None else words)
             # Whether argparse keeps a leading `--` depends on Python's version.
-            ours = options.script[options.script[0] == "--" :]
+            ours = options.script[1:] if options.script[0] == "--" else options.script
             is_command = given[-len(ours) - 1] == "--"
             return run_words(ours, is_command, options.qcomm, options.codec_file)
         require_paddle()
@@ -113,7 +113,7 @@ def _size(text: str) -> int:
 
 
 def _params(text: str) -> float:
-    """Model sizes are usually typed as 7B or 350M."""
+    """Parses a number of weights, which may be typed as 7B or 350M."""
     written = re.sub("m$", "e6", re.sub("b$", "e9", text.strip().lower()))
     return _number(written, 1e4, 1e14, "a number of weights from 1e4 to 1e14, such as 7e9 or 7B")
 

@@ -90,7 +90,7 @@ def _load_cuda(device: int) -> tuple[Kernels | None, str]:
 
 
 def _compare_with_cpu(kernels: Kernels, device: int) -> None:
-    """One small trial, so that a fault in the driver or compiler never reaches a gradient."""
+    """Raises unless a small trial matches the CPU, so that no driver fault reaches a gradient."""
     values, nbytes = np.sin(np.arange(40 * TILE) ** 2).astype(np.float32), 40 * TILE_BYTES["int8"]
     payloads = []
     for kernel, put in [

@@ -84,11 +84,11 @@ class Codec(ABC):
 
 
 class FlatCodec(Codec):
-    """Checks its input, and leaves flat values to kernels if it has any, and else to Paddle ops."""
+    """A codec that checks its input, and works on flat values: by kernels, or else Paddle ops."""
 
     survey: FlatCodec | None = None
-    """Where a tile's size depends on the values: the codec that gives each tile one byte. Ranks
-    take the largest of each, and `layout_for` turns those into sizes."""
+    """The codec that sums up each tile in one byte, if a tile's size depends on the values.
+    Ranks take the largest of each byte, and `layout_for` turns those into sizes."""
 
     def layout_for(self, surveyed: np.ndarray) -> np.ndarray:
         """The position of each tile, and of the last one's end."""
@@ -96,7 +96,7 @@ class FlatCodec(Codec):
 
     @property
     def bits(self) -> float:
-        """Sent for each value of a large tensor."""
+        """The bits sent for each value of a large tensor."""
         return 8 * self.nbytes(1 << 20) / (1 << 20)
 
     @property
@@ -169,12 +169,12 @@ class FlatCodec(Codec):
 
 
 class FusedCodec(FlatCodec):
-    """Has kernels that work tile by tile, straight on a tensor's memory."""
+    """A codec whose kernels work tile by tile, straight on a tensor's memory."""
 
     tile_format: str
     layout: np.ndarray | None = None
     row_width: int = 0
-    """Where the values are rows that are padded to whole tiles: a row's own width."""
+    """A row's own width, if the values are rows that are padded to whole tiles."""
 
     def encode_with_kernels(self, values: Tensor) -> Tensor:
         piece = TileRange.whole(tensors.count_of(values), self.layout)
@@ -196,7 +196,7 @@ class FusedCodec(FlatCodec):
 
 
 class TileCodec(FusedCodec):
-    """Gives each tile of 128 values the same number of bytes, so a payload splits anywhere."""
+    """A codec with the same bytes for each tile of 128 values, so a payload splits anywhere."""
 
     def __init__(self, name: str, tile_format: str | None = None) -> None:
         self.name = name
@@ -205,11 +205,11 @@ class TileCodec(FusedCodec):
 
     @abstractmethod
     def pack_tiles(self, tiles: Tensor, padding: Padding = ()) -> Tensor:
-        """From fp32 [n, 128] to uint8 [n, tile_bytes]. Leaves `tiles` as they are."""
+        """Encodes fp32 [n, 128] as uint8 [n, tile_bytes]. Leaves `tiles` as they are."""
 
     @abstractmethod
     def unpack_tiles(self, packed: Tensor) -> Tensor:
-        """From uint8 [n, tile_bytes] to fp32 [n, 128], in new memory."""
+        """Decodes uint8 [n, tile_bytes] to fp32 [n, 128], in new memory."""
 
     def nbytes(self, count: int) -> int:
         return tiles_for(count) * self.tile_bytes

@@ -89,7 +89,6 @@ def register_codec(codec: Codec) -> None:
         )
     reserved = {*names.BUILT_IN, *names.ALIASES, *names.NOT_CODECS}
     reserved.update(names.OFF_WORDS, names.ON_WORDS)
-    reserved.remove(names.LOSSLESS)  # A codec of that name was allowed before `weights` had it.
     earlier = names.USER_CODECS.get(name)
     # The same class may come again, as when a notebook's cell is run twice.
     if name in reserved or (earlier and earlier.origin != type(codec).__qualname__):

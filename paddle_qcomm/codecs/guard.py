@@ -22,32 +22,33 @@ from .formats.marks import with_code
 from .pieces import TileRange
 
 _PEAK_OVER_RMS = 2.7
-"""Of 128 Gaussian values, as a rotated tile's are."""
+"""The peak over the root mean square of 128 Gaussian values, as a rotated tile's are."""
 
 
 class Guard(NamedTuple):
     """The limits of a packer's tensors."""
 
     limits: Sequence[int]
-    """By tensor, from `guard_word`. 0 for none."""
+    """Each tensor's `guard_word`, or 0 if it has no limit."""
     alarms: Tensor
-    """The int32 flags."""
+    """The int32 flags that a tile over its limit sets."""
     scale: float = 1.0
     """How many times a tensor's own values the encoded ones may be, as sums of several ranks'."""
 
-    def of_sums(self, sources: int, weight: float) -> Guard:
-        return self._replace(scale=self.scale * max(1.0, sources * weight))
+    def of_sums(self, sources: int, factor: float) -> Guard:
+        return self._replace(scale=self.scale * max(1.0, sources * factor))
 
-    def factor_for(self, tile_format: str) -> float:
+    def step_per_rms(self, tile_format: str) -> float:
         """What turns a tile's root mean square into its step."""
         return self.scale * _PEAK_OVER_RMS / math.sqrt(TILE) / GUARDED_FORMATS[tile_format]
 
     def applied(self, packed: Tensor, pieces: Sequence[TileRange], tile_format: str) -> Tensor:
-        """What the kernels do, in ops on uint8 [n, tile_bytes]. One alarm sets all flags."""
-        factor = self.factor_for(tile_format)
+        """Marks the tiles over their limits, as the kernels do, in uint8 [n, tile_bytes].
+        One alarm sets all flags."""
+        ratio = self.step_per_rms(tile_format)
         limits = paddle.concat(
             [
-                tensors.filled(piece.tiles, _largest_step(self.limits[piece.index], factor), packed)
+                tensors.filled(piece.tiles, _largest_step(self.limits[piece.index], ratio), packed)
                 for piece in pieces
             ]
         ).reshape([-1, 1])
@@ -67,6 +68,6 @@ def guard_word(largest_rms: float, flag: int) -> int:
     return int.from_bytes(struct.pack("<fI", limit, flag), "little")
 
 
-def _largest_step(word: int, factor: float) -> float:
+def _largest_step(word: int, step_per_rms: float) -> float:
     limit, _ = struct.unpack("<fI", word.to_bytes(8, "little"))
-    return min(max(limit * factor, SMALLEST_STEP), BF16_LARGEST) if word else BF16_LARGEST
+    return min(max(limit * step_per_rms, SMALLEST_STEP), BF16_LARGEST) if word else BF16_LARGEST

@@ -32,12 +32,12 @@ class FusedPacker(Packer):
         return payload
 
     def merge(
-        self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, weight: float
+        self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, factor: float
     ) -> Tensor:
         stride = payloads.shape[0] // sources
         merged = self._allocate(pieces, stride)
-        call = Call("merge", self._format, bool(self.residuals), sources, stride, weight)
-        guard = self.guard and self.guard.of_sums(sources, weight)
+        call = Call("merge", self._format, bool(self.residuals), sources, stride, factor)
+        guard = self.guard and self.guard.of_sums(sources, factor)
         self._run(call, pieces, payloads, merged.data_ptr(), guard)
         return merged
 
@@ -46,22 +46,22 @@ class FusedPacker(Packer):
         pieces: Sequence[TileRange],
         payloads: Tensor,
         sources: int,
-        weight: float,
+        factor: float,
         ceiling: float = 0.0,
     ) -> None:
         stride = payloads.shape[0] // sources
-        call = Call("decode", self._format, False, sources, stride, weight, ceiling)
+        call = Call("decode", self._format, False, sources, stride, factor, ceiling)
         self._run(call, pieces, payloads)
 
     def collect(
-        self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, weight: float
+        self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, factor: float
     ) -> None:
         stride = payloads.shape[0] // sources
-        call = Call("collect", self._format, False, sources, stride, weight, ceiling_for(weight))
+        call = Call("collect", self._format, False, sources, stride, factor, ceiling_for(factor))
         self._run(call, pieces, payloads)
 
     def read(self, piece: TileRange) -> Tensor:
-        """By the kernels alone, since it may run on a second stream."""
+        """What this rank means to send. Only kernels run, since it may be on a second stream."""
         tensor = self.values[piece.index]
         if not self.residuals:
             return piece.read(tensor)
@@ -88,8 +88,8 @@ class FusedPacker(Packer):
             for piece in (pieces if call.feedback else ())
         ]
         if guard:
-            factor = guard.factor_for(call.format)
-            call = call._replace(alarms=guard.alarms.data_ptr(), guard_factor=factor)
+            step_per_rms = guard.step_per_rms(call.format)
+            call = call._replace(alarms=guard.alarms.data_ptr(), guard_factor=step_per_rms)
         limits = guard.limits if guard else ()
         tasks = tasks_for(pieces, self.values, payload.data_ptr(), residuals, out, limits)
         backends.run(call, tasks, payload)
@@ -118,5 +118,5 @@ def packer_for(
 
 
 def standalone_packer(codec: FlatCodec, values: Sequence[Tensor]) -> Packer:
-    """For payloads that are never merged, and so can each bring their own layout."""
+    """A packer for payloads that are never merged, and so can each bring their own layout."""
     return Packer(codec, values) if codec.survey else packer_for(codec, values)

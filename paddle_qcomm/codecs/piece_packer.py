@@ -20,16 +20,16 @@ from .guard import Guard
 from .pieces import TileRange
 
 RESIDUAL = Int8("residual")
-"""How error feedback is stored: as int8 without marks, over the tensor's whole matrix."""
+"""The codec that stores error feedback: int8 without marks, over the tensor's whole matrix."""
 
 
-def ceiling_for(weight: float) -> float:
+def ceiling_for(factor: float) -> float:
     """A `Call`'s ceiling. An average of finite values cannot overflow, but a sum can."""
-    return math.inf if weight < 1 else 0.0
+    return math.inf if factor < 1 else 0.0
 
 
 class Packer:
-    """Works for any codec on any device, piece by piece, through the codec's `encode` and `decode`.
+    """Runs the passes piece by piece through `encode` and `decode`, for any codec and device.
 
     With `residuals`, each is added to its tensor's values, and left holding what did not arrive.
     """
@@ -53,21 +53,21 @@ class Packer:
             parts.append(codec.encode(values))
             if self.residuals:
                 lost = values - codec.decode(parts[-1], [piece.count])
-                self._keep(piece, lost, self._has_gradient(piece))
+                self._store_residual(piece, lost, self._has_gradient(piece))
         return self._join(pieces, parts, nbytes)
 
     def merge(
-        self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, weight: float
+        self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, factor: float
     ) -> Tensor:
-        """Encode the weighted sum of the payloads."""
+        """Encode the sum of the payloads, each times `factor`."""
         parts = []
         for piece in pieces:
-            codec, total = self.codec.for_piece(piece), self.total(piece, payloads, sources, weight)
+            codec, total = self.codec.for_piece(piece), self.total(piece, payloads, sources, factor)
             parts.append(codec.encode(total))
             if self.residuals:
-                # It will be weighted again, as a part of this rank's next gradient.
-                lost = (total - codec.decode(parts[-1], [piece.count])) * (1 / weight)
-                self._keep(piece, lost + self._kept(piece))
+                # It will take the factor again, as a part of this rank's next gradient.
+                lost = (total - codec.decode(parts[-1], [piece.count])) * (1 / factor)
+                self._store_residual(piece, lost + self._read_residual(piece))
         return self._join(pieces, parts, payloads.shape[0] // sources)
 
     def decode(
@@ -75,29 +75,29 @@ class Packer:
         pieces: Sequence[TileRange],
         payloads: Tensor,
         sources: int,
-        weight: float,
+        factor: float,
         ceiling: float = 0.0,
     ) -> None:
-        """Store the weighted sum of the payloads in the tensors."""
+        """Store the sum of the payloads, each times `factor`, in the tensors."""
         for piece in pieces:
-            total = self.total(piece, payloads, sources, weight)
+            total = self.total(piece, payloads, sources, factor)
             piece.write(self.values[piece.index], total, ceiling)
 
     def collect(
-        self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, weight: float
+        self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, factor: float
     ) -> None:
         """Like `decode`, with the tensors' own values as one more source, which stays exact."""
         for piece in pieces:
             tensor = self.values[piece.index]
-            total = self.total(piece, payloads, sources, weight)
-            piece.write(tensor, piece.read(tensor) * weight + total, ceiling_for(weight))
+            total = self.total(piece, payloads, sources, factor)
+            piece.write(tensor, piece.read(tensor) * factor + total, ceiling_for(factor))
 
     def read(self, piece: TileRange) -> Tensor:
         """What this rank means to send. An exact zero takes no residual."""
         values = piece.read(self.values[piece.index])
         if not self.residuals:
             return values
-        return values + self._kept(piece) * values.astype("bool").astype("float32")
+        return values + self._read_residual(piece) * values.astype("bool").astype("float32")
 
     def round_trip(self, piece: TileRange) -> tuple[Tensor, Tensor]:
         """What this rank means to send, and what would arrive. Changes nothing."""
@@ -105,7 +105,7 @@ class Packer:
         return values, codec.decode(codec.encode(values), [piece.count])
 
     def total(
-        self, piece: TileRange, payloads: Tensor, sources: int = 1, weight: float = 1
+        self, piece: TileRange, payloads: Tensor, sources: int = 1, factor: float = 1
     ) -> Tensor:
         codec = self.codec.for_piece(piece)
         stride, size = payloads.shape[0] // sources, codec.nbytes(piece.count)
@@ -116,7 +116,7 @@ class Packer:
             term = codec.decode(
                 tensors.narrow(payloads, start, start + size), [piece.count], "float32"
             )
-            term = term if weight == 1 else term * weight
+            term = term if factor == 1 else term * factor
             total = term if total is None else total + term
         return total
 
@@ -126,14 +126,16 @@ class Packer:
             self.residuals[piece.index], start, start + RESIDUAL.nbytes(piece.count)
         )
 
-    def _kept(self, piece: TileRange) -> Tensor:
+    def _read_residual(self, piece: TileRange) -> Tensor:
         return RESIDUAL.decode(self.residual_of(piece), [piece.count])
 
     def _has_gradient(self, piece: TileRange) -> Tensor:
-        return _not_all_zero(piece.read(self.values[piece.index]))
+        """1 for each tile with a value other than zero, and else 0."""
+        tiles = as_blocks(piece.read(self.values[piece.index]))
+        return 1 - is_zero(tiles).astype("float32").min(axis=1, keepdim=True)
 
-    def _keep(self, piece: TileRange, lost: Tensor, is_new: Tensor | None = None) -> None:
-        """`is_new` is 0 for a tile of zeros, which keeps its residual for its next gradient."""
+    def _store_residual(self, piece: TileRange, lost: Tensor, is_new: Tensor | None = None) -> None:
+        """Stores `lost` as the residual. A tile of zeros has `is_new` 0, and keeps its old one."""
         residual, new = self.residual_of(piece), RESIDUAL.encode(lost)
         if is_new is not None:
             old, new = (
@@ -154,8 +156,3 @@ class Packer:
 
     def _gap(self, nbytes: int) -> list[Tensor]:
         return [tensors.zeros(nbytes, paddle.uint8, self.values[0])] if nbytes else []
-
-
-def _not_all_zero(values: Tensor) -> Tensor:
-    """1 or 0 for each tile."""
-    return 1 - is_zero(as_blocks(values)).astype("float32").min(axis=1, keepdim=True)

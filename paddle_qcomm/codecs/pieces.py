@@ -65,7 +65,7 @@ class TileRange:
     width: int
     offset: int = 0
     layout: np.ndarray | None = None
-    """Where tiles differ in size: the position of each, and of the last one's end, as int64."""
+    """The position of each tile and of the last one's end, as int64, if tiles differ in size."""
 
     @classmethod
     def whole(cls, count: int, layout: np.ndarray | None = None) -> TileRange:
@@ -81,12 +81,12 @@ class TileRange:
 
     @cached_property
     def count(self) -> int:
-        """The values that a codec sees, with the zeros that keep rows apart."""
+        """The number of values that a codec sees, with the zeros that keep rows apart."""
         return self.width if self.rows == 1 else self.tiles * TILE
 
     @property
     def padded_row_width(self) -> int:
-        """The width, if there are such zeros, and else 0."""
+        """A row's width if zeros pad the rows, and else 0."""
         return self.width if self.rows > 1 and self.width % TILE else 0
 
     @cached_property
@@ -96,7 +96,7 @@ class TileRange:
         return self.top * steps[0] + self.left * steps[1], *steps
 
     def task(self, tensor: Tensor, payload: int, residual: int = 0) -> Task:
-        """For this piece alone, whatever its `index` and `offset`."""
+        """The kernel task for this piece alone, whatever its `index` and `offset`."""
         (task,) = tasks_for([replace(self, index=0, offset=0)], [tensor], payload, [residual])
         return task
 
@@ -109,7 +109,7 @@ class TileRange:
         return tensors.cast(self.taken_from(tensor), paddle.float32)
 
     def write(self, tensor: Tensor, values: Tensor, ceiling: float = 0.0) -> None:
-        """The reverse of `read`. `ceiling` is that of a `Call`."""
+        """Stores fp32 values in the piece, the reverse of `read`. `ceiling` is that of a `Call`."""
         if kernels := backends.kernels_for(tensor):
             whole = tensors.dense(tensors.padded(values, self.tiles * TILE))
             kernels(Call("decode", "fp32", ceiling=ceiling), [self.task(tensor, whole.data_ptr())])
@@ -120,21 +120,21 @@ class TileRange:
         """Its `count` values in the tensor's dtype, by Paddle ops. A view where it can be."""
         if self._is_one_run:
             return self._run_in(tensor)
-        values = self._turned(self._as_matrix(tensor)[self._slices()])
+        values = self._transposed_if_needed(self._as_matrix(tensor)[self._slices()])
         if gap := self.count // self.rows - self.width:
             filler = tensors.zeros(self.rows * gap, tensor.dtype, tensor)
             values = paddle.concat([values, filler.reshape([self.rows, gap])], axis=1)
         return tensors.dense(values).reshape([-1])
 
     def put_into(self, tensor: Tensor, values: Tensor) -> None:
-        """The reverse of `taken_from`."""
+        """Stores values of the tensor's dtype in the piece, the reverse of `taken_from`."""
         if not tensor.shape:  # reshape() copies a 0-d tensor.
             paddle.assign(values.reshape([]), tensor)
         elif self._is_one_run:
             tensors.copy_into(self._run_in(tensor), values)
         else:
             rows = values.reshape([self.rows, -1])[:, : self.width]
-            self._as_matrix(tensor)[self._slices()] = self._turned(rows)
+            self._as_matrix(tensor)[self._slices()] = self._transposed_if_needed(rows)
 
     @property
     def _is_one_run(self) -> bool:
@@ -152,7 +152,7 @@ class TileRange:
             [self.matrix.width if self.matrix.transposed else self.matrix.rows, -1]
         )
 
-    def _turned(self, values: Tensor) -> Tensor:
+    def _transposed_if_needed(self, values: Tensor) -> Tensor:
         return tensors.dense(values.T) if self.matrix.transposed else values
 
     def _slices(self) -> tuple[slice, slice]:
@@ -188,7 +188,7 @@ def read_pieces(
 def write_pieces(
     pieces: Sequence[TileRange], values: Sequence[Tensor], flat: Tensor, ceiling: float
 ) -> None:
-    """The reverse of `read_pieces`."""
+    """Stores `flat` in the pieces, the reverse of `read_pieces`."""
     if not pieces:
         return
     if kernels := backends.kernels_for(flat):
@@ -226,7 +226,7 @@ def scatter(
     flat: Tensor,
     ceiling: float,
 ) -> None:
-    """The reverse of `gather`."""
+    """Stores `flat` in the pieces by Paddle ops, the reverse of `gather`."""
     by_dtype = {flat.dtype: flat}
     for piece, start in zip(pieces, starts):
         tensor = values[piece.index]
@@ -249,8 +249,8 @@ def tasks_for(
     out: int = 0,
     guards: Sequence[int] = (),
 ) -> list[Task]:
-    """`payload` and `out` are the addresses that offsets count from. Each piece has a residual,
-    and each tensor a guard."""
+    """One kernel task for each piece. Offsets count from the addresses `payload` and `out`.
+    `residuals` has one entry for each piece, and `guards` one for each tensor."""
     memory, tasks = memory_of(values, {piece.index for piece in pieces}), []
     for piece, residual in zip(pieces, residuals or repeat(0)):
         (address, element, size), (start, row_step, column_step) = memory[piece.index], piece.window

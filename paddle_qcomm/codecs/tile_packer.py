@@ -19,7 +19,7 @@ from .pieces import TileRange, gather, scatter
 
 
 class TilePacker(Packer):
-    """Takes a fixed number of ops for a pass, and at most a few more for each piece."""
+    """A packer that takes a fixed number of ops for a pass, and at most a few more per piece."""
 
     codec: TileCodec
 
@@ -28,7 +28,7 @@ class TilePacker(Packer):
             return tensors.zeros(nbytes, paddle.uint8, self.values[0])
         if not self.residuals or self.codec is LEVELS:
             packed = self.codec.pack_tiles(self._to_send(pieces), _padding(pieces))
-            return self._spread(pieces, packed, nbytes, self.guard)
+            return self._as_payload(pieces, packed, nbytes, self.guard)
         old, tiles = self._residuals_of(pieces), self._tiles_of(pieces)
         is_zero = _add_residuals(tiles, old)
         packed = self.codec.pack_tiles(tiles, _padding(pieces))
@@ -37,44 +37,44 @@ class TilePacker(Packer):
         old, new = (tensors.viewed_as(payload, paddle.int32) for payload in (old, new))
         kept = paddle.where(is_zero.expand(old.shape), old, new)
         self._store_residuals(pieces, tensors.viewed_as(kept, paddle.uint8))
-        return self._spread(pieces, packed, nbytes, self.guard)
+        return self._as_payload(pieces, packed, nbytes, self.guard)
 
     def merge(
-        self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, weight: float
+        self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, factor: float
     ) -> Tensor:
         nbytes, padding = payloads.shape[0] // sources, _padding(pieces)
-        guard = self.guard and self.guard.of_sums(sources, weight)
+        guard = self.guard and self.guard.of_sums(sources, factor)
         if not pieces:
             return tensors.zeros(nbytes, paddle.uint8, payloads)
         if not self.residuals:
-            packed = self.codec.pack_tiles(self._sum(pieces, payloads, sources, weight), padding)
-            return self._spread(pieces, packed, nbytes, guard)
-        total = self._sum(pieces, payloads, sources, weight)
+            packed = self.codec.pack_tiles(self._sum(pieces, payloads, sources, factor), padding)
+            return self._as_payload(pieces, packed, nbytes, guard)
+        total = self._sum(pieces, payloads, sources, factor)
         packed = self.codec.pack_tiles(total, padding)
-        # It will be weighted again, as a part of this rank's next gradient.
-        lost = _scaled(total.subtract_(self.codec.unpack_tiles(packed)), 1 / weight)
+        # It will take the factor again, as a part of this rank's next gradient.
+        lost = _scaled(total.subtract_(self.codec.unpack_tiles(packed)), 1 / factor)
         lost.add_(RESIDUAL.unpack_tiles(self._residuals_of(pieces)))
         self._store_residuals(pieces, RESIDUAL.pack_tiles(lost))
-        return self._spread(pieces, packed, nbytes, guard)
+        return self._as_payload(pieces, packed, nbytes, guard)
 
     def decode(
         self,
         pieces: Sequence[TileRange],
         payloads: Tensor,
         sources: int,
-        weight: float,
+        factor: float,
         ceiling: float = 0.0,
     ) -> None:
         if pieces:
-            self._store(pieces, self._sum(pieces, payloads, sources, weight), ceiling)
+            self._store(pieces, self._sum(pieces, payloads, sources, factor), ceiling)
 
     def collect(
-        self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, weight: float
+        self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, factor: float
     ) -> None:
         if pieces:
-            total = self._sum(pieces, payloads, sources, weight)
-            total.add_(_scaled(self._tiles_of(pieces), weight))
-            self._store(pieces, total, ceiling_for(weight))
+            total = self._sum(pieces, payloads, sources, factor)
+            total.add_(_scaled(self._tiles_of(pieces), factor))
+            self._store(pieces, total, ceiling_for(factor))
 
     def round_trip(self, piece: TileRange) -> tuple[Tensor, Tensor]:
         tiles = self._to_send([piece])
@@ -104,9 +104,9 @@ class TilePacker(Packer):
             tensors.copy_into(self.residual_of(piece), part)
 
     def _sum(
-        self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, weight: float
+        self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, factor: float
     ) -> Tensor:
-        """Weights come first, since the plain sum of finite values may overflow."""
+        """Sums the payloads' tiles, each times the factor first, as a plain sum may overflow."""
         runs, stride = self._runs(pieces), payloads.shape[0] // sources
 
         def terms(first: int, stop: int) -> Tensor:
@@ -116,7 +116,7 @@ class TilePacker(Packer):
                 spans = [(start + at, start + at + size) for start in starts for at, size in runs]
             packed = _joined([tensors.narrow(payloads, *span) for span in spans])
             tiles = self.codec.unpack_tiles(packed.reshape([-1, self.codec.tile_bytes]))
-            return _scaled(tiles, weight)
+            return _scaled(tiles, factor)
 
         if sources == 1:
             return terms(0, 1)
@@ -124,7 +124,7 @@ class TilePacker(Packer):
             return terms(0, 1).add_(terms(1, 2))
         return terms(0, sources).reshape([sources, -1]).sum(axis=0).reshape([-1, TILE])
 
-    def _spread(
+    def _as_payload(
         self, pieces: Sequence[TileRange], packed: Tensor, nbytes: int, guard: Guard | None
     ) -> Tensor:
         """The payload: each piece's tiles at its offset, with zeros between them."""
@@ -147,7 +147,7 @@ class TilePacker(Packer):
 
 
 def _add_residuals(tiles: Tensor, residuals: Tensor) -> Tensor:
-    """In place, to all but exact zeros. Returns whether each tile has nothing else."""
+    """Adds residuals in place to all but exact zeros. Returns whether each tile is all zeros."""
     kept = RESIDUAL.unpack_tiles(residuals)
     is_value = tiles.astype("bool").astype("float32")
     tiles.add_(kept.multiply_(is_value))
@@ -155,7 +155,7 @@ def _add_residuals(tiles: Tensor, residuals: Tensor) -> Tensor:
 
 
 def _starts(pieces: Sequence[TileRange], per_tile: int) -> list[int]:
-    """Of the pieces one after another, and then their end."""
+    """Where each piece starts if they follow each other, and then where the last one ends."""
     return list(accumulate((piece.tiles * per_tile for piece in pieces), initial=0))
 
 

@@ -18,7 +18,7 @@ Memory = tuple[int, int, int]
 
 
 class Views(Sequence[Tensor]):
-    """Makes a view only when one is asked for."""
+    """Runs of tensors, as a sequence that makes a view only when one is asked for."""
 
     def __init__(self, sources: Sequence[Tensor], runs: Sequence[Run]) -> None:
         self.sources, self.runs = sources, runs
@@ -48,21 +48,21 @@ class Views(Sequence[Tensor]):
 
 
 def views_of(values: Sequence[Tensor]) -> Views:
-    """Of contiguous tensors, each whole."""
+    """Contiguous tensors as `Views`, with one run for each whole tensor."""
     if isinstance(values, Views):
         return values
     return Views(values, [(at, 0, tensors.count_of(tensor)) for at, tensor in enumerate(values)])
 
 
 def memory_of(values: Sequence[Tensor], wanted: Iterable[int]) -> list[Memory] | dict[int, Memory]:
-    """By index, for at least those that are wanted."""
+    """The `Memory` of the tensors by index, for at least those that are wanted."""
     if isinstance(values, Views):
         return values.memory
     return {index: _memory_of(values[index]) for index in wanted}
 
 
 def first_tensor(values: Sequence[Tensor]) -> Tensor:
-    """One that tells the device."""
+    """A tensor on the values' device, without making a view."""
     return _sources(values)[0]
 
 

@@ -112,7 +112,7 @@ class DiLoCo(_Section):
         return max(1, self.local_steps // max(10, self.fragments))
 
     def resumed_from(self, saved: Mapping[str, Any]) -> DiLoCo:
-        """With a saved run's value for each key that is not set here.
+        """These settings, with a saved run's value for each key that is not set here.
 
         The islands are the exception, since their groups are made before a state is loaded.
         """

@@ -25,13 +25,13 @@ BUILT_IN = (
 WITH_A_BUDGET = ("adaptive",)
 """The codecs that the setting `bits` applies to."""
 MAX_GRAD = "fp32_max_grad"
-"""No codec, but what a rule may name in place of one."""
+"""What a rule names in place of a codec, to combine gradients by their maximum."""
 
 LOSSLESS = "lossless"
-"""No codec, but what `weights` may name in place of one."""
+"""What `weights` names in place of a codec, to send only the exact changes."""
 
 AUTO, AUTO_CANDIDATES = "auto", ("none", "bf16", "int8", "int4")
-"""From the finest to the coarsest. `min_bits` says whether the last is tried."""
+"""`auto`, and the codecs that it tries, finest first. `min_bits` says whether the last counts."""
 
 OFF_WORDS = ("off", "false", "no", "f", "n", "0", "null")
 ON_WORDS = ("on", "true", "yes", "t", "y", "1")

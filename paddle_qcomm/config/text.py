@@ -73,7 +73,7 @@ def fold_keys(pairs: Iterable[tuple[object, Any]]) -> dict[str, Any]:
 
 
 class _BoundedLoader(yaml.SafeLoader):
-    """Gives up early, since PyYAML takes many seconds over a megabyte of values."""
+    """A loader that stops at `MAX_VALUES`, as PyYAML takes many seconds over a megabyte."""
 
     nodes = 0
 

@@ -15,7 +15,7 @@ from ..paddle_compat.versions import require
 from .swap import wrapped
 
 Wait = Callable[[], None]
-"""Returns once some files are written, and raises if they never will be. Any thread may call it."""
+"""A function that returns once files are written, or raises if they never will be. Thread-safe."""
 
 _PAUSE = 0.02
 _UNIFIED_WRITERS = {
@@ -28,7 +28,7 @@ _UNIFIED_OF_PADDLENLP_2 = "paddlenlp.trainer.plugins.unified_checkpoint"
 
 @contextmanager
 def background_writes(trainer: Any) -> Iterator[list[Wait]]:
-    """Goes around a save. Afterwards, the list has a wait for each process that it left at work."""
+    """Yields a list that, after the save in the block, has a wait for each process left at work."""
     waits: list[Wait] = []
     saver = getattr(trainer, "_async_optimizer_saver", None)
     earlier = saver.result if saver else None
@@ -67,7 +67,7 @@ def wait_for_zero_cost_save(trainer: Any, folder: Path, rank: int) -> None:
 
 @contextmanager
 def _queued_processes() -> Iterator[list[Any]]:
-    """PaddleNLP 2.8 starts a process for each file, and only logs how the one before has ended."""
+    """Collects the process that PaddleNLP 2.8 starts for each file. It only logs their failures."""
     module = sys.modules.get(_UNIFIED_OF_PADDLENLP_2)
     if module is None:
         yield []
@@ -89,12 +89,12 @@ def _wait_for_exit(process: Any) -> None:
 
 
 def _wait_for_flag(flag: Any, process: Any) -> None:
-    """`async_save` of unified checkpoints. A killed process may hold the flag's lock for good."""
+    """Waits for a unified checkpoint's `async_save`, without the lock: a killed writer keeps it."""
     _wait_until(lambda: flag.get_obj()[0] <= 0, lambda: not process.is_alive())
 
 
 def _wait_for_optimizer(saver: Any, processes: list[Any]) -> None:
-    """`use_async_save`. Its pool replaces a killed process, and never reports the lost task."""
+    """Waits for `use_async_save`, whose pool replaces a killed process and hides the lost task."""
     _wait_until(saver.result.ready, lambda: not all(process.is_alive() for process in processes))
     saver._wait_for_previous_result()  # It tries a failed write again, as it would later.
 

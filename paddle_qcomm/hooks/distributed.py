@@ -17,10 +17,10 @@ from ..comm.attendance import check_signatures, sign_in
 from ..comm.exact import sendable
 from ..config import ConfigLike
 from ..paddle_compat import tensors
-from .swap import around, swapped, wrapped
+from .swap import swapped, wrap_for_good, wrapped
 
 SMALL = 1024
-"""Tensors of fewer values are losses, norms or flags, which `patch` keeps exact."""
+"""The size below which `patch` keeps a tensor exact, as it is a loss, a norm or a flag."""
 
 
 @contextmanager
@@ -56,7 +56,7 @@ def patch(config: ConfigLike = "int8") -> Iterator[None]:
 
 
 def require_qcomm_on_all_ranks() -> None:
-    """For the life of the process: `init_parallel_env` raises if a rank has not called this."""
+    """Makes `init_parallel_env` raise from now on if a rank has not called this."""
 
     def join_store(stock: Callable[[], Any]) -> Any:
         if dist.get_rank():
@@ -71,12 +71,8 @@ def require_qcomm_on_all_ranks() -> None:
         check_signatures(backend == "gloo")
         return group
 
-    hooks: list[tuple[Any, str, Any]] = [
-        (paddle.base.core, "create_or_get_global_tcp_store", join_store),
-        (dist.parallel, "_new_process_group_impl", make_group),
-    ]
-    for owner, name, wrapper in hooks:
-        setattr(owner, name, around(owner, name, wrapper))
+    wrap_for_good(paddle.base.core, "create_or_get_global_tcp_store", join_store)
+    wrap_for_good(dist.parallel, "_new_process_group_impl", make_group)
 
 
 @contextmanager

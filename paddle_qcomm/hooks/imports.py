@@ -7,7 +7,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
-from .swap import around
+from .swap import wrap_for_good
 
 
 def after_import(module: str, action: Callable[[], None]) -> None:
@@ -32,7 +32,7 @@ class _Finder:
         finally:
             sys.meta_path.insert(position, self)
         if spec is not None and spec.loader is not None:
-            spec.loader.exec_module = around(spec.loader, "exec_module", self._run_and_act)
+            wrap_for_good(spec.loader, "exec_module", self._run_and_act)
         return spec
 
     def _run_and_act(self, run: Callable[[Any], None], module: Any) -> None:

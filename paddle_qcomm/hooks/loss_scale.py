@@ -24,7 +24,7 @@ from .swap import SharedHook, swapped, wrapped
 
 
 @dataclass(eq=False)
-class _Tracked:
+class _ScaledModel:
     """The gradients of one model. Several models may share a scaler."""
 
     channel: Channel
@@ -34,7 +34,7 @@ class _Tracked:
 
 
 class _ScalerHook(SharedHook):
-    """Wraps one scaler's methods, for listeners of the type `_Tracked`."""
+    """Wraps one scaler's methods, for listeners of the type `_ScaledModel`."""
 
     def __init__(self, scaler: Any) -> None:
         require(scaler, "_unscale", "_enable", "_scale", "_update")
@@ -43,7 +43,7 @@ class _ScalerHook(SharedHook):
         # Reading it waits for the device, so that happens once in a step.
         self._scale_now = functools.cache(lambda: float(self._scaler()._scale))
 
-    def scale_of(self, model: _Tracked) -> float:
+    def scale_of(self, model: _ScaledModel) -> float:
         is_scaled = self._scaler()._enable and (model.sums_come_first or not model.is_unscaled)
         return self._scale_now() if is_scaled else 1.0
 
@@ -85,8 +85,8 @@ class _ScalerHook(SharedHook):
         for model in self.listeners:
             model.is_unscaled = False
 
-    def _models_of(self, optimizer: Any) -> list[_Tracked]:
-        """All, if the optimizer holds only buffers or slices of their weights."""
+    def _models_of(self, optimizer: Any) -> list[_ScaledModel]:
+        """The models that the optimizer updates. All, if it holds only buffers or slices."""
         if len(self.listeners) == 1:
             return self.listeners
         updated = set(map(id, parameters_in(optimizer)))
@@ -113,20 +113,20 @@ def track_loss_scale(
     returns the ranks that skip a step together, if those are not all.
     """
     hook = _HOOKS.setdefault(scaler, _ScalerHook(scaler))
-    model = _Tracked(channel, sums_come_first, island)
+    model = _ScaledModel(channel, sums_come_first, island)
     with hook.listening(model), swapped(channel, "loss_scale", lambda: hook.scale_of(model)):
         yield
 
 
 def _all_reduce_within(group: Transport | None) -> AbstractContextManager[None]:
-    """Fleet's scalers ask all ranks of the job for an overflow."""
+    """Confines to `group` the all-reduce by which fleet's scalers ask all ranks for an overflow."""
     if group is None:
         return nullcontext()
     return swapped(dist, "all_reduce", lambda flag, op, **_: exact_all_reduce(flag, op, group))
 
 
 def _found_anywhere(scaler: Any, optimizer: Any, world: Transport | None) -> Tensor:
-    """Paddle's plain scaler overlooks master gradients, and another rank's experts."""
+    """Whether a gradient overflowed. Paddle's plain scaler misses masters and others' experts."""
     found = scaler._found_inf.astype("int32")
     masters = [getattr(weight, "main_grad", None) for weight in parameters_in(optimizer)]
     if masters := [master for master in masters if master is not None]:

@@ -20,8 +20,8 @@ def _all_but_ours(
 ) -> None:
     left, ranks = list(parameter_list), len(ranks_of(group))
     # Strategies average, and add up only the ranks that share a sequence.
-    usual = scale is None or math.isclose(float(scale) * ranks, Topology.current().sep)
-    for listener in reversed(MANUAL_ALL_REDUCE.listeners * usual):
+    is_usual = scale is None or math.isclose(float(scale) * ranks, Topology.current().sep)
+    for listener in MANUAL_ALL_REDUCE.listeners[::-1] if is_usual else []:
         left = listener(left, group) if left else left
     if left:  # Paddle 2.6 fails on an empty list.
         stock(left, group, bucket_size, scale)
@@ -30,14 +30,15 @@ def _all_but_ours(
 MANUAL_ALL_REDUCE = SharedHook(
     lambda: wrapped(hybrid_parallel_util, "fused_allreduce_gradients_with_group", _all_but_ours)
 )
-"""Every path ends in that function. A listener takes the parameters and the group, and returns the
-parameters that it has not synced. The latest listener is asked first."""
+"""The hook on the function in which every manual all-reduce ends. A listener takes the parameters
+and the group, and returns those that it has not synced. The latest listener is asked first."""
 
 
 def redirect_data_all_reduce(
     group: Any, ours: Iterable[Tensor], instead: Callable[[], None]
 ) -> AbstractContextManager[None]:
-    """Trainers all-reduce by hand with recompute, master gradients, experts or hybrid parallel."""
+    """Calls `instead` in place of each manual all-reduce of `ours` over the group."""
+    # Trainers all-reduce by hand with recompute, master gradients, experts or hybrid parallel.
     our_ids, our_ranks = set(map(id, ours)), ranks_of(group)
 
     def take_ours(weights: Sequence[Tensor], group: Any) -> Sequence[Tensor]:

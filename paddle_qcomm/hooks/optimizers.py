@@ -18,7 +18,7 @@ from .swap import SharedHook, wrapped
 def before_each_update(
     optimizer: Any, callback: Callable[[], None]
 ) -> AbstractContextManager[None]:
-    """After all that the optimizer's wrappers do to the gradients."""
+    """Calls back before each update, after all that the optimizer's wrappers do to gradients."""
     *_, innermost = nested(optimizer)
     return preceded(innermost, "_apply_optimize", lambda *args, **kwargs: callback())
 
@@ -33,7 +33,7 @@ def preceded(owner: object, name: str, notice: Callable[..., Any]) -> AbstractCo
 
 @contextmanager
 def _install() -> Iterator[None]:
-    """On classes: GradSync is given no optimizer, and a copy of a model would copy an attribute."""
+    # Hooks on classes: GradSync gets no optimizer, and a copy of a model would copy an attribute.
     with (
         preceded(Optimizer, "_apply_optimize", _notice_update),
         preceded(EagerParamBase, "clear_gradient", _notice_clearing),
@@ -43,7 +43,7 @@ def _install() -> Iterator[None]:
 
 
 OPTIMIZER_EVENTS = SharedHook(_install)
-"""A listener has `before_update(weights)` and `before_clearing(weight)`."""
+"""Calls each listener's `before_update(weights)` and `before_clearing(weight)`."""
 
 
 @contextmanager
@@ -61,7 +61,7 @@ def _install_step_starts() -> Iterator[None]:
 
 
 STEP_STARTS = SharedHook(_install_step_starts)
-"""A listener gets the optimizer, before that or its loss scaler has looked at any gradient."""
+"""Calls each listener with the optimizer, before that or its loss scaler looks at any gradient."""
 _is_stepping = False
 
 
@@ -79,7 +79,7 @@ def _start_scaled_step(
 
 @contextmanager
 def _stepping(optimizer: Any) -> Iterator[None]:
-    """A scaler calls its optimizer, which may call another, all in one step."""
+    """Tells the listeners of a step once, though a scaler's optimizer may call another."""
     global _is_stepping
     was_stepping, _is_stepping = _is_stepping, True
     try:

@@ -23,7 +23,7 @@ class _Patch:
 
 
 _PATCHES: dict[tuple[int, str], list[_Patch]] = {}
-"""The open ones, oldest first, by the owner's id and the attribute's name."""
+"""The open patches, oldest first, by the owner's id and the attribute's name."""
 
 
 def swapped(owner: object, name: str, replacement: object) -> AbstractContextManager[None]:
@@ -53,11 +53,16 @@ def around(owner: object, name: str, wrapper: Callable[..., Any]) -> Callable[..
     return functools.wraps(stock)(lambda *args, **kwargs: wrapper(stock, *args, **kwargs))
 
 
+def wrap_for_good(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+    """Wraps the attribute as `wrapped` does, but for the life of the process."""
+    setattr(owner, name, around(owner, name, wrapper))
+
+
 @contextmanager
 def _patched(
     owner: object, name: str, value_for: Callable[[_Patch], Any], keeps_later_value: bool = False
 ) -> Iterator[None]:
-    """With `keeps_later_value`, what other code has since put in our place stays there."""
+    """Patches an attribute. With `keeps_later_value`, what others have since put there stays."""
     require(owner, name)
     patch = _Patch(getattr(owner, name), name in vars(owner))
     patch.value = value_for(patch)

@@ -9,10 +9,10 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 from ..paddle_compat.versions import require
-from .swap import around, swapped, wrapped
+from .swap import around, swapped, wrap_for_good, wrapped
 
 Wrapper = Callable[..., Any]
-"""Takes the stock method, and then its arguments."""
+"""A function that takes the stock method, and then that method's arguments."""
 
 
 def around_training_step(trainer: Any, wrapper: Wrapper) -> AbstractContextManager[None]:
@@ -29,12 +29,12 @@ def around_step_end(callback: Any, wrapper: Wrapper) -> AbstractContextManager[N
 
 
 def around_listing_checkpoints(trainer: Any, wrapper: Wrapper) -> AbstractContextManager[None]:
-    """Where a Trainer lists its checkpoints' paths, in the order in which it deletes them."""
+    """Wraps the listing of a Trainer's checkpoints, in the order in which it deletes them."""
     return wrapped(trainer, "_sorted_checkpoints", wrapper)
 
 
 def around_reporting(trainer: Any, wrapper: Wrapper) -> AbstractContextManager[None]:
-    """Where a Trainer logs, evaluates and saves, as `trainer.control` says."""
+    """Wraps the method in which a Trainer logs, evaluates and saves, as `trainer.control` says."""
     return wrapped(trainer, "_maybe_log_save_evaluate", wrapper)
 
 
@@ -55,14 +55,14 @@ def rotations_put_off(trainer: Any) -> Iterator[list[Callable[[], None]]]:
 
 
 def wrap_train(trainer: Any, callback: object, wrapper: Wrapper) -> None:
-    """For the Trainer's life, and once for each callback."""
+    """Wraps `train` for the Trainer's life, and only once for each callback."""
     if getattr(trainer.train, "qcomm_callback", None) is not callback:
         trainer.train = around(trainer, "train", wrapper)
         trainer.train.qcomm_callback = callback
 
 
 def wrap_next_train(trainer: Any, wrapper: Wrapper) -> None:
-    """For one call, unless `train` is wrapped already."""
+    """Wraps `train` for one call, unless it is wrapped already."""
 
     def once(*args: Any, **kwargs: Any) -> Any:
         if vars(trainer).get("train") is train:  # Else another wrapper has come on top.
@@ -74,8 +74,7 @@ def wrap_next_train(trainer: Any, wrapper: Wrapper) -> None:
 
 
 def wrap_methods(module: str, wrappers: dict[tuple[str, str], Wrapper]) -> None:
-    """By class and method, for the life of the process."""
+    """Wraps a module's methods, given by class and name, for the life of the process."""
     for (kind, name), wrapper in wrappers.items():
         # From sys.modules, since a lazy module puts another in its place.
-        owner = getattr(sys.modules[module], kind)
-        setattr(owner, name, around(owner, name, wrapper))
+        wrap_for_good(getattr(sys.modules[module], kind), name, wrapper)

@@ -15,7 +15,7 @@ from ..paddle_compat.layers import inside_wrapper
 from ..paddle_compat.topology import Topology
 from ..paddle_compat.versions import paddle_module
 from .backward.forward_outputs import tensors_in
-from .swap import around, swapped, wrapped
+from .swap import swapped, wrap_for_good, wrapped
 
 _FLEET = "paddle.distributed.fleet"
 
@@ -42,7 +42,7 @@ def _give_reducer(wrapper: Any, reducer: Any) -> None:
 
 
 def watch_wrappers(listener: WrapperListener) -> None:
-    """For the life of the process. Where `reducer_for` returns None, Paddle builds its own."""
+    """Reports each wrapper from now on. Where `reducer_for` returns None, Paddle builds its own."""
 
     def init_reducer(stock: Callable[[Any], None], wrapper: Any) -> None:
         if (reducer := listener.reducer_for(wrapper)) is None:
@@ -64,16 +64,12 @@ def watch_wrappers(listener: WrapperListener) -> None:
 
     sharding = f"{_FLEET}.meta_parallel.sharding.group_sharded_stage"
     optimizers = paddle_module(f"{_FLEET}.meta_optimizers.dygraph_optimizer")
-    hooks: list[tuple[type, str, Any]] = [
-        (paddle.DataParallel, "init_reducer", init_reducer),
-        (MetaParallelBase, "__init__", init_hybrid_model),
-        (optimizers.HybridParallelOptimizer, "step", update),
-        (optimizers.HybridParallelOptimizer, "minimize", update),
-        (paddle_module(f"{sharding}2").GroupShardedStage2, "__init__", init_sharded_model),
-        (paddle_module(f"{sharding}3").GroupShardedStage3, "__init__", init_sharded_model),
-    ]
-    for owner, name, wrapper in hooks:
-        setattr(owner, name, around(owner, name, wrapper))
+    wrap_for_good(paddle.DataParallel, "init_reducer", init_reducer)
+    wrap_for_good(MetaParallelBase, "__init__", init_hybrid_model)
+    wrap_for_good(optimizers.HybridParallelOptimizer, "step", update)
+    wrap_for_good(optimizers.HybridParallelOptimizer, "minimize", update)
+    wrap_for_good(paddle_module(f"{sharding}2").GroupShardedStage2, "__init__", init_sharded_model)
+    wrap_for_good(paddle_module(f"{sharding}3").GroupShardedStage3, "__init__", init_sharded_model)
 
 
 def is_group_sharded(model: nn.Layer) -> bool:
@@ -81,7 +77,7 @@ def is_group_sharded(model: nn.Layer) -> bool:
 
 
 def sharded_parts(wrapper: Any) -> tuple[nn.Layer, nn.Layer, Any, Topology]:
-    """Of what `group_sharded_parallel` returns: the model, wrapper, optimizer and groups."""
+    """The model, wrapper, optimizer and groups of what `group_sharded_parallel` returns."""
     optimizer = vars(wrapper).get("_optim") or wrapper._sharding_optimizers[0]
     group, replicas = wrapper._group, wrapper._dp_group
     groups = {"sharding": group.nranks, "sharding_group": group, "data_group": replicas}
@@ -103,7 +99,7 @@ def around_updates(optimizer: Any, wrapper: Callable[..., Any]) -> AbstractConte
 
 
 def pipeline_all_reduces_turned_off(model: nn.Layer) -> AbstractContextManager[Any]:
-    """With `dp_comm_overlap`, a pipeline all-reduces its own buffers during the backward pass."""
+    """Stops the all-reduces that a pipeline with `dp_comm_overlap` makes in the backward pass."""
     stack = ExitStack()
     if getattr(model, "_dp_comm_overlap", False):
         for buffers in model._chunk_2_comm_buffers.values():

@@ -8,7 +8,7 @@ from .compiler import kernel
 
 _FLOATS, _BYTES = "float32[::1]", "uint8[::1]"
 CELLS = 1 << 16
-"""A float's upper 16 bits name its cell."""
+"""The number of cells. A cell holds the floats that share their upper 16 bits."""
 
 
 @kernel("boolean(uint16[::1], uint32)")

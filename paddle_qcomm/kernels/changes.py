@@ -13,7 +13,7 @@ import numba
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
-from .compiler import compile_kernel
+from .compiler import compile_kernel, inlined
 from .formats import CHANGES_TILE, FP32, HASH_FACTORS
 from .intrinsics import pointer
 from .tasks import Call, Task
@@ -24,8 +24,6 @@ _BYTE_ESCAPE, _WORD_ESCAPE = 14, 15
 _AT_ONCE = 3
 _POSITION, _FIRST_MIX, _SECOND_MIX = map(np.uint32, HASH_FACTORS)
 u8, u16, u32, u64, i16 = np.uint8, np.uint16, np.uint32, np.uint64, np.int16
-
-_inlined = numba.njit(inline="always")
 
 
 def run_changes(call: Call, tasks: Sequence[Task]) -> None:
@@ -40,21 +38,21 @@ def _kernel(name: str, is_fp32: bool) -> Callable[..., None]:
     return compile_kernel(make(1 + is_fp32), _SIGNATURE, f"changes_{name}_{is_fp32:d}")
 
 
-@_inlined
+@inlined
 def _array(address: int, count: int, dtype: Any) -> Any:
     return numba.carray(pointer(address), count, dtype)
 
 
-@_inlined
+@inlined
 def _padded(nbytes: int) -> int:
     return (nbytes + 3) & ~3
 
 
-@_inlined
+@inlined
 def _classify(new: Any, old: Any, step: int, changes: Any, symbols: Any, groups: Any) -> None:
-    """Symbols are 0 for no change, 1 for +1, 2 for -1 and 3 for more. A group packs four.
+    """Fills in a tile's changes, symbols and groups, and brings `old` up to date.
 
-    It also brings `old` up to date.
+    Symbols are 0 for no change, 1 for +1, 2 for -1 and 3 for more. A group packs four.
     """
     for at in range(len(old)):
         change = i16(new[step * at + step - 1] - old[at])
@@ -67,14 +65,14 @@ def _classify(new: Any, old: Any, step: int, changes: Any, symbols: Any, groups:
         groups[at] = u8(u32(fours[at] * u32(0x01041040)) >> u32(24))
 
 
-@_inlined
+@inlined
 def _nonzero_bytes(word: Any) -> Any:
-    """One bit for each of eight bytes."""
+    """One bit for each of a word's eight bytes, set if that byte is not zero."""
     low = u64(0x7F7F7F7F7F7F7F7F)
     return ((((word & low) + low) | word) & ~low) * u64(0x0002040810204081) >> u64(56)
 
 
-@_inlined
+@inlined
 def _wide_symbols(word: Any) -> Any:
     return word & (word >> u64(1)) & u64(0x5555555555555555)
 
@@ -167,7 +165,7 @@ def _encode(step: int) -> Callable[..., None]:
     return encode
 
 
-@_inlined
+@inlined
 def _append(octets: Any, start: int, source: Any, count: int) -> int:
     target = octets[start:]
     for at in range(count):
@@ -175,7 +173,7 @@ def _append(octets: Any, start: int, source: Any, count: int) -> int:
     return _padded(start + count)
 
 
-@_inlined
+@inlined
 def _code_wide_changes(places: Any, changes: Any, codes: Any, escapes: Any) -> Any:
     escaped = u64(0)
     for number in range(len(places)):
@@ -218,10 +216,8 @@ def _decode(step: int) -> Callable[..., None]:
             for number in range(wide):
                 code = np.int64(octets[u64(end + number // 2)] >> 4 * (number & 1) & 15)
                 # Each form is computed, so the bytes that are read must stay inside the tile.
-                low, high = (
-                    octets[u64(min(escape, coded - 1))],
-                    octets[u64(min(escape + 1, coded - 1))],
-                )
+                low = octets[u64(min(escape, coded - 1))]
+                high = octets[u64(min(escape + 1, coded - 1))]
                 change = (code - 8 + 3 * (code > 6)) * (code < _BYTE_ESCAPE)
                 change += np.int8(low) * (code == _BYTE_ESCAPE)
                 change += np.int64(low | high << 8) * (code == _WORD_ESCAPE)
@@ -231,9 +227,9 @@ def _decode(step: int) -> Callable[..., None]:
     return decode
 
 
-@_inlined
+@inlined
 def _read_groups(first: int, octets: Any, groups: Any) -> int:
-    """Returns where the next section starts."""
+    """Unpacks a tile's groups, and returns where the next section starts."""
     run_bits, masks, runs = _array(first, 1, u32)[0], _array(first + 4, _RUNS, u16), 0
     for run in range(_RUNS):
         runs += run_bits >> run & 1
@@ -248,9 +244,10 @@ def _read_groups(first: int, octets: Any, groups: Any) -> int:
     return _padded(np.int64(source) + 1)
 
 
-@_inlined
+@inlined
 def _find_wide(words: Any, places: Any) -> Any:
-    """Takes a few at once whether they are there or not, which is cheaper than a branch on each."""
+    """Lists the places of the changes beyond 1, and returns their number."""
+    # It takes a few at once whether they are there or not, which is cheaper than a branch on each.
     wide = u64(0)
     for number in range(len(words)):
         left = _wide_symbols(words[number])

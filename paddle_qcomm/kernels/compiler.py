@@ -13,6 +13,8 @@ from zlib import crc32
 import numba
 from numba.core.registry import cpu_target
 
+inlined = numba.njit(inline="always")
+
 
 @cache
 def _sources_checksum() -> int:

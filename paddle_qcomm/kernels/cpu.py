@@ -10,7 +10,7 @@ import numba
 import numpy as np
 
 from .changes import run_changes
-from .compiler import compile_kernel, kernel
+from .compiler import compile_kernel, inlined, kernel
 from .formats import (
     CHANGES,
     FP16,
@@ -55,15 +55,13 @@ _PREFETCH_BYTES = 4096
 _RESIDUAL_BYTES = TILE_BYTES["residual"]
 _ONE = np.float32(1)
 
-_inlined = numba.njit(inline="always")
-
 
 class TileKernels:
     """The kernels of one tile format. Each compiles, or loads from disk, at its first use."""
 
     def __init__(self, name: str, feedback: bool) -> None:
         self._name, self._feedback = name, feedback
-        self._variant = name.replace("-", "_") + "_feedback" * feedback
+        self._variant = name.replace("-", "_") + ("_feedback" if feedback else "")
 
     @cached_property
     def encode(self) -> Callable[[Window, Payload, int], None]:
@@ -100,10 +98,10 @@ def run_on_cpu(call: Call, tasks: Sequence[Task]) -> None:
         if call.kernel == "encode":
             run(window, payload, task.residual)
         elif call.kernel in ("decode", "collect"):
-            run(payload, call.sources, call.stride, call.weight, window, call.ceiling)
+            run(payload, call.sources, call.stride, call.factor, window, call.ceiling)
         else:
             run(
-                payload, call.sources, call.stride, call.weight, task.tiles, task.out, task.residual
+                payload, call.sources, call.stride, call.factor, task.tiles, task.out, task.residual
             )
         if task.guard:
             packed = task.out if call.kernel == "merge" else task.payload
@@ -123,7 +121,7 @@ def _guard(packed: int, tiles: int, nbytes: int, guard: int, factor: float, alar
             numba.carray(pointer(alarms + 4 * (guard >> 32)), 1, np.int32)[0] = 1
 
 
-@_inlined
+@inlined
 def _load(address: int, element: int) -> Any:
     place = (address, 0)
     if element == FP32:
@@ -131,7 +129,7 @@ def _load(address: int, element: int) -> Any:
     return unpack("fp16", place, _ONE) if element == FP16 else unpack("bf16", place, _ONE)
 
 
-@_inlined
+@inlined
 def _store(tile: Any, address: int, element: int, ceiling: float) -> None:
     place = (address, 0)
     if element == FP32:
@@ -142,7 +140,7 @@ def _store(tile: Any, address: int, element: int, ceiling: float) -> None:
         pack("bf16", tile, place)
 
 
-@_inlined
+@inlined
 def _place(address: int, layout: int, tile: int, tile_bytes: int) -> tuple[int, int]:
     """The address and size of a packed tile. A `tile_bytes` of 0 leaves both to the layout."""
     if tile_bytes:
@@ -151,36 +149,34 @@ def _place(address: int, layout: int, tile: int, tile_bytes: int) -> tuple[int, 
     return address + starts[tile] - starts[0], starts[tile + 1] - starts[tile]
 
 
-@_inlined
+@inlined
 def _residual_at(place: tuple[int, int]) -> Any:
     return inverse("residual", unpack("residual", place, _ONE))
 
 
-@_inlined
-def _sum(name: str, first: int, nbytes: int, sources: int, stride: int, weight: float) -> Any:
-    """Before `inverse`, which serves all sources at once; and whether `_sum_alone` must redo it."""
-    total, is_alone = (
-        unpack(name, (first, nbytes), weight),
-        must_unpack_alone(name, (first, nbytes)),
-    )
+@inlined
+def _sum(name: str, first: int, nbytes: int, sources: int, stride: int, factor: float) -> Any:
+    """The sources' sum, for one `inverse` to serve all; and whether `_sum_alone` must redo it."""
+    total = unpack(name, (first, nbytes), factor)
+    is_alone = must_unpack_alone(name, (first, nbytes))
     for source in range(1, sources):
         place = first + source * stride, nbytes
-        total = add(total, unpack(name, place, weight))
+        total = add(total, unpack(name, place, factor))
         is_alone |= must_unpack_alone(name, place)
     return total, is_alone
 
 
-@_inlined
-def _sum_alone(name: str, first: int, nbytes: int, sources: int, stride: int, weight: float) -> Any:
-    total = unpack_alone(name, (first, nbytes), weight)
+@inlined
+def _sum_alone(name: str, first: int, nbytes: int, sources: int, stride: int, factor: float) -> Any:
+    total = unpack_alone(name, (first, nbytes), factor)
     for source in range(1, sources):
-        total = add(total, unpack_alone(name, (first + source * stride, nbytes), weight))
+        total = add(total, unpack_alone(name, (first + source * stride, nbytes), factor))
     return total
 
 
-@_inlined
+@inlined
 def _strip_height(width: int, column_step: int, size: int) -> int:
-    """Rows that need no staging are fastest one by one, in the order of their memory."""
+    """How many rows to take at once. Those that need no staging are fastest one by one."""
     return 1 if column_step == size and width % TILE == 0 else _STRIP
 
 
@@ -252,7 +248,7 @@ def _decoder(name: str, collects: bool) -> Any:
     tile_bytes, has_marks = TILE_BYTES.get(name, 0), name in MARKING_FORMATS
 
     def decode(
-        payload: Payload, sources: int, stride: int, weight: float, window: Window, ceiling: float
+        payload: Payload, sources: int, stride: int, factor: float, window: Window, ceiling: float
     ) -> None:
         address, element, rows, width, row_step, column_step = window
         size = 4 if element == FP32 else 2
@@ -271,14 +267,14 @@ def _decoder(name: str, collects: bool) -> Any:
                 for row in range(height):
                     number = (top + row) * per_row + left // TILE
                     first, nbytes = _place(payload[0], payload[1], number, tile_bytes)
-                    total, is_alone = _sum(name, first, nbytes, sources, stride, weight)
+                    total, is_alone = _sum(name, first, nbytes, sources, stride, factor)
                     if has_marks and rarely(is_alone):
-                        total = _sum_alone(name, first, nbytes, sources, stride, weight)
+                        total = _sum_alone(name, first, nbytes, sources, stride, factor)
                     else:
                         total = inverse(name, total)
                     place = out[0] + row * out[1]
                     if collects:
-                        total = add(scale(_load(place, element), weight), total)
+                        total = add(scale(_load(place, element), factor), total)
                     _store(total, place, element, ceiling)
                 if is_staged:
                     _copy_rows(staged, target, height, min(TILE, width - left), size)
@@ -291,14 +287,14 @@ def _merger(name: str, feedback: bool) -> Any:
     tile_bytes, has_marks = TILE_BYTES.get(name, 0), name in MARKING_FORMATS
 
     def merge(
-        payload: Payload, sources: int, stride: int, weight: float, tiles: int, out: int, kept: int
+        payload: Payload, sources: int, stride: int, factor: float, tiles: int, out: int, kept: int
     ) -> None:
         for number in range(tiles):
             first, nbytes = _place(payload[0], payload[1], number, tile_bytes)
             merged, has_zeros = (out + first - payload[0], nbytes), False
-            total, is_alone = _sum(name, first, nbytes, sources, stride, weight)
+            total, is_alone = _sum(name, first, nbytes, sources, stride, factor)
             if has_marks and rarely(is_alone):
-                total = _sum_alone(name, first, nbytes, sources, stride, weight)
+                total = _sum_alone(name, first, nbytes, sources, stride, factor)
                 has_zeros = 0 < count_zeros(total) < TILE
                 total = total if has_zeros else forward(name, total)
             if has_marks and has_zeros:
@@ -308,8 +304,8 @@ def _merger(name: str, feedback: bool) -> Any:
                 pack(name, total, merged)
                 lost = add(total, unpack(name, merged, -_ONE))
             if feedback:
-                # It will be weighted again, as a part of this rank's next gradient.
-                lost = to_rotated(name, scale(lost, _ONE / weight))
+                # It will take the factor again, as a part of this rank's next gradient.
+                lost = to_rotated(name, scale(lost, _ONE / factor))
                 residual = (kept + number * _RESIDUAL_BYTES, 0)
                 pack("residual", add(lost, unpack("residual", residual, _ONE)), residual)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 TILE = 128
-"""Values that kernels handle at once. Tensors are only ever cut at multiples of it."""
+"""The number of values that kernels handle at once. Tensors are cut only at multiples of it."""
 
 TILE_BYTES = {
     "fp32": 4 * TILE,
@@ -22,14 +22,14 @@ TILE_BYTES = {
 }
 
 PLANE_BYTES = TILE // 8
-"""An adaptive tile has a 2-byte step, and one plane for each bit of its codes."""
+"""The bytes of a plane. An adaptive tile has a 2-byte step, and a plane for each bit of a code."""
 
 LEVEL_SHIFT, LEVEL_OFFSET, TOP_LEVEL = 22, 74, 255
-"""A tile's level comes from the upper bits of its rotated peak: two levels to an octave, from
+"""What turns the upper bits of a tile's rotated peak into its level: two levels to an octave, from
 2^-90 to 2^37. Level 0 is a tile of zeros."""
 
 COARSE_STEPS = {1: 2.0, 2: 1.25, 3: 0.734375}
-"""By bits: the best step for Gaussian values, over their mean magnitude. It clips the tails."""
+"""The best step for Gaussian values over their mean magnitude, by bits. It clips the tails."""
 
 SIGNS = tuple((-1.0) ** bin(index & index >> 1).count("1") for index in range(TILE))
 """The Rudin-Shapiro sequence, applied before the Hadamard transform.
@@ -41,23 +41,23 @@ SMALLEST_STEP = 2.0**-126
 """The smallest normal fp32. Its reciprocal is finite."""
 
 MARKING_FORMATS = ("int8", "int4", "adaptive")
-"""They mark a tile that holds exact zeros beside other values, by the sign of its step."""
+"""The formats that mark a tile with exact zeros beside other values, by the sign of its step."""
 
 ZERO_THRESHOLDS = (*range(1, 9), *(8 + 2**power for power in range(8)))
-"""By the code in a marked step's last four bits: how many steps from zero a value decodes as zero.
+"""How many steps from zero a value decodes as zero, by the code in a marked step's last four bits.
 
 The last one is beyond any rounding error, which is at most one step for each of 128 levels.
 """
 
 GUARDED_FORMATS = {"int8": 127.0, "int4": 7.5}
-"""Those whose kernels can mark a tile that has outgrown a limit, each with its highest level."""
+"""The formats whose kernels can mark a tile that has outgrown a limit, and their highest levels."""
 
 GUARD_CODE = ZERO_THRESHOLDS.index(40)
 """The mark of such a tile. Its threshold is twelve standard deviations of the rounding error,
 because large values at regular places concentrate that error on a few others."""
 
 HUGE_STEP_BITS = 0x76800000
-"""From a step of 2^110 on, a finite value's error could take it past fp32's range."""
+"""The bits of the step 2^110, from which on a value's error could take it past fp32's range."""
 
 FP8_LARGEST, FP16_LARGEST, BF16_LARGEST = 448.0, 65504.0, 2.0**127 * (2 - 2.0**-7)
 
@@ -75,8 +75,8 @@ CHANGES, CHANGES_TILE = "changes", 2048
 """The format of lossless weight updates, and the weights in each of its tiles."""
 
 HASH_FACTORS = 0x61C88647, 0x7FEB352D, 0x2C1B3C6D
-"""Of its checksum. They are odd, so one changed weight always shows, and small enough that a
-product fits int64."""
+"""The factors of that format's checksum. They are odd, so one changed weight always shows, and
+small enough that a product fits int64."""
 
 # How kernels are told the element type of a tensor.
 FP32, FP16, BF16 = range(3)

@@ -62,7 +62,7 @@ def _on_vectors(returns: Any, takes: tuple[Any, ...], emit: Callable[..., Vector
 
 
 def _is_zero(tile: Vector, count: Vector) -> Vector:
-    """After the first `count` values comes padding."""
+    """Which of the first `count` values are zero. The rest is padding."""
     return tile.is_zero() & (tile.bits().like(range(TILE)) < count)
 
 
@@ -93,14 +93,14 @@ def pack(typing: Any, name: Any, tile: Any, place: Any) -> Any:
 
 
 @intrinsic(prefer_literal=True)
-def unpack(typing: Any, name: Any, place: Any, weight: Any) -> Any:
+def unpack(typing: Any, name: Any, place: Any, factor: Any) -> Any:
     takes = (_place, types.float32)
-    return _with_format(name, _tile, takes, lambda form, at, weight: form.unpack(at, weight))
+    return _with_format(name, _tile, takes, lambda form, at, factor: form.unpack(at, factor))
 
 
 @intrinsic(prefer_literal=True)
 def pack_with_zeros(typing: Any, name: Any, tile: Any, raw: Any, count: Any, place: Any) -> Any:
-    """The zeros are those among the first `count` values of `raw`."""
+    """Packs a tile so that the zeros among the first `count` values of `raw` stay exact."""
 
     def emit(form: Any, tile: Vector, raw: Vector, count: Vector, to: Memory) -> None:
         form.pack_with_zeros(tile, _is_zero(raw, count), to)
@@ -109,9 +109,9 @@ def pack_with_zeros(typing: Any, name: Any, tile: Any, raw: Any, count: Any, pla
 
 
 @intrinsic(prefer_literal=True)
-def unpack_alone(typing: Any, name: Any, place: Any, weight: Any) -> Any:
+def unpack_alone(typing: Any, name: Any, place: Any, factor: Any) -> Any:
     takes = (_place, types.float32)
-    return _with_format(name, _tile, takes, lambda form, at, weight: form.unpack_alone(at, weight))
+    return _with_format(name, _tile, takes, lambda form, at, factor: form.unpack_alone(at, factor))
 
 
 @intrinsic(prefer_literal=True)
@@ -121,7 +121,7 @@ def must_unpack_alone(typing: Any, name: Any, place: Any) -> Any:
 
 @intrinsic
 def rarely(typing: Any, condition: Any) -> Any:
-    """Keeps the rare branch from taking registers and alignment from the usual one."""
+    """Marks a condition as rare, so its branch takes no registers or alignment from the usual."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         kind = ir.FunctionType(I1, [I1, I1])

@@ -96,7 +96,8 @@ class Vector:
         return self._call(f"llvm.vector.reduce.umax.v{self.lanes}i32", I32, self)
 
     def has_zero(self) -> Vector:
-        """As a one-lane vector. In this order, x86 chains its compares through one mask."""
+        """Whether any lane is zero, as a one-lane vector."""
+        # In this order, x86 chains its compares through one mask.
         none = self.pick(range(16)).like(0.0).is_zero()
         for start in range(0, self.lanes, 16):
             run = self.pick(range(start, start + 16))
@@ -112,7 +113,7 @@ class Vector:
         )
 
     def mean(self) -> Vector:
-        """As a one-lane vector. The order of the additions is fixed, and none overflows."""
+        """The mean as a one-lane vector. The additions have a fixed order, and none overflows."""
         total = self * (1 / self.lanes)
         while total.lanes > 1:
             first, second = total.halves()
@@ -123,15 +124,15 @@ class Vector:
         return self._call(f"llvm.sqrt.v{self.lanes}f32", self.value.type, self)
 
     def at_least(self, floor: Any) -> Vector:
-        """NaN stays NaN."""
+        """Raises each lane to `floor`. NaN stays NaN."""
         return (self < floor).where(self.like(floor), self)
 
     def at_most(self, ceiling: Any) -> Vector:
-        """NaN stays NaN."""
+        """Lowers each lane to `ceiling`. NaN stays NaN."""
         return (self.like(ceiling) < self).where(self.like(ceiling), self)
 
     def multiply_add(self, factor: Any, addend: Any) -> Vector:
-        """Fused on some CPUs only, so use it only where the product is exact."""
+        """`self * factor + addend`. Only some CPUs fuse it, so the product must be exact."""
         name = f"llvm.fmuladd.v{self.lanes}f32"
         return self._call(name, self.value.type, self, self.like(factor), self.like(addend))
 

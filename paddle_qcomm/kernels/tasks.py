@@ -10,22 +10,23 @@ from .formats import tiles_for
 
 class Call(NamedTuple):
     kernel: str
-    """encode: window to payload. decode: the sources' weighted sum to the window. collect: the
-    same, with the window's own values as one more source. merge: the sum, encoded, to `out`.
-    The format `changes` has kernels of its own: see changes.py."""
+    """The kernel's name. encode: window to payload. decode: the sources' sum to the window.
+    collect: the same, with the window's own values as one more source. merge: the sum, encoded, to
+    `out`. The format `changes` has kernels of its own: see changes.py."""
     format: str
     feedback: bool = False
-    """encode adds the residual, then stores in it what is lost. merge adds to it what is lost."""
+    """Whether to keep what is lost. encode adds the residual and replaces it; merge adds to it."""
     sources: int = 1
     stride: int = 0
     """The bytes from one source's payload to the next."""
-    weight: float = 1.0
+    factor: float = 1.0
+    """What multiplies each source in a sum, such as 1/N for an average."""
     ceiling: float = 0.0
-    """An fp16 window stores magnitudes from its largest one up to this as the largest, not inf."""
+    """The magnitude up to which an fp16 window stores its largest value in place of inf."""
     alarms: int = 0
-    """Where the int32 flags lie that the tasks' guards set."""
+    """The address of the int32 flags that the tasks' guards set."""
     guard_factor: float = 0.0
-    """Turns a guard's limit into the largest step that passes."""
+    """The factor that turns a guard's limit into the largest step that passes."""
 
 
 class Task(NamedTuple):
@@ -37,10 +38,10 @@ class Task(NamedTuple):
     width: int
     row_step: int
     column_step: int
-    """Steps are in bytes."""
+    """The bytes from one column to the next, as `row_step` is for rows."""
     payload: int
     layout: int = 0
-    """Where tiles differ in size: int64 positions of each tile, and of the last one's end."""
+    """The address of each tile's int64 position and the last one's end, if tiles differ in size."""
     residual: int = 0
     """The window's error feedback, in the format `residual`."""
     out: int = 0

@@ -29,7 +29,7 @@ NAN = float("nan")
 
 
 class TileFormat:
-    """Values pass `forward`, then `pack`. Sums are taken between `unpack` and `inverse`."""
+    """A tile's format. Values pass `forward` and `pack`, and are summed before `inverse`."""
 
     def forward(self, values: Vector) -> Vector:
         return values
@@ -38,7 +38,7 @@ class TileFormat:
         return values
 
     def to_rotated(self, values: Vector) -> Vector:
-        """From what `forward` returns to the rotated form, in which error feedback is kept."""
+        """Turns what `forward` returns into the rotated form, in which error feedback is kept."""
         return _rotate(values)
 
     def from_rotated(self, values: Vector) -> Vector:
@@ -47,16 +47,16 @@ class TileFormat:
     def pack(self, values: Vector, payload: Memory) -> None:
         raise NotImplementedError
 
-    def unpack(self, payload: Memory, weight: Vector) -> Vector:
+    def unpack(self, payload: Memory, factor: Vector) -> Vector:
         raise NotImplementedError
 
     def pack_with_zeros(self, values: Vector, is_zero: Vector, payload: Memory) -> None:
         """`forward` and `pack`, for a tile in which some values must come back as exact zeros."""
         self.pack(self.forward(values), payload)
 
-    def unpack_alone(self, payload: Memory, weight: Vector) -> Vector:
+    def unpack_alone(self, payload: Memory, factor: Vector) -> Vector:
         """`unpack` and `inverse`, for any tile."""
-        return self.inverse(self.unpack(payload, weight))
+        return self.inverse(self.unpack(payload, factor))
 
     def must_unpack_alone(self, payload: Memory) -> Vector:
         return Vector(payload.builder, I1(0))
@@ -66,16 +66,16 @@ class Fp32(TileFormat):
     def pack(self, values: Vector, payload: Memory) -> None:
         payload.store(values)
 
-    def unpack(self, payload: Memory, weight: Vector) -> Vector:
-        return payload.load(F32, TILE) * weight
+    def unpack(self, payload: Memory, factor: Vector) -> Vector:
+        return payload.load(F32, TILE) * factor
 
 
 class Fp16(TileFormat):
     def pack(self, values: Vector, payload: Memory) -> None:
         payload.store(values.convert("fptrunc", F16))
 
-    def unpack(self, payload: Memory, weight: Vector) -> Vector:
-        return payload.load(F16, TILE).convert("fpext", F32) * weight
+    def unpack(self, payload: Memory, factor: Vector) -> Vector:
+        return payload.load(F16, TILE).convert("fpext", F32) * factor
 
 
 class Bf16(TileFormat):
@@ -85,8 +85,8 @@ class Bf16(TileFormat):
         is_number = values.magnitude_bits() < INFINITY_BITS + 1
         payload.store(is_number.where(nearest_even, 0x7FC0).convert("trunc", I16))
 
-    def unpack(self, payload: Memory, weight: Vector) -> Vector:
-        return (payload.load(I16, TILE).convert("zext", I32) << 16).floats() * weight
+    def unpack(self, payload: Memory, factor: Vector) -> Vector:
+        return (payload.load(I16, TILE).convert("zext", I32) << 16).floats() * factor
 
 
 class ScaledFp16(TileFormat):
@@ -101,9 +101,9 @@ class ScaledFp16(TileFormat):
         payload.store(finite.where(deviation * size, 0.0), 4)
         payload.store(finite.where(codes, 0.0).convert("fptrunc", F16), 8)
 
-    def unpack(self, payload: Memory, weight: Vector) -> Vector:
+    def unpack(self, payload: Memory, factor: Vector) -> Vector:
         # In halves, since a value's distance from the mean may pass fp32's range.
-        mean, deviation = (payload.load(F32, 1, at) * (weight * 0.5) for at in (0, 4))
+        mean, deviation = (payload.load(F32, 1, at) * (factor * 0.5) for at in (0, 4))
         return (payload.load(F16, TILE, 8).convert("fpext", F32) * deviation + mean) * 2.0
 
 
@@ -118,15 +118,15 @@ class Fp8(TileFormat):
         payload.store(step)
         payload.store(finite.where(codes.convert("trunc", I8), 0), 4)
 
-    def unpack(self, payload: Memory, weight: Vector) -> Vector:
+    def unpack(self, payload: Memory, factor: Vector) -> Vector:
         # Moved to its place in an fp16, a code stands for 2^-8 of its value.
         halves = payload.load(I8, TILE, 4).convert("sext", I16) << 7 & 0xBF80
         values = halves.convert("bitcast", F16).convert("fpext", F32)
-        return values * (payload.load(F32, 1) * 2.0**8 * weight)
+        return values * (payload.load(F32, 1) * 2.0**8 * factor)
 
 
 class FourBitCodebook(TileFormat):
-    """Each half of the tile has a scale of its own."""
+    """Four-bit codes into a table of levels, with a scale for each half of the tile."""
 
     def __init__(self, levels: Sequence[float]) -> None:
         self.levels = levels
@@ -142,9 +142,9 @@ class FourBitCodebook(TileFormat):
             codes.append(code)
         _store_nibbles(codes[0].followed_by(codes[1]), payload, 8)
 
-    def unpack(self, payload: Memory, weight: Vector) -> Vector:
+    def unpack(self, payload: Memory, factor: Vector) -> Vector:
         codes = _load_nibbles(payload, 8)
-        scales = (payload.load(F32, 2) * weight).pick([lane * 2 // TILE for lane in range(TILE)])
+        scales = (payload.load(F32, 2) * factor).pick([lane * 2 // TILE for lane in range(TILE)])
         return codes.look_up([*self.levels, self.levels[-1]][:16]) * scales
 
 
@@ -162,7 +162,7 @@ class Rotated(TileFormat):
 
 
 class Marking(Rotated):
-    """`unpack` is for tiles that are not marked. See `MARKING_FORMATS`."""
+    """A format that marks zeros, as in `MARKING_FORMATS`. `unpack` is for unmarked tiles."""
 
     code_shift = 0
     """Where a mark's code starts, in the step's bits as an fp32."""
@@ -174,14 +174,14 @@ class Marking(Rotated):
         """The step's bits as an fp32, with any mark."""
         return payload.load(I32, 1)
 
-    def unpack(self, payload: Memory, weight: Vector) -> Vector:
-        return self.levels(payload) * (self.header(payload).floats() * weight)
+    def unpack(self, payload: Memory, factor: Vector) -> Vector:
+        return self.levels(payload) * (self.header(payload).floats() * factor)
 
     def pack_with_zeros(self, values: Vector, is_zero: Vector, payload: Memory) -> None:
         self.pack(_rotate(values), payload)
         payload.store(self._marked_header(is_zero, payload))
 
-    def unpack_alone(self, payload: Memory, weight: Vector) -> Vector:
+    def unpack_alone(self, payload: Memory, factor: Vector) -> Vector:
         header = self.header(payload)
         is_marked, code = header.like(0x7FFFFFFF) < header, header >> self.code_shift & 15
         threshold = header.floats().like(0.0)
@@ -192,8 +192,8 @@ class Marking(Rotated):
         in_steps = _rotate_back(self.levels(payload))  # Whole numbers, so they are exact.
         is_zero = in_steps.magnitude_bits().floats() < threshold
         in_steps = is_zero.where(in_steps.like(0.0), in_steps)
-        largest = weight * BF16_LARGEST
-        return (in_steps * (step * weight)).at_most(largest).at_least(largest * -1.0)
+        largest = factor * BF16_LARGEST
+        return (in_steps * (step * factor)).at_most(largest).at_least(largest * -1.0)
 
     def must_unpack_alone(self, payload: Memory) -> Vector:
         header = self.header(payload)
@@ -233,7 +233,7 @@ class Int4(Marking):
 
 
 class Adaptive(Marking):
-    """Has as many bits for a value as the payload has room for planes."""
+    """A format with as many bits for a value as the payload has room for planes."""
 
     code_shift = 16
 
@@ -243,7 +243,7 @@ class Adaptive(Marking):
         self._open(payload, writes=True)[0].store((header >> 16).convert("trunc", I16))
 
     def pack(self, values: Vector, payload: Memory, clear_bits: int = 16) -> None:
-        """The step is rounded up until its last `clear_bits` are zero."""
+        """Packs with a step that is rounded up until its last `clear_bits` are zero."""
         payload, bits, top = self._open(payload, writes=True)
         step, finite = _step_for(values, top.at_least(1.0))
         mean = values.magnitude_bits().floats().mean()
@@ -303,7 +303,7 @@ def _step_for(values: Vector, top: float | Vector) -> tuple[Vector, Vector]:
 
 
 def _zero_if_smallest(step: Vector) -> Vector:
-    """For formats with no level at zero, where only a step of zero keeps a tile of zeros."""
+    """Zero in place of the smallest step. Without a level at zero, only that keeps zero tiles."""
     return (step.bits() < step.like(SMALLEST_STEP).bits() + 1).where(step.like(0.0), step)
 
 

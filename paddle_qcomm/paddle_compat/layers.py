@@ -18,7 +18,7 @@ def gradient_of(parameter: Tensor) -> Tensor | None:
 
 
 def widen_gradient(parameter: Tensor) -> None:
-    """To fp32, as `amp.decorate(master_grad=True)` does after each backward pass."""
+    """Casts the gradient to fp32, as `amp.decorate(master_grad=True)` does after each pass."""
     require(paddle.base.core.eager, "set_master_grads")
     paddle.base.core.eager.set_master_grads([parameter])
 
@@ -30,7 +30,7 @@ def inside_wrapper(wrapper: nn.Layer) -> nn.Layer:
 
 
 def is_expert(tensor: Tensor) -> bool:
-    """Whether only some of the ranks hold it. Sharding gives such a weight a group of its own."""
+    """Whether only some ranks hold the tensor. Sharding gives such a weight a group of its own."""
     color = getattr(tensor, "color", None)
     return getattr(tensor, "no_sync", False) or (isinstance(color, dict) and "group" in color)
 
@@ -67,7 +67,7 @@ def last_stages(model: nn.Layer) -> list[nn.Layer]:
 
 
 def every_name(layer: nn.Layer, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Unlike `named_parameters`, this names a tied weight each time."""
+    """Yields each parameter under each name, where `named_parameters` names a tied weight once."""
     for name, tensor in layer._parameters.items():
         yield prefix + name, tensor
     for name, child in layer._sub_layers.items():

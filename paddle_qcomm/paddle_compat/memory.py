@@ -6,7 +6,7 @@ import paddle
 from paddle.base import core
 
 _DRIVERS_SHARE = 1 / 32
-"""Of a device that tells only its total: what its driver and its CCL are taken to hold."""
+"""The share that its driver and CCL are taken to hold of a device that tells only its total."""
 
 
 def capacity() -> int | None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from paddle import Tensor
 
 from . import tensors
-from .optimizers import nested
+from .optimizers import sharding_optimizer_in
 from .sharding_buffers import fused_members
 from .versions import require
 
@@ -22,7 +22,7 @@ class OptimizerShard(NamedTuple):
     holder: Tensor
     """What the optimizer takes for a parameter: the weight, a slice of it, or a buffer of many."""
     offset: int = 0
-    """Of the run, in the holder and in its master weights."""
+    """Where the run starts in the holder, and in the holder's master weights."""
 
     @classmethod
     def whole(cls, weight: Tensor) -> OptimizerShard:
@@ -39,10 +39,8 @@ class OptimizerShard(NamedTuple):
 
 
 def own_shards(optimizer: Any) -> list[OptimizerShard]:
-    """`optimizer` is as fleet has wrapped it."""
-    sharding = next(
-        found for found in nested(optimizer) if hasattr(type(found), "reduce_gradients")
-    )
+    """The runs of weights that this rank updates. `optimizer` is as fleet has wrapped it."""
+    sharding = sharding_optimizer_in(optimizer)
     if "_slice_params" in vars(sharding):
         return list(_slices(sharding))
     require(sharding, "_rank2params", "_sharding_rank", "tensor_fusion", "fuse_optimizer")
@@ -58,13 +56,11 @@ def own_shards(optimizer: Any) -> list[OptimizerShard]:
 
 
 def _slices(sharding: Any) -> Iterator[OptimizerShard]:
-    """Of `split_param`. A slice may end in padding, which is left out."""
+    """Yields this rank's shards under `split_param`, without the padding that may end a slice."""
     for buffer in sharding._comm_buffer_list:
         for weight in buffer._params:
-            view, holder = (
-                buffer._sharding_param_grad_view[weight.name],
-                sharding._slice_params[weight.name],
-            )
+            view = buffer._sharding_param_grad_view[weight.name]
+            holder = sharding._slice_params[weight.name]
             require(view, "_index", "_param_begin", "_param_end", "fill_slice_param")
             start = int(view._param_begin) - int(view._index)
             stop = min(int(view._param_end) - int(view._index), tensors.count_of(weight))

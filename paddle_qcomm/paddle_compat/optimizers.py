@@ -16,7 +16,7 @@ def parameters_in(optimizer: Any) -> Iterator[Tensor]:
 
 
 def live_optimizers() -> list[Any]:
-    """Those that were given parameters. Paddle keeps no list, so this searches all objects."""
+    """All optimizers that have parameters. Paddle keeps no list, so this searches all objects."""
     found = (one for one in gc.get_objects() if issubclass(type(one), Optimizer))
     return [optimizer for optimizer in found if vars(optimizer).get("_parameter_list")]
 
@@ -29,8 +29,13 @@ def nested(optimizer: Any) -> Iterator[Any]:
         optimizer = None if inner is optimizer else inner
 
 
+def sharding_optimizer_in(optimizer: Any) -> Any:
+    """The wrapper that reduces gradients under stage 1 or `split_param`."""
+    return next(one for one in nested(optimizer) if hasattr(type(one), "reduce_gradients"))
+
+
 def unfused_parameters_in(optimizer: Any) -> list[Tensor]:
-    """Stage 1's tensor fusion lists its buffers in their place."""
+    """The optimizer's parameters, also where stage 1's tensor fusion lists buffers instead."""
     for wrapper in nested(optimizer):
         if "_origin_parameter_list" in vars(wrapper):
             return list(wrapper._origin_parameter_list)

@@ -26,7 +26,7 @@ def job_store() -> Any:
 
 
 def job_store_endpoint() -> tuple[str, int]:
-    """Where Paddle looks for it."""
+    """The address and port at which Paddle looks for the job's store."""
     endpoints = os.environ.get("PADDLE_MASTER") or os.environ["PADDLE_TRAINER_ENDPOINTS"]
     address, _, port = endpoints.split(",")[0].rpartition(":")
     return address, int(port)
@@ -39,14 +39,14 @@ def _prepared(store: Any) -> Any:
 
 
 def tcp_store(address: str, port: int, is_server: bool) -> Any:
-    """It does not count among the `JOINED_RANKS`, and the server waits for no client."""
+    """A further store client or server. It is none of the `JOINED_RANKS`, and waits for none."""
     store = paddle.base.core.TCPStore(address, port, is_server, 0)
     _turn_off_nagle(port)
     return store
 
 
 def _turn_off_nagle(port: int) -> None:
-    """A store's client writes a request in pieces, and TCP would hold the second for 40 ms.
+    """Sets TCP_NODELAY on the sockets to a port, or a request's second piece would wait 40 ms.
 
     Paddle hides the socket. Python's wrapper around it could make it non-blocking.
     """
@@ -60,7 +60,7 @@ def _turn_off_nagle(port: int) -> None:
 
 
 def new_group(backend: str, store: Any, rank: int, ranks: list[int], number: int) -> Group:
-    """Only its members call it. `rank` is this one's place among the global `ranks`."""
+    """Makes a group. Only its members call this. `rank` is their place in the global `ranks`."""
     require(collective, "_new_process_group_impl")
     name = f"qcomm{number}"
     made = collective._new_process_group_impl(backend, store, rank, len(ranks), name, None, number)

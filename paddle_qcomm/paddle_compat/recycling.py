@@ -14,7 +14,7 @@ _lock = threading.Lock()
 
 
 def recycled_bytes(count: int) -> np.ndarray:
-    """Uninitialized, and the caller's for as long as it keeps a view or a tensor of them."""
+    """Uninitialized bytes, which are the caller's while it keeps a view or a tensor of them."""
     if count not in _SIZES:
         return np.empty(count, np.uint8)
     size = 1 << (count - 1).bit_length()

@@ -22,7 +22,7 @@ class Gradient(NamedTuple):
 
 
 def index_of(tensor: Tensor, parameters: Iterable[Tensor]) -> int | None:
-    """Of the parameter whose gradient the tensor is."""
+    """The index of the parameter whose gradient the tensor is, or None."""
     address = tensor.data_ptr()
     for index, gradient in enumerate(map(gradient_of, parameters)):
         if gradient is not None and gradient._is_initialized() and gradient.data_ptr() == address:
@@ -31,7 +31,7 @@ def index_of(tensor: Tensor, parameters: Iterable[Tensor]) -> int | None:
 
 
 def fused_members(sharding: Any) -> dict[int, list[tuple[Tensor, int]]]:
-    """With tensor fusion, each of the optimizer's parameters holds many of the model's."""
+    """The model's parameters and their offsets in each buffer of tensor fusion, by its id."""
     members: dict[int, list[tuple[Tensor, int]]] = {}
     for rank, fused_parameters in sharding._rank2fused.items():
         for fused in fused_parameters:

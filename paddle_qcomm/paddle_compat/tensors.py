@@ -137,7 +137,7 @@ def constant(key: Hashable, make: Callable[[], Any], device_of: Tensor) -> Tenso
 
 
 def scalar(value: float, device_of: Tensor) -> Tensor:
-    """An int as int32, or a float as fp32. Most ops would fill a new tensor with a plain number."""
+    """A cached int32 or fp32 tensor of one value. Most ops would fill a new one for a number."""
     slot = type(value).__name__, value, str(device_of.place)
     if slot not in _CONSTANTS:
         dtype = np.int32 if isinstance(value, int) else np.float32
@@ -146,12 +146,13 @@ def scalar(value: float, device_of: Tensor) -> Tensor:
 
 
 def largest_magnitudes(rows: Tensor) -> Tensor:
-    """Of each row, as a column. Paddle's public norm takes two ops and a large temporary."""
+    """Each row's largest magnitude, as a column."""
+    # Paddle's public norm takes two ops and a large temporary.
     return paddle._C_ops.p_norm(rows, math.inf, 1, 0.0, True, False)
 
 
 def all_finite(tensor: Tensor) -> bool | Tensor:
-    """A bool on the CPU, and a tensor on a device, which would have to be waited for."""
+    """Whether all values are finite: a bool on the CPU, and a tensor on a device, to not wait."""
     if not runs_on_numba(tensor) or tensor.dtype not in ELEMENTS:
         # One pass, and no temporary. Only values near the largest float could overflow the sum.
         return tensor.sum(dtype="float32") * 0.0 < 1
@@ -170,17 +171,17 @@ def zeros(count: int, dtype: Any, device_of: Tensor) -> Tensor:
 
 
 def filled(count: int, value: float, device_of: Tensor) -> Tensor:
-    """That many times one fp32 value."""
+    """An fp32 tensor of `count` times one value."""
     return paddle._C_ops.full([count], value, paddle.float32, device_of.place)
 
 
 def one_int32(number: int) -> Tensor:
-    """On the default device. The checks of paddle.full take longer than its launch."""
+    """A tensor of one int32 on the default device, without the slow checks of paddle.full."""
     return paddle._C_ops.full([1], number, paddle.int32, paddle.framework._current_expected_place())
 
 
 def cast(values: Tensor, dtype: Any) -> Tensor:
-    """Unlike astype(), it copies nothing if the dtype is right. 16 bits go through fp32."""
+    """The values as `dtype`, with no copy if they have it already. 16 bits go through fp32."""
     if values.dtype == dtype:
         return values
     is_direct = paddle.float32 in (values.dtype, dtype)

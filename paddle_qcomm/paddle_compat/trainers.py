@@ -11,9 +11,9 @@ from typing import Any
 from .versions import paddle_module
 
 TRAINER_STATES = "trainer_state.json", "trainer_state.bin"
-"""PaddleNLP writes the first. PaddleFormers writes the second, but prefers to read the first."""
+"""The state's file in PaddleNLP, and in PaddleFormers, which still prefers to read the first."""
 SAVED_SIGNALS = "save_signal_TMP_", "saved_signal_"
-"""With a rank's number, the last file that it writes. The first may be renamed to the second."""
+"""The last file that a rank writes, less its number. The first may be renamed to the second."""
 _FLEX_FOLDERS = "model_state", "optimizer_state", "master_weight", "ema_state"
 _OF_ONE_RANK = re.compile(r"(\d+)_\d+\.distcp|saved_signal_(\d+)")
 
@@ -24,7 +24,7 @@ def trainer_state_in(folder: Path) -> Path | None:
 
 
 def step_in(trainer_state: Path) -> int:
-    """Reads that file as the Trainer would."""
+    """The step in a state's file, read as the Trainer would."""
     if trainer_state.suffix == ".json":
         return json.loads(trainer_state.read_bytes())["global_step"]
     try:
@@ -88,7 +88,7 @@ def is_zero_cost_step(args: Any, step: int) -> bool:
 
 
 def resumes_through_pdc(args: Any) -> bool:
-    """On that platform the Trainer fetches checkpoints, and has its own marks for whole ones."""
+    """Whether the job is on PDC, where the Trainer fetches checkpoints and marks whole ones."""
     is_flagged = os.environ.get("FLAG_LLM_PDC", "").lower() in ("1", "t", "true", "y", "yes", "on")
     return is_flagged or bool(getattr(args, "pdc_download_ckpt", False))
 
@@ -98,5 +98,5 @@ def is_trainer_class(kind: type) -> bool:
 
 
 def has_option(parser: Any, option: str) -> bool:
-    """Of a Trainer's argument parser."""
+    """Whether a Trainer's argument parser knows the option."""
     return option in parser._option_string_actions

@@ -13,30 +13,30 @@ TESTED = {
     "paddlenlp": [("3.3.1", "3.0.0b4"), ("2.6.2", "2.8.1")],
     "paddleformers": [("3.3.1", "1.2.0")],
 }
-"""For each trainer package: (Paddle's version, its own)."""
+"""The tested pairs of Paddle's version and a trainer's, by the trainer's package."""
 
 
 def padding_in(gradient_storage: Any) -> dict[str, int]:
-    """The values after each parameter's gradient. Paddle 2.6 misspells the name."""
+    """How many values pad each parameter's gradient, by name. Paddle 2.6 misspells the field."""
     fields = vars(gradient_storage)
     return fields["_parm2align" if "_parm2align" in fields else "_param2align"]
 
 
 def switches_allocator_with_stream() -> bool:
-    """On a GPU. Paddle 2.6 hands freed memory out again while another stream still uses it."""
+    """Whether each GPU stream has its own memory. Paddle 2.6 reuses what another still uses."""
     return not _installed("paddle").startswith("2.")
 
 
 @functools.cache
 def can_compute_on_views() -> bool:
-    """On a custom device, each op of Paddle 2.6 fails on a tensor that is not contiguous."""
+    """Whether ops take tensors that are not contiguous. In Paddle 2.6, a custom device's fail."""
     custom_devices = paddle_module("paddle").device.get_all_custom_device_type()
     return not (_installed("paddle").startswith("2.") and custom_devices)
 
 
 @functools.cache
 def can_widen_views() -> bool:
-    """Paddle 2.6 crashes on a view as a dtype with more bytes."""
+    """Whether a tensor can be viewed as a dtype with more bytes, on which Paddle 2.6 crashes."""
     return not _installed("paddle").startswith("2.")
 
 
@@ -48,7 +48,7 @@ def paddle_module(name: str) -> Any:
 
 
 def require(owner: Any, *names: str) -> None:
-    """Name an internal that is missing now, and not in the middle of a step."""
+    """Raises if an internal is missing, so that it shows now and not in the middle of a step."""
     for name in names:
         if not hasattr(owner, name):
             raise _missing(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}")

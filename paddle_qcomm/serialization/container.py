@@ -12,7 +12,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save
 
 VERSION = 2
-"""Version 2 may hold marked tiles, which a reader of version 1 would decode wrongly."""
+"""The newest format version. It may hold marked tiles, which a reader of 1 would decode wrongly."""
 _KEY = "paddle_qcomm"
 _BLANK = "0" * 64
 _HEADER_START = 8
@@ -20,7 +20,7 @@ _NOT_OURS = "the data was not written by paddle_qcomm.pack, or its header is alt
 
 
 def seal(description: Any, blobs: Sequence[np.ndarray], may_have_marks: bool) -> bytes:
-    """`description` is JSON, and `blobs` are flat uint8 arrays."""
+    """The container's bytes, for a JSON `description` and flat uint8 `blobs`."""
     version = VERSION if may_have_marks else 1
     # One key, since safetensors writes several in any order.
     note = json.dumps({"version": version, "sha256": _BLANK, "state": description})
@@ -65,7 +65,7 @@ def _read_header(data: bytes) -> tuple[dict[str, Any], int]:
 
 
 def _checksum(data: bytes, at: int) -> str:
-    """Of all the bytes, with zeros in place of the checksum itself."""
+    """The SHA-256 of all the bytes, with zeros in place of the checksum itself."""
     digest, view = hashlib.sha256(), memoryview(data)
     for part in (view[:at], _BLANK.encode(), view[at + len(_BLANK) :]):
         digest.update(part)

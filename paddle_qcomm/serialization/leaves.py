@@ -29,13 +29,13 @@ class Encoded:
     dtype: str
     shape: tuple[int, ...]
     payload: np.ndarray = field(repr=False)
-    """Flat uint8. For the codec `none`, the tensor's own bytes."""
+    """The encoded bytes as flat uint8. For the codec `none`, the tensor's own."""
     bits: float = 4.0
     """The budget, for a codec that has one."""
 
 
 def encode(value: Tensor | np.ndarray, codec: FlatCodec, bits: float) -> Encoded:
-    """Exact, unless the values are floats that the codec makes smaller."""
+    """Encodes floats that the codec makes smaller, and keeps any other values exact."""
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError("pack would lose the mask of a masked array")
     if isinstance(value, Tensor):
@@ -65,7 +65,7 @@ def to_numpy(encoded: Encoded) -> np.ndarray:
 
 
 def to_paddle(encoded: Encoded) -> Tensor:
-    """On Paddle's current device."""
+    """Decodes to a tensor on Paddle's current device."""
     if encoded.dtype in _NOT_IN_PADDLE:
         raise TypeError(f"Paddle has no {encoded.dtype}. Unpack with exchange_format='numpy'.")
     array = to_numpy(encoded)

@@ -26,7 +26,7 @@ class Layout:
 
 class _Schema(BaseModel, arbitrary_types_allowed=True):
     VERSION: ClassVar[int] = STATE_VERSION
-    """The newest. A schema reads every earlier one too."""
+    """The newest version. A schema reads every earlier one too."""
 
 
 class ResidualState(_Schema):
@@ -68,7 +68,7 @@ class ProtectionRecord(_Schema):
 
 
 class ProfileState(_Schema):
-    levels: Union[Tensor, np.ndarray]
+    levels: Array
     samples: _Count
 
     @model_validator(mode="after")
@@ -127,8 +127,8 @@ class DiLoCoState(_Schema):
     @model_validator(mode="before")
     @classmethod
     def _from_earlier_versions(cls, state: Any) -> Any:
-        """Version 2 had no settings, so the defaults of its time stand for them. Version 1 also
-        knew no warm-up or sharding, and did not say who had saved it."""
+        """Fills in what older states lack. Version 2 had no settings, so its defaults stand for
+        them. Version 1 also knew no warm-up or sharding, and did not say who had saved it."""
         if not isinstance(state, Mapping) or state.get("version") not in (1, 2):
             return state
         state = {"settings": {"local_steps": 100, "outer_lr": 0.7, "outer_momentum": 0.9}, **state}
@@ -140,7 +140,7 @@ class DiLoCoState(_Schema):
         return {**state, **added, "offsets": {}, "in_flight": in_flight}
 
     def at_the_anchor(self) -> DiLoCoState:
-        """For another island: without what this one has learned since its last outer steps."""
+        """The state for another island: without what this one has learned since its outer steps."""
         changes = {
             "replica": self.replica.model_copy(update={"weights": self.anchors}),
             "departures": {
@@ -155,7 +155,7 @@ Schema = TypeVar("Schema", bound=_Schema)
 
 
 def validated(schema: type[Schema], state: Any, owner: str) -> Schema:
-    """Raises a ValueError that names the first problem."""
+    """The state as its schema. Raises a ValueError that names the first problem."""
     versions = range(1, schema.VERSION + 1)
     if isinstance(state, Mapping) and (version := state.get("version")) not in versions:
         known = f"version {' or '.join(map(str, versions))} of {owner}'s state"

@@ -1,4 +1,4 @@
-"""`pack` and `unpack`."""
+"""`pack` and `unpack`, which turn a state dict into quantized bytes and back."""
 
 from __future__ import annotations
 
@@ -130,7 +130,7 @@ def _restore(node: Any, path: str, blobs: list[np.ndarray], form: str) -> Any:
     if kind in ("float", "bytes"):
         return float(content) if kind == "float" else bytes.fromhex(content)
     facts = content["codec"], content["dtype"], tuple(content["shape"])
-    encoded = Encoded(*facts, blobs[content["blob"]], content.get("bits", 4.0))
+    encoded = Encoded(*facts, blobs[content["blob"]], content.get("bits", Encoded.bits))
     with _naming(path):
         if kind == "scalar":
             return leaves.to_numpy(encoded)[()]

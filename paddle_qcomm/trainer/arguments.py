@@ -61,7 +61,7 @@ class QCommArguments:
 
 
 class PickledAsStock:
-    """Checkpoints hold the pickled arguments, and must open where this package is missing."""
+    """Pickles arguments as their stock class, so that checkpoints open without this package."""
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         bases = type(self).__bases__

@@ -19,7 +19,7 @@ from ..paddle_compat.versions import TESTED
 _UNSET: Any = object()
 
 
-class Injection:
+class CallbackInjector:
     def __init__(self, source: str | None, callback_class: Callable[[str], Any]) -> None:
         self._callback_class = callback_class
         self._from_command_line = source
@@ -44,7 +44,7 @@ class Injection:
     def _parse_known_args(
         self, stock: Any, parser: Any, args: Sequence[str] | None = None, namespace: Any = None
     ) -> Any:
-        """JSON argument files come through here too, as words."""
+        """Notes `--qcomm`, and hides it from a parser without it. JSON files come here too."""
         ours = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
         ours.add_argument("--qcomm", default=self._from_script)
         found, others = ours.parse_known_args(args)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from ..config import as_text
 from ..paddle_compat.trainers import is_trainer_class
-from .arguments import as_text
 from .callback import Callback, add_callback, our_callbacks
 
 

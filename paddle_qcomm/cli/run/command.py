@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from ...log import say
 from .notes import causes_of_failure, read_notes, why_not_compressed
 from .settings import Settings
-from .supervisor import Supervisor, end_as
-from .unreached import Unreached
+from .supervisor import Supervisor, exit_like_command
+from .unreached import UnreachedProcesses
 
 _NO_PADDLE = (
     "started no Python process that imported Paddle, as far as qcomm can see. If it starts ranks "
@@ -21,11 +21,11 @@ _NO_PADDLE = (
 
 
 def run_command(name: str, words: Sequence[str], source: str | None, codec_file: str | None) -> int:
-    """Ends as the command does, and says what its processes have noted. Lines call it `name`."""
+    """Runs the command, prints what its processes noted about `name`, and ends as it did."""
     folder, is_on = tempfile.TemporaryDirectory(prefix="qcomm-run-"), source != "off"
     with folder:
         settings = Settings(source, codec_file, folder.name)
-        unreached = Unreached(settings)
+        unreached = UnreachedProcesses(settings)
         supervisor = Supervisor(words, {**os.environ, **settings.variables()}, folder.cleanup)
         code = supervisor.wait(unreached.look_at if is_on else lambda processes: None)
         goes_on = supervisor.close(has_failed=code != 0)
@@ -37,7 +37,7 @@ def run_command(name: str, words: Sequence[str], source: str | None, codec_file:
         say("\n".join([f"{name} {_ending(code)}.", *causes_of_failure(notes)]), logging.ERROR)
     elif is_on and is_known and reason:
         say(f"nothing was compressed: {name} {reason}.", logging.WARNING)
-    return end_as(code)
+    return exit_like_command(code)
 
 
 def _ending(code: int) -> str:

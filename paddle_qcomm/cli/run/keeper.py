@@ -50,7 +50,7 @@ def kill_all(find: Callable[[], list[psutil.Process]]) -> None:
         time.sleep(0.02)
 
 
-def keep(
+def run_keeper(
     words: Sequence[str],
     environment: Mapping[str, str],
     mask: Iterable[int],
@@ -69,7 +69,7 @@ def keep(
         # It stays in the user's process group, but starts only once we have left.
         os.close(latch)
         os.read(gate, 1)
-        _become(words, environment, mask)
+        _exec(words, environment, mask)
     try:
         os.setsid()
         os.close(latch)
@@ -84,7 +84,7 @@ def keep(
         kill_all(descendants)
 
 
-def _become(words: Sequence[str], environment: Mapping[str, str], mask: Iterable[int]) -> NoReturn:
+def _exec(words: Sequence[str], environment: Mapping[str, str], mask: Iterable[int]) -> NoReturn:
     try:
         # For when qcomm and the keeper are killed at once. A launcher then ends its own ranks.
         _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)

@@ -19,11 +19,11 @@ from ...requirements import require_paddle
 from .notes import Note, leave_note, own_rank, read_notes, why_not_compressed
 from .programs import command_for, is_python_script
 from .settings import VARIABLE, Settings, run_codec_file
-from .turn_on import Activation
+from .turn_on import CompressionInstaller
 
 
 def run(words: Sequence[str], is_command: bool, source: str | None, codec_file: str | None) -> int:
-    """`is_command` says that `--` came before the words."""
+    """Runs the script or command in `words`. `is_command` says that `--` came before them."""
     if source is not None:
         source = as_text(source) or "off"
     if outer := Settings.inherited():  # This run takes its place, and speaks for itself.
@@ -54,7 +54,7 @@ def run(words: Sequence[str], is_command: bool, source: str | None, codec_file: 
 def _replace_process(
     script: str, words: Sequence[str], source: str | None, codec_file: str | None
 ) -> NoReturn:
-    """A new interpreter takes this process's place, so exit codes and signals need no relay."""
+    """Runs the script in a new interpreter in this process, so exits and signals need no relay."""
     start = f"__import__('{__name__}').cli.run.main.run_script({source!r}, {codec_file!r})"
     os.execv(sys.executable, [sys.executable, "-u", "-c", start, script, *words])
 
@@ -65,17 +65,17 @@ def run_script(source: str | None, codec_file: str | None) -> None:
     if sys.path[0] == "":
         sys.path[0] = os.path.dirname(os.path.realpath(path))
     # A bad file on one of many hosts is left to the start-up check, which all ranks hear.
-    is_left = names_file(source) and int(os.environ.get("PADDLE_TRAINERS_NUM", "1")) > 1
-    _check(None if is_left else source, codec_file)
-    activation, folder = Activation(source, None), None
-    activation.install()
+    is_checked_later = names_file(source) and int(os.environ.get("PADDLE_TRAINERS_NUM", "1")) > 1
+    _check(None if is_checked_later else source, codec_file)
+    installer, folder = CompressionInstaller(source, None), None
+    installer.install()
     if own_rank() is None:  # It may start the ranks itself, as with `paddle.distributed.spawn`.
         folder = tempfile.TemporaryDirectory(prefix="qcomm-run-")
         os.environ.update(Settings(_absolute(source), codec_file, folder.name).variables())
 
     def say_if_unused() -> None:
         notes = read_notes(folder.name).values() if folder else []
-        if reason := why_not_compressed([Note(own_rank(), activation.why_not), *notes]):
+        if reason := why_not_compressed([Note(own_rank(), installer.why_not), *notes]):
             say(f"nothing was compressed: {sys.argv[0]} {reason}.", logging.WARNING)
 
     main = sys.modules["__main__"] = types.ModuleType("__main__")

@@ -24,9 +24,9 @@ class Note:
     """Why it compressed nothing, in words that follow the command's name."""
     failure: str = ""
     has_exited: bool = True
-    """False if it has not run Python's exit handlers, so that the fields above are not final."""
+    """Whether it has run Python's exit handlers. Until then, the fields above are not final."""
     is_reached: bool = True
-    """False for a process in which qcomm did not run."""
+    """Whether qcomm ran in it at all."""
 
 
 def own_rank() -> str | None:

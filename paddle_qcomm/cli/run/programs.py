@@ -70,7 +70,7 @@ def _interpreter_in(text: bytes) -> list[str]:
 
 
 def _reads_as_python(text: bytes) -> bool:
-    """Whether it parses, and imports something. Parsing alone would let `make -j` pass."""
+    """Whether the text parses, and imports something. Parsing alone would let `make -j` pass."""
     try:
         nodes = ast.walk(ast.parse(text))
     except (SyntaxError, ValueError):

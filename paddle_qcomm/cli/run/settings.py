@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 VARIABLE = "QCOMM_RUN"
-"""Holds `Settings` as JSON. It is empty in a process that qcomm is to leave alone."""
+"""The variable that holds `Settings` as JSON. It is empty where qcomm is to stay off."""
 BOOTSTRAP = str(Path(__file__).with_name("bootstrap"))
 
 
@@ -24,7 +24,7 @@ class Settings:
 
     @classmethod
     def inherited(cls) -> Settings | None:
-        """Those of the `qcomm run` above this process, if there is one."""
+        """The settings of the `qcomm run` above this process, if there is one."""
         text = os.environ.get(VARIABLE)
         return cls(**json.loads(text)) if text else None
 
@@ -42,7 +42,7 @@ def python_path() -> str:
 
 
 def run_codec_file(path: str) -> None:
-    """Runs it outside of `qcomm run`, or else each Python that it starts would run it again."""
+    """Runs the file outside of `qcomm run`, or each Python that it starts would run it again."""
     settings, os.environ[VARIABLE] = os.environ.get(VARIABLE, ""), ""
     try:
         runpy.run_path(path)

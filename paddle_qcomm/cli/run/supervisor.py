@@ -13,8 +13,8 @@ from multiprocessing import Pipe
 
 import psutil
 
-from .keeper import adopt_orphans, descendants, keep, kill_all, send
-from .witness import Witness
+from .keeper import adopt_orphans, descendants, kill_all, run_keeper, send
+from .witness import SignalWitness
 
 _JOB_CONTROL = {signal.SIGSTOP, signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT}
 _HARMLESS = {signal.SIGCHLD, signal.SIGURG, signal.SIGWINCH}
@@ -26,7 +26,7 @@ _SECONDS_TO_STOP, _SECONDS_TO_FOLLOW = 10, 1
 
 
 class Supervisor:
-    """Starts the command. From then on, this process takes signals only in `wait`.
+    """Starts and watches a command. From then on, this process takes signals only in `wait`.
 
     `clean_up` runs in the keeper, if this process is killed.
     """
@@ -40,7 +40,7 @@ class Supervisor:
         adopt_orphans()  # For when the keeper is killed.
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it is ignored, exit codes are lost.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED)
-        self._witness = Witness()
+        self._witness = SignalWitness()
         self._reports, reporter = Pipe(duplex=False)
         parent = os.getpid()
 
@@ -51,7 +51,7 @@ class Supervisor:
 
         if not (keeper := os.fork()):
             try:
-                keep(words, environment, mask, parent, tell)
+                run_keeper(words, environment, mask, parent, tell)
                 clean_up()
             except Exception:
                 traceback.print_exc()
@@ -114,7 +114,7 @@ class Supervisor:
                     send(number, [command])
 
 
-def end_as(code: int) -> int:
+def exit_like_command(code: int) -> int:
     """Dies of the signal that a negative exit code stands for. Else returns the exit code."""
     if code >= 0:
         return code

@@ -11,21 +11,21 @@ from typing import Any
 
 from ...config import as_text
 from ...hooks.imports import after_import
-from ...trainer.injection import Injection
+from ...trainer.injection import CallbackInjector
 from .notes import NO_TRAINING, Note, leave_note, own_rank
 from .settings import Settings, python_path, run_codec_file
 
 
-class Activation:
+class CompressionInstaller:
     def __init__(self, source: str | None, codec_file: str | None) -> None:
         self._codec_file = codec_file
         self._source = as_text(True if source is None else source)
         """The config for loops without a Trainer. None if `--qcomm` has turned qcomm off."""
-        self._injection = Injection(source, _callback_class)
+        self._injector = CallbackInjector(source, _callback_class)
         self._loops: Any = None
 
     def install(self) -> None:
-        self._injection.install()
+        self._injector.install()
         after_import("paddle", self._on_paddle)
 
     @property
@@ -33,7 +33,7 @@ class Activation:
         """Why nothing was compressed. Empty if something was, or if qcomm was turned off."""
         if self._source is None:
             return ""
-        is_on = self._injection.has_seen_trainer or (self._loops and self._loops.has_taken_over)
+        is_on = self._injector.has_seen_trainer or (self._loops and self._loops.has_taken_over)
         transports = sys.modules.get("paddle_qcomm.comm.transport")
         if not (is_on or (transports and transports.has_been_used())):  # By the script's own calls.
             return NO_TRAINING
@@ -47,21 +47,21 @@ class Activation:
             run_codec_file(self._codec_file)
         if self._source is not None:
             require_qcomm_on_all_ranks()
-            self._loops = Takeover(self._source, is_on=lambda: not self._injection.has_seen_trainer)
+            self._loops = Takeover(self._source, is_on=lambda: not self._injector.has_seen_trainer)
 
 
 @cache  # Nested runs from two installs have a bootstrap folder each.
-def activate_from_environment() -> None:
+def turn_on_from_environment() -> None:
     if (settings := Settings.inherited()) is None:
         return
-    activation, process = Activation(settings.source, settings.codec_file), os.getpid()
-    activation.install()
+    installer, process = CompressionInstaller(settings.source, settings.codec_file), os.getpid()
+    installer.install()
     after_import("paddleformers.cli.cli", _put_bootstrap_first)
 
     def note(has_exited: bool) -> None:
         error = getattr(sys, "last_value", None)
         failure = f"{type(error).__name__}: {' '.join(str(error).split())[:500]}" if error else ""
-        why_not = activation.why_not if has_exited else ""
+        why_not = installer.why_not if has_exited else ""
         if os.getpid() == process:  # A forked worker has this function too.
             leave_note(settings.notes, Note(own_rank(), why_not, failure, has_exited))
 
@@ -70,7 +70,7 @@ def activate_from_environment() -> None:
 
 
 def _put_bootstrap_first() -> None:
-    """PaddleFormers' command puts site-packages first, which may hide all our bootstrap folder."""
+    """Moves the bootstrap folder before site-packages, which PaddleFormers' command puts first."""
     os.environ["PYTHONPATH"] = python_path()
 
 

@@ -16,8 +16,8 @@ from .notes import Note, read_notes
 from .settings import BOOTSTRAP, VARIABLE, Settings
 
 
-class Unreached:
-    """Collects a note for each. It has to look while they run, since they leave none."""
+class UnreachedProcesses:
+    """Writes the notes for such processes. It has to look while they run, as they leave none."""
 
     def __init__(self, settings: Settings) -> None:
         self.notes: list[Note] = []
@@ -54,7 +54,7 @@ class Unreached:
             say(f"rank {rank} is not compressed: the command {cause}.", logging.WARNING)
 
     def _could_leave_a_note(self, process: psutil.Process) -> bool:
-        """Whether it shares our user, process IDs and folder, which a container need not."""
+        """Whether a process shares our user, process IDs and folder, which a container need not."""
         return (
             process.uids().effective == os.geteuid()
             and os.path.samefile(f"/proc/{process.pid}/ns/pid", "/proc/self/ns/pid")
@@ -63,7 +63,7 @@ class Unreached:
 
 
 def _has_loaded_paddle(process: psutil.Process) -> bool:
-    """Whether it has done so itself. A fork, such as a data loader's worker, only inherits it."""
+    """Whether a process has loaded Paddle itself. A fork, such as a data worker, inherits it."""
     parent = process.parent()
     if parent and parent.cmdline() == process.cmdline():
         return False

@@ -12,7 +12,7 @@ import psutil
 _SECONDS_TO_REACH_ALL = 0.02
 
 
-class Witness:
+class SignalWitness:
     """An idle process in this group. It inherits the blocked signals, which stay pending in it."""
 
     def __init__(self) -> None:
@@ -35,5 +35,5 @@ class Witness:
 
 
 def _idle_process() -> psutil.Popen:
-    """It ends with this one, and `pkill -f qcomm` does not match it."""
+    """Starts a process that ends with this one, and that `pkill -f qcomm` does not match."""
     return psutil.Popen(["cat"], stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL)

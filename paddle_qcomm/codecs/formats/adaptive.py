@@ -17,16 +17,16 @@ from ..pieces import TileRange
 from .bit_map import MOST_BITS, bit_map, budget_for, layout_of
 from .blocks import Padding, as_blocks, as_bytes, is_zero, padding_of, peak_of
 from .marks import needs_mark, with_mark, zeros_in
-from .rotated import restore, zero_if_smallest
-from .rotation import in_steps, rotate
+from .rotated import scale_by_step, zero_if_smallest
+from .rotation import rotate, rotate_back
 
 _FULL_TILE = 2 + MOST_BITS * PLANE_BYTES
 _CODE_SHIFT = 16
-"""A step is the upper half of an fp32."""
+"""The bit at which a mark's code starts, since a step is the upper half of an fp32."""
 
 
 class Adaptive(FlatCodec):
-    """On its own, a payload starts with its bit map. In a collective, ranks derive that."""
+    """The codec `adaptive`. Its payload starts with a bit map, unless the ranks derive one."""
 
     name = "adaptive"
     aligns_rows = True
@@ -41,25 +41,25 @@ class Adaptive(FlatCodec):
         return budget_for(tiles_for(count), self.budget)
 
     def for_piece(self, piece: TileRange) -> FlatCodec:
-        return self if piece.layout is None else Mapped(piece.layout, piece.padded_row_width)
+        return self if piece.layout is None else MappedTiles(piece.layout, piece.padded_row_width)
 
     def encode_portable(self, values: Tensor) -> Tensor:
         bits = bit_map(tensors.to_host(LEVELS.encode_portable(values)), self.budget)
-        return self._joined(bits, Mapped(layout_of(bits)).encode_portable(values))
+        return self._with_bit_map(bits, MappedTiles(layout_of(bits)).encode_portable(values))
 
     def decode_portable(self, payload: Tensor, count: int) -> Tensor:
-        mapped, tiles = self._open(payload, count)
+        mapped, tiles = self._split_payload(payload, count)
         return mapped.decode_portable(tiles, count)
 
     def encode_with_kernels(self, values: Tensor) -> Tensor:
         bits = bit_map(tensors.to_host(LEVELS.encode_with_kernels(values)), self.budget)
-        return self._joined(bits, Mapped(layout_of(bits)).encode(values))
+        return self._with_bit_map(bits, MappedTiles(layout_of(bits)).encode(values))
 
     def decode_with_kernels(self, payload: Tensor, count: int, dtype: Any) -> Tensor:
-        mapped, tiles = self._open(payload, count)
+        mapped, tiles = self._split_payload(payload, count)
         return mapped.decode(tiles, [count], dtype)
 
-    def _joined(self, bits: np.ndarray, tiles: Tensor) -> Tensor:
+    def _with_bit_map(self, bits: np.ndarray, tiles: Tensor) -> Tensor:
         payload = tensors.empty(self.nbytes(len(bits) * TILE), paddle.uint8, tiles)
         end = len(bits) + tiles.shape[0]
         spare = np.zeros(payload.shape[0] - end, np.uint8)
@@ -69,17 +69,17 @@ class Adaptive(FlatCodec):
                 tensors.copy_into(tensors.narrow(payload, start, start + len(part)), part)
         return payload
 
-    def _open(self, payload: Tensor, count: int) -> tuple[Mapped, Tensor]:
+    def _split_payload(self, payload: Tensor, count: int) -> tuple[MappedTiles, Tensor]:
         start = tiles_for(count)
         bits = tensors.to_host(tensors.narrow(payload, 0, start))
         if bits.max() > MOST_BITS or start + (layout := layout_of(bits))[-1] > payload.shape[0]:
             raise ValueError("this is no adaptive payload: its bit map does not fit its size")
         if not layout[-1]:  # Paddle 2.6 has no empty slices.
-            return Mapped(layout), tensors.empty(0, paddle.uint8, payload)
-        return Mapped(layout), tensors.narrow(payload, start, start + int(layout[-1]))
+            return MappedTiles(layout), tensors.empty(0, paddle.uint8, payload)
+        return MappedTiles(layout), tensors.narrow(payload, start, start + int(layout[-1]))
 
 
-class Mapped(FusedCodec):
+class MappedTiles(FusedCodec):
     """A run of adaptive tiles whose bit map both sides know."""
 
     name = tile_format = "adaptive"
@@ -102,12 +102,12 @@ class Mapped(FusedCodec):
         zeros = zeros_in(tiles, padding_of(values.shape[0], self.row_width))
         rotated, poison = rotate(tiles)
         rotated = paddle.where(poison == 0, rotated, paddle.zeros_like(rotated))
-        top = self._column(lambda bits: (2.0**bits - 1) / 2, values)
+        top = self._column_by_bits(_top_level, values)
         step = self._step(rotated, top)
         needed = needs_mark(zeros, step)
         step = _rounded_up_to_bf16(step, unit=needed.astype("float32") * 15 + 1)
         codes = paddle.minimum(paddle.round(rotated / step + top).clip(min=0), top * 2)
-        errors = in_steps(codes - top).multiply_(zeros)
+        errors = rotate_back(codes - top).multiply_(zeros)
         header = with_mark(zero_if_smallest(step) + poison, needed, errors, _CODE_SHIFT)
         upper_half = as_bytes(header)[:, 2:].astype("float32")
         planes, weights = [], _bit_weights(values)
@@ -132,14 +132,14 @@ class Mapped(FusedCodec):
             start = 2 + plane * PLANE_BYTES
             shifted = paddle.floor(full[:, start : start + PLANE_BYTES].unsqueeze(2) / weights)
             codes += (shifted - paddle.floor(shifted * 0.5) * 2).reshape([-1, TILE]) * 2.0**plane
-        top = self._column(lambda bits: (2.0**bits - 1) / 2, payload)
+        top = self._column_by_bits(_top_level, payload)
         octets = paddle.concat([paddle.zeros_like(full[:, :2]), full[:, :2]], axis=1)
         header = reinterpret(octets.astype("uint8"), paddle.float32)
-        return restore(in_steps(codes - top), header, _CODE_SHIFT).reshape([-1])[:count]
+        return scale_by_step(rotate_back(codes - top), header, _CODE_SHIFT).reshape([-1])[:count]
 
     def _step(self, rotated: Tensor, top: Tensor) -> Tensor:
         factors = np.array([formats.COARSE_STEPS.get(bits, 0) for bits in range(MOST_BITS + 1)])
-        factor = self._column(lambda bits: factors[bits], rotated)
+        factor = self._column_by_bits(lambda bits: factors[bits], rotated)
         coarse = (rotated.abs() * (1 / TILE)).sum(axis=1, keepdim=True) * factor
         fine = peak_of(rotated) / top.clip(min=1)
         takes_coarse = paddle.logical_or(top < 1, paddle.logical_and(factor > 0, coarse < fine))
@@ -148,7 +148,7 @@ class Mapped(FusedCodec):
             paddle.where(takes_coarse, coarse, fine), peak_of(rotated) / (top + 1)
         )
 
-    def _column(self, of_bits: Any, device_of: Tensor) -> Tensor:
+    def _column_by_bits(self, of_bits: Any, device_of: Tensor) -> Tensor:
         column = of_bits(np.diff(self.layout) // PLANE_BYTES).astype(np.float32)[:, None]
         return tensors.to_device(column, device_of)
 
@@ -157,7 +157,7 @@ class Mapped(FusedCodec):
 
 
 class _Levels(TileCodec):
-    """One byte for each tile, which says how large it is. It cannot be decoded."""
+    """The survey of `adaptive`: one byte that says how large a tile is. It cannot be decoded."""
 
     def pack_tiles(self, tiles: Tensor, padding: Padding = ()) -> Tensor:
         rotated, poison = rotate(tiles)
@@ -175,12 +175,16 @@ class _Levels(TileCodec):
 LEVELS = _Levels("level")
 
 
+def _top_level(bits: np.ndarray) -> np.ndarray:
+    return (2.0**bits - 1) / 2
+
+
 def _bit_weights(device_of: Tensor) -> Tensor:
     return tensors.constant("bit weights", lambda: 2.0 ** np.arange(8), device_of)
 
 
 def _rounded_up_to_bf16(step: Tensor, unit: Tensor) -> Tensor:
-    """To a multiple of `unit` in its last place."""
+    """The step as a bf16, rounded up to a multiple of `unit` in its last place."""
     octets = as_bytes(step.clip(SMALLEST_STEP, formats.BF16_LARGEST)).astype("float32")
     lower_half = octets[:, :1] + octets[:, 1:2]
     upper_half = octets[:, 2:3] + octets[:, 3:] * 256 + lower_half.clip(max=1)

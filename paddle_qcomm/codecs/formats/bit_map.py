@@ -12,7 +12,7 @@ _LEVELS = np.arange(TOP_LEVEL + 1)
 
 
 def budget_for(tiles: int, bits: float) -> int:
-    """In bytes, with the one that each tile spends on its level."""
+    """The bytes that so many tiles may take, with the one that each spends on its level."""
     return int(tiles * bits * PLANE_BYTES)
 
 

@@ -25,7 +25,7 @@ def as_blocks(values: Tensor, size: int = TILE) -> Tensor:
 
 
 def padding_of(count: int, row_width: int = 0) -> Padding:
-    """Of flat values, which may be rows of `row_width` that are already padded."""
+    """Where flat values get padded. They may be rows of `row_width` that are padded already."""
     width = row_width or count
     return [(0, tiles_for(count) // tiles_for(width), width)] if width % TILE else []
 

@@ -17,7 +17,7 @@ _E4M3 = tuple(np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astyp
 
 
 class Cast(TileCodec):
-    """Rounds to nearest. An overflow becomes inf, so that a loss scaler sees it."""
+    """Rounds to the nearest float of its dtype. An overflow becomes inf, for a loss scaler."""
 
     def pack_tiles(self, tiles: Tensor, padding: Padding = ()) -> Tensor:
         if self.tile_format == "fp32":
@@ -50,7 +50,7 @@ class ScaledFp16(TileCodec):
 
 
 class Fp8(TileCodec):
-    """Goes through a table, since not every device has an fp8 dtype."""
+    """Scaled e4m3 floats. They go through a table, since not every device has an fp8 dtype."""
 
     aligns_rows = True
 
@@ -65,4 +65,4 @@ class Fp8(TileCodec):
 
 
 LOSSLESS_FOR = {paddle.float16: Cast("fp16"), paddle.bfloat16: Cast("bf16")}
-"""Carries 16-bit tensors unchanged, so that they are summed in fp32 and not by the CCL."""
+"""The codec that carries each 16-bit dtype unchanged, to be summed in fp32 and not by the CCL."""

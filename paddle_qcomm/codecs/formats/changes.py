@@ -20,11 +20,11 @@ from ..views import first_tensor, views_of
 from . import changes_portable as portable
 
 COPY_BYTES = 2
-"""For each weight."""
+"""The bytes that the copy takes for each weight."""
 
 
 def new_copy(weights: Tensor) -> Tensor:
-    """Of zeros. Its dtype says only that it has 16 bits for each weight."""
+    """A copy that starts as zeros. Its dtype says only that it has 16 bits for each weight."""
     return tensors.zeros(weights.shape[0], paddle.float16, weights)
 
 
@@ -43,7 +43,7 @@ def payload_bytes(sizes: np.ndarray) -> int:
 
 
 def checksums(values: Sequence[Tensor], all_bits: bool = False) -> Tensor:
-    """One int32 for each flat tensor, of its upper 16 bits unless `all_bits`."""
+    """An int32 checksum of each flat tensor: of its upper 16 bits, unless `all_bits`."""
     if not backends.kernels_for(device_of := first_tensor(values)):
         return paddle.concat([portable.checksum(tensor, all_bits) for tensor in values])
     result = tensors.zeros(len(values), paddle.int32, device_of)
@@ -59,12 +59,13 @@ def measure(weights: Sequence[Tensor], copies: Sequence[Tensor]) -> Tensor:
     *starts, end = accumulate((tiles_in(copy.shape[0]) for copy in copies), initial=0)
     sizes = tensors.zeros(end, paddle.int32, device_of)
     outs = [sizes.data_ptr() + 4 * start for start in starts]
-    backends.run(Call("measure", CHANGES), _tasks(weights, copies=_at(copies), outs=outs), sizes)
+    tasks = _tasks(weights, copies=_addresses(copies), outs=outs)
+    backends.run(Call("measure", CHANGES), tasks, sizes)
     return sizes
 
 
 def upload(layout: np.ndarray, device_of: Tensor) -> None:
-    """For `encode`. It waits for the device, so do it while nothing is queued."""
+    """Copies a layout to the device for `encode`. That waits, so do it while nothing is queued."""
     if backends.kernels_for(device_of):
         backends.layout_address(layout, device_of)
 
@@ -85,20 +86,20 @@ def encode(
             portable.encode(*row)
         return
     starts = [backends.layout_address(layout, device_of) for layout in layouts]
-    tasks = _tasks(weights, _at(payloads), starts, _at(copies))
+    tasks = _tasks(weights, _addresses(payloads), starts, _addresses(copies))
     backends.run(Call("encode", CHANGES), tasks, device_of)
 
 
 def decode(weights: Sequence[Tensor], payloads: Sequence[Tensor]) -> None:
-    """In place."""
+    """Applies each payload's changes to its weights, in place."""
     if not backends.kernels_for(device_of := first_tensor(weights)):
         for tensor, payload in zip(weights, payloads):
             portable.decode(tensor, payload)
         return
-    backends.run(Call("decode", CHANGES), _tasks(weights, _at(payloads)), device_of)
+    backends.run(Call("decode", CHANGES), _tasks(weights, _addresses(payloads)), device_of)
 
 
-def _at(values: Sequence[Tensor]) -> list[int]:
+def _addresses(values: Sequence[Tensor]) -> list[int]:
     return [address for address, _, _ in views_of(values).memory]
 
 
@@ -110,7 +111,7 @@ def _tasks(
     outs: Iterable[int] = repeat(0),
     as_halves: bool = False,
 ) -> list[Task]:
-    """All but the weights are given by their addresses."""
+    """One kernel task for each tensor of weights. All else is given by its address."""
     views = views_of(weights)
     rows = zip(views.memory, views.runs, payloads, layouts, copies, outs)
     return [

@@ -10,12 +10,13 @@ from paddle import Tensor
 
 from ...kernels.formats import CHANGES_TILE, HASH_FACTORS
 from ...paddle_compat import tensors
+from .blocks import as_blocks
 
 _BYTE_ESCAPE = 14
 
 
 class _Section(NamedTuple):
-    """Of its candidates, a tile holds those whose `is_present` is 1, in order."""
+    """One section of each tile's payload: those `values` whose `is_present` is 1, in order."""
 
     values: Tensor
     is_present: Tensor
@@ -41,7 +42,7 @@ def measure(weights: Tensor, copy: Tensor) -> Tensor:
 
 def encode(weights: Tensor, copy: Tensor, layout: np.ndarray, payload: Tensor) -> None:
     ends = (layout[1:] - layout[0]).astype("<u4")
-    starts, is_whole, lower_starts = _places(weights, _ints(ends, weights))
+    starts, is_whole, lower_starts = _tile_starts(weights, _ints(ends, weights))
     index = np.concatenate([ends.view(np.uint8), np.zeros(payload.shape[0] - ends.nbytes)])
     octets, is_coded, halves = _ints(index, weights), 1 - is_whole, _halves(weights)
 
@@ -50,10 +51,11 @@ def encode(weights: Tensor, copy: Tensor, layout: np.ndarray, payload: Tensor) -
         return paddle.scatter_nd_add(octets, places, values)
 
     for half, first, is_used in [(-1, starts, is_whole), (0, lower_starts, 1)][: halves.shape[1]]:
-        has = _twice(_is_weight(weights)) * is_used
-        octets = put(octets, first + _before(has), _split(_in_tiles(halves[:, half]), 256, 2), has)
+        has = _each_twice(_is_weight(weights)) * is_used
+        places = first + _count_before(has)
+        octets = put(octets, places, _digits(_in_tiles(halves[:, half]), 256, 2), has)
     for (values, has), per_byte in zip(_sections(weights, copy), (1, 2, 1)):
-        numbers = _before(has)
+        numbers = _count_before(has)
         shifted = values * (numbers % per_byte * 15 + 1)
         octets = put(octets, starts + numbers // per_byte, shifted, has * is_coded)
         starts = starts + _padded((_count(has) + per_byte - 1) // per_byte)
@@ -64,29 +66,29 @@ def encode(weights: Tensor, copy: Tensor, layout: np.ndarray, payload: Tensor) -
 def decode(weights: Tensor, payload: Tensor) -> None:
     octets, is_weight = payload.astype("int32"), _is_weight(weights)
     tiles, count = is_weight.shape[0], weights.shape[0]
-    ends = _joined(octets[: 4 * tiles].reshape([1, -1]), 256, 4)
-    starts, is_whole, lower_starts = _places(weights, ends)
+    ends = _from_digits(octets[: 4 * tiles].reshape([1, -1]), 256, 4)
+    starts, is_whole, lower_starts = _tile_starts(weights, ends)
 
     def take(places: Tensor, is_present: Tensor) -> Tensor:
         found = paddle.gather(octets, (places * is_present).reshape([-1]))
         return found.reshape(is_present.shape) * is_present
 
     def halves_at(first: Tensor, is_used: Tensor | int) -> Tensor:
-        has = _twice(is_weight) * is_used
-        return _joined(take(first + _before(has), has), 256, 2)
+        has = _each_twice(is_weight) * is_used
+        return _from_digits(take(first + _count_before(has), has), 256, 2)
 
     upper, has = halves_at(starts, is_whole), paddle.tile(1 - is_whole, [1, 4])
     for has_pairs in (True, False, False):  # The runs' bits, the groups' bits, and the groups.
-        found, starts = take(starts + _before(has), has), starts + _count(has)
-        has = _twice(_split(found, 2, 8)) if has_pairs else _split(found, 2, 8)
-    symbols, starts = _split(found, 4, 4), _padded(starts)
+        found, starts = take(starts + _count_before(has), has), starts + _count(has)
+        has = _each_twice(_digits(found, 2, 8)) if has_pairs else _digits(found, 2, 8)
+    symbols, starts = _digits(found, 4, 4), _padded(starts)
     is_wide = symbols // 3
-    numbers = _before(is_wide)
+    numbers = _count_before(is_wide)
     codes = take(starts + numbers // 2, is_wide) // (numbers % 2 * 15 + 1) % 16
     nbytes = (codes - (_BYTE_ESCAPE - 1)).clip(min=0)
     has = _escape_mask(nbytes)
     starts = starts + _padded((_count(is_wide) + 1) // 2)
-    escaped = _joined(take(starts + _before(has), has), 256, 2)
+    escaped = _from_digits(take(starts + _count_before(has), has), 256, 2)
     escaped = escaped - nbytes % 2 * _flag(escaped > 127) * 256
     short = (codes - 8 + 3 * _flag(codes > 6)) * is_wide * _flag(nbytes == 0)
     change = symbols % 2 - symbols // 2 + short + escaped
@@ -102,23 +104,24 @@ def _sections(weights: Tensor, copy: Tensor) -> list[_Section]:
     wrapped = _in_tiles(_halves(weights)[:, -1] - _halves(copy)[:, 0] + 65536) % 65536
     change = wrapped - 65536 * _flag(wrapped > 32767)
     is_wide = _flag(change.abs() > 1)
-    groups = _joined(3 * is_wide + _flag(change == 1) + 2 * _flag(change == -1), 4, 4)
-    group_bits = _joined(_flag(groups > 0), 2, 8)
-    has_run = _flag(_joined(group_bits, 1, 2) > 0)
-    run_bits = _joined(has_run, 2, 8)
-    head = [run_bits, group_bits, groups], [run_bits * 0 + 1, _twice(has_run), _flag(groups > 0)]
+    groups = _from_digits(3 * is_wide + _flag(change == 1) + 2 * _flag(change == -1), 4, 4)
+    group_bits = _from_digits(_flag(groups > 0), 2, 8)
+    has_run = _flag(_from_digits(group_bits, 1, 2) > 0)
+    run_bits = _from_digits(has_run, 2, 8)
+    head = [run_bits, group_bits, groups]
+    is_in_head = [run_bits * 0 + 1, _each_twice(has_run), _flag(groups > 0)]
     nbytes = _flag(change.abs() > 8) + _flag(change > 127) + _flag(change < -128)
     codes = paddle.where(
         nbytes > 0, nbytes + (_BYTE_ESCAPE - 1), change + 8 - 3 * _flag(change > 0)
     )
     return [
-        _Section(*(paddle.concat(parts, axis=1) for parts in head)),
+        _Section(paddle.concat(head, axis=1), paddle.concat(is_in_head, axis=1)),
         _Section(codes, is_wide),
-        _Section(_split(wrapped, 256, 2), _escape_mask(nbytes)),
+        _Section(_digits(wrapped, 256, 2), _escape_mask(nbytes)),
     ]
 
 
-def _places(weights: Tensor, ends: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _tile_starts(weights: Tensor, ends: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """For each tile: its start, whether it travels whole, and the start of fp32's lower halves."""
     raw, ends = _padded(2 * _count(_is_weight(weights))), ends.reshape([-1])
     starts = paddle.concat([_ints([0], ends), ends])[: ends.shape[0]].reshape([-1, 1])
@@ -128,13 +131,13 @@ def _places(weights: Tensor, ends: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _halves(weights: Tensor) -> Tensor:
-    """One row for each weight, with its upper 16 bits last."""
+    """The weights' 16-bit halves, in one row for each weight, with the upper half last."""
     octets = tensors.reinterpret(weights, paddle.uint8).astype("int32")
-    return _joined(octets.reshape([weights.shape[0], -1]), 256, 2)
+    return _from_digits(octets.reshape([weights.shape[0], -1]), 256, 2)
 
 
 def _store(target: Tensor, halves: Tensor) -> None:
-    octets = _split(halves, 256, 2).astype("uint8").reshape([-1])
+    octets = _digits(halves, 256, 2).astype("uint8").reshape([-1])
     tensors.copy_into(target, tensors.reinterpret(octets, target.dtype))
 
 
@@ -143,30 +146,29 @@ def _is_weight(weights: Tensor) -> Tensor:
 
 
 def _in_tiles(values: Tensor) -> Tensor:
-    count = -(-values.shape[0] // CHANGES_TILE) * CHANGES_TILE
-    return tensors.padded(tensors.dense(values), count).reshape([-1, CHANGES_TILE])
+    return as_blocks(tensors.dense(values), CHANGES_TILE)
 
 
-def _split(values: Tensor, base: int, digits: int) -> Tensor:
+def _digits(values: Tensor, base: int, digits: int) -> Tensor:
     """Each value's digits, the lowest first."""
     powers = _ints(base ** np.arange(digits), values)
     return (values.unsqueeze(2) // powers % base).reshape([values.shape[0], -1])
 
 
-def _joined(values: Tensor, base: int, digits: int) -> Tensor:
+def _from_digits(values: Tensor, base: int, digits: int) -> Tensor:
     terms = values.reshape([values.shape[0], -1, digits]) * _ints(base ** np.arange(digits), values)
     return terms.sum(axis=2).astype("int32")
 
 
 def _escape_mask(nbytes: Tensor) -> Tensor:
-    return _split(nbytes + nbytes // 2, 2, 2)
+    return _digits(nbytes + nbytes // 2, 2, 2)
 
 
-def _twice(flags: Tensor) -> Tensor:
-    return _split(flags * 3, 2, 2)
+def _each_twice(flags: Tensor) -> Tensor:
+    return _digits(flags * 3, 2, 2)
 
 
-def _before(flags: Tensor) -> Tensor:
+def _count_before(flags: Tensor) -> Tensor:
     return flags.cumsum(axis=1).astype("int32") - flags
 
 

@@ -38,16 +38,16 @@ class FourBitCodebook(TileCodec):
 
 
 class ByteCodebook(FlatCodec):
-    """A header of fp32 numbers, then one byte for each value."""
+    """A codec whose payload is a header of fp32 numbers, then one byte for each value."""
 
     @abstractmethod
     def header_size(self, count: int) -> int: ...
 
     @abstractmethod
-    def fill(self, values: np.ndarray, header: np.ndarray, codes: np.ndarray) -> None: ...
+    def encode_on_cpu(self, values: np.ndarray, header: np.ndarray, codes: np.ndarray) -> None: ...
 
     @abstractmethod
-    def restore(self, header: np.ndarray, codes: np.ndarray, values: np.ndarray) -> None: ...
+    def decode_on_cpu(self, header: np.ndarray, codes: np.ndarray, values: np.ndarray) -> None: ...
 
     def has_kernels(self, tensor: Tensor) -> bool:
         return tensors.runs_on_numba(tensor)
@@ -60,12 +60,12 @@ class ByteCodebook(FlatCodec):
         if values.dtype != paddle.float32:
             values = TileRange.whole(count).read(values)
         payload = tensors.empty(self.nbytes(count), paddle.uint8, values)
-        self.fill(tensors.as_numpy(values), *self._arrays_in(payload, count))
+        self.encode_on_cpu(tensors.as_numpy(values), *self._arrays_in(payload, count))
         return payload
 
     def decode_with_kernels(self, payload: Tensor, count: int, dtype: Any) -> Tensor:
         values = tensors.empty(count, paddle.float32, payload)
-        self.restore(*self._arrays_in(payload, count), tensors.as_numpy(values))
+        self.decode_on_cpu(*self._arrays_in(payload, count), tensors.as_numpy(values))
         if dtype == paddle.float32:
             return values
         narrow = tensors.empty(count, dtype, payload)
@@ -114,12 +114,12 @@ class Blockwise8Bit(ByteCodebook):
         units = blocks.as_blocks(blocks.value_of(codes, self.LEVELS), self.BLOCK)
         return (units * scales.unsqueeze(1)).reshape([-1])[:count]
 
-    def fill(self, values: np.ndarray, header: np.ndarray, codes: np.ndarray) -> None:
+    def encode_on_cpu(self, values: np.ndarray, header: np.ndarray, codes: np.ndarray) -> None:
         arrays.block_peaks(values, self.BLOCK, header)
         header[:] = np.where(np.isfinite(header), header.clip(SMALLEST_STEP), np.nan)
         _bucketize(values, 0.0, header, self.BLOCK, borders_of(self.LEVELS), codes)
 
-    def restore(self, header: np.ndarray, codes: np.ndarray, values: np.ndarray) -> None:
+    def decode_on_cpu(self, header: np.ndarray, codes: np.ndarray, values: np.ndarray) -> None:
         arrays.look_up(codes, np.array(self.LEVELS, np.float32), header, self.BLOCK, values)
 
 
@@ -157,7 +157,7 @@ class BucketMeans(ByteCodebook):
     def decode_portable(self, payload: Tensor, count: int) -> Tensor:
         return blocks.look_up(*self._tensors_in(payload, count))
 
-    def fill(self, values: np.ndarray, header: np.ndarray, codes: np.ndarray) -> None:
+    def encode_on_cpu(self, values: np.ndarray, header: np.ndarray, codes: np.ndarray) -> None:
         arrays.block_peaks(values, len(values), header[:1])
         if np.isfinite(header[0]):
             self.buckets_on_cpu(values, codes)
@@ -165,14 +165,14 @@ class BucketMeans(ByteCodebook):
         else:
             header[:], codes[:] = np.nan, self.BUCKETS - 1
 
-    def restore(self, header: np.ndarray, codes: np.ndarray, values: np.ndarray) -> None:
+    def decode_on_cpu(self, header: np.ndarray, codes: np.ndarray, values: np.ndarray) -> None:
         arrays.look_up(codes, header, _ONE, len(codes), values)
 
 
 class Uniform8Bit(BucketMeans):
     name = "uniform8bit"
     WIDTH = 6 / 255
-    """Of a bucket, in standard deviations."""
+    """The width of a bucket, in standard deviations."""
 
     def buckets_portable(self, unit: Tensor) -> Tensor:
         centered = unit - unit.mean()

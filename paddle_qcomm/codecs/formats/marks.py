@@ -24,12 +24,12 @@ def zeros_in(tiles: Tensor, padding: Padding) -> Tensor:
 
 
 def needs_mark(zeros: Tensor, step: Tensor) -> Tensor:
-    """A bool for each tile. The smallest step, or NaN, decides the whole tile and needs none."""
+    """Whether each tile needs a mark. The smallest step, or NaN, decides a tile without one."""
     return zeros.max(axis=1, keepdim=True).multiply_(step) > scalar(SMALLEST_STEP, step)
 
 
 def with_mark(step: Tensor, needed: Tensor, errors: Tensor, shift: int = 0) -> Tensor:
-    """The headers. `errors` are what the tiles' zeros would decode to, in steps."""
+    """The steps, marked where `needed`. `errors` are what the zeros would decode to, in steps."""
     is_passed = constant("zero borders", lambda: _BORDERS[:-1], step) < largest_magnitudes(errors)
     code = is_passed.sum(axis=1, dtype="int32", keepdim=True)
     code = code * scalar(1 << shift, step) if shift else code
@@ -59,7 +59,7 @@ def split_off_mark(header: Tensor, shift: int = 0) -> tuple[Tensor, Tensor]:
 
 
 def _split_bits(step: Tensor, shift: int) -> tuple[Tensor, Tensor]:
-    """As int32: a step's bits above those of the code, and the rest."""
+    """A step's bits above those of the code, and the rest, both as int32."""
     bits = viewed_as(step, paddle.int32)
     rest = bits % scalar(len(ZERO_THRESHOLDS) << shift, step)
     return bits - rest, rest

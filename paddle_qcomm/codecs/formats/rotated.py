@@ -18,11 +18,11 @@ from ..base import FlatCodec, TileCodec
 from ..pieces import TileRange
 from .blocks import Padding, pack_nibbles, unpack_nibbles
 from .marks import needs_mark, split_off_mark, with_mark, zeros_in
-from .rotation import in_steps, rotate
+from .rotation import rotate, rotate_back
 
 
 class Rotated(TileCodec):
-    """An fp32 step, then the codes."""
+    """A codec that stores each rotated tile as an fp32 step, then the codes."""
 
     aligns_rows = True
     top: float
@@ -34,7 +34,7 @@ class Rotated(TileCodec):
 
     @abstractmethod
     def unpack_levels(self, words: Tensor) -> Tensor:
-        """From the codes, given as int32."""
+        """The levels that the codes stand for. `words` holds the codes as int32."""
 
     def stored_step(self, step: Tensor) -> Tensor:
         return step
@@ -52,7 +52,7 @@ class Rotated(TileCodec):
         codes = self.round_and_pack(levels.divide_(step))
         header = self.stored_step(step).add_(poison)
         if self.tile_format in MARKING_FORMATS:
-            errors = in_steps(levels)
+            errors = rotate_back(levels)
             del levels
             zeros = zeros_in(tiles, padding)
             header = with_mark(header, needs_mark(zeros, header), errors.multiply_(zeros))
@@ -61,9 +61,9 @@ class Rotated(TileCodec):
     def unpack_tiles(self, packed: Tensor) -> Tensor:
         words = viewed_as(packed, paddle.int32)
         header = viewed_as(dense(words[:, :1]), paddle.float32)
-        values = in_steps(self.unpack_levels(dense(words[:, 1:])))
+        values = rotate_back(self.unpack_levels(dense(words[:, 1:])))
         if self.tile_format in MARKING_FORMATS:
-            return restore(values, header)
+            return scale_by_step(values, header)
         return values.multiply_(header)
 
 
@@ -92,7 +92,7 @@ class Int4(Rotated):
         return zero_if_smallest(step)
 
 
-def restore(values: Tensor, header: Tensor, shift: int = 0) -> Tensor:
+def scale_by_step(values: Tensor, header: Tensor, shift: int = 0) -> Tensor:
     """Turns values in steps into the values themselves, in place."""
     step, threshold = split_off_mark(header, shift)
     others = values.abs()
@@ -104,5 +104,5 @@ def restore(values: Tensor, header: Tensor, shift: int = 0) -> Tensor:
 
 
 def zero_if_smallest(step: Tensor) -> Tensor:
-    """For formats with no level at zero, where only a step of zero keeps a tile of zeros."""
+    """Zero in place of the smallest step. Without a level at zero, only that keeps zero tiles."""
     return paddle.where(step > scalar(SMALLEST_STEP, step), step, paddle.zeros_like(step))

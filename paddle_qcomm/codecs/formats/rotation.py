@@ -24,8 +24,8 @@ def rotate(tiles: Tensor) -> tuple[Tensor, Tensor]:
     return _product(tiles.divide_(size)).multiply_(size), poison
 
 
-def in_steps(levels: Tensor) -> Tensor:
-    """The values that rotated levels stand for. They are whole numbers."""
+def rotate_back(levels: Tensor) -> Tensor:
+    """The values that rotated levels stand for, in steps. They are whole numbers."""
     matrix = tensors.constant("back rotation", lambda: _signed_hadamard().T, levels)
     return paddle.matmul(levels, matrix)
 

@@ -23,7 +23,7 @@ class BackwardPass:
 
 
 BACKWARD_PASS = BackwardPass()
-"""Up to date while `BACKWARD_END` has a listener."""
+"""The process's latest backward pass. It is up to date while `BACKWARD_END` has a listener."""
 _depth = 0
 
 

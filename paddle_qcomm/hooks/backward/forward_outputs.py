@@ -16,8 +16,8 @@ class ForwardOutputs:
     """The outputs of some forward passes. It keeps neither them nor their graphs alive."""
 
     def __init__(self) -> None:
-        self.unreached: WeakSet[_Mark] = WeakSet()
-        """Only the graph holds a mark, so it leaves this set when the loop drops the output."""
+        self.unreached: WeakSet[_OutputHook] = WeakSet()
+        """The hooks of unreached outputs. Only the graph holds one, so it goes with its output."""
         self.were_reached = False
         """Whether a backward pass has come through one, since the owner last reset this."""
 
@@ -25,8 +25,8 @@ class ForwardOutputs:
         forward = _Forward()
         for output in tensors_in(outputs):
             if not (output.stop_gradient or output.is_leaf):
-                self.unreached.add(mark := _Mark(self, forward))
-                output.register_hook(mark)
+                self.unreached.add(hook := _OutputHook(self, forward))
+                output.register_hook(hook)
 
     @property
     def may_be_reached(self) -> bool:
@@ -36,14 +36,14 @@ class ForwardOutputs:
     @property
     def has_unreached_forward(self) -> bool:
         """Whether the loop holds the outputs of a forward pass, of which it has used none."""
-        return any(not mark.forward.is_reached for mark in self.unreached)
+        return any(not hook.forward.is_reached for hook in self.unreached)
 
 
 class _Forward:
     is_reached = False
 
 
-class _Mark:
+class _OutputHook:
     def __init__(self, outputs: ForwardOutputs, forward: _Forward) -> None:
         self._outputs, self.forward = outputs, forward
 
@@ -54,7 +54,7 @@ class _Mark:
 
 
 def tensors_in(outputs: Any, objects: int = 3) -> Iterator[Tensor]:
-    """Also in the attributes of that many nested objects, such as dataclasses and distributions."""
+    """Yields the tensors in containers, and in attributes of objects nested `objects` deep."""
     if isinstance(outputs, Tensor):
         yield outputs
     elif isinstance(outputs, (Mapping, list, tuple)):

@@ -16,9 +16,9 @@ from ..swap import swapped
 
 
 class InFlightGradient(ABC):
-    """A marker takes the gradient's place, and shows what the loop did to it. None would not.
+    """A gradient that is off its parameter. A later contribution starts a new one.
 
-    A later contribution starts a new gradient.
+    A marker takes the gradient's place, and shows what the loop did to it. None would not.
     """
 
     def __init__(self, parameter: Parameter) -> None:
@@ -56,7 +56,7 @@ class _PlainGradient(InFlightGradient):
         # A slice is a tensor of its own, and keeps the memory that clearing lets go of.
         self.gradient = tensors.narrow(self.gradient, 0, self.gradient.shape[0])
         self._stock_clear = self._tensor.clear_gradient
-        self._start_sync()
+        self._release_gradient()
         self._marker = paddle._C_ops.full([1], math.nan, self.gradient.dtype, self.gradient.place)
         self._tensor._copy_gradient_from(self._marker)
         self._address, self._undo = self._marker.data_ptr(), ExitStack()
@@ -74,13 +74,13 @@ class _PlainGradient(InFlightGradient):
             self.was_cleared = True
         elif found.inplace_version or found.data_ptr() != self._address:
             self.was_changed = True
-        self._start_sync()
+        self._release_gradient()
 
     def end(self) -> None:
         self._undo.close()
         super().end()
 
-    def _start_sync(self) -> None:
+    def _release_gradient(self) -> None:
         # Not the parameter's own method, which reports a clear as the loop's.
         Tensor.clear_gradient(self._tensor, False)
 
@@ -116,7 +116,7 @@ class _MasterGradient(InFlightGradient):
 
 
 class _AbsentMaster:
-    """Paddle's hook adds to a master gradient before ours runs, so this takes its calls."""
+    """Stands in for a master gradient, to which Paddle's hook adds before ours runs."""
 
     def __init__(self, detached: InFlightGradient, parameter: Tensor) -> None:
         self._detached, self._parameter = detached, parameter

@@ -18,10 +18,9 @@ _SEND_NOTHING = "_", "rank", "size", "name", "eager_connect"
 @contextmanager
 def _install() -> Iterator[None]:
     core = paddle.base.core
+    collectives = [name for name in vars(core.ProcessGroup) if not name.startswith(_SEND_NOTHING)]
     with ExitStack() as stack:
-        for name in [
-            name for name in vars(core.ProcessGroup) if not name.startswith(_SEND_NOTHING)
-        ]:
+        for name in collectives:
             stack.enter_context(preceded(core.ProcessGroup, name, _notice_collective))
         stack.enter_context(preceded(core.EagerReducer, "prepare_for_backward", _notice_reducer))
         for module in (paddle.device, paddle.device.cuda):
@@ -30,7 +29,7 @@ def _install() -> Iterator[None]:
 
 
 OTHER_CALLS = SharedHook(_install)
-"""A listener has `before_collective(process_group)`, `before_device_wait()`, and
+"""Calls each listener's `before_collective(process_group)`, `before_device_wait()`, and
 `before_stock_reducer()` for Paddle's reducer, whose collectives never pass through Python."""
 
 

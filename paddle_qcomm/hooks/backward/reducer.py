@@ -14,7 +14,7 @@ from ..swap import SharedHook, swapped, wrapped
 _turned_off: WeakKeyDictionary[Any, SharedHook] = WeakKeyDictionary()
 
 
-class _Unbuilt:
+class _UnbuiltReducer:
     def __init__(self, wrapper: Any, build: Callable[[Any], None]) -> None:
         self._wrapper, self._build = wrapper, build
 
@@ -24,16 +24,17 @@ class _Unbuilt:
 
 
 def reducers_built_on_demand() -> AbstractContextManager[None]:
-    """A reducer's hooks cannot be removed, and while it is off, sparse gradients crash them."""
+    """Makes each new `DataParallel` build its reducer only when it first needs one."""
+    # A reducer's hooks cannot be removed, and while it is off, sparse gradients crash them.
 
     def put_off(build: Callable[[Any], None], wrapper: Any) -> None:
-        wrapper._reducer = _Unbuilt(wrapper, build)
+        wrapper._reducer = _UnbuiltReducer(wrapper, build)
 
     return wrapped(paddle.DataParallel, "init_reducer", put_off)
 
 
 def reducer_turned_off(wrapper: Any) -> AbstractContextManager[None]:
-    """Until the last of the blocks for this wrapper has ended, in whatever order they do."""
+    """Turns a wrapper's reducer off, until the last such block has ended, in whatever order."""
     _refuse_sparse_gradients(wrapper)
     weak = ref(wrapper)
     hook = SharedHook(lambda: swapped(weak(), "grad_need_sync", False))
@@ -41,7 +42,7 @@ def reducer_turned_off(wrapper: Any) -> AbstractContextManager[None]:
 
 
 def _refuse_sparse_gradients(wrapper: Any) -> None:
-    if isinstance(getattr(wrapper, "_reducer", None), (_Unbuilt, type(None))):
+    if isinstance(getattr(wrapper, "_reducer", None), (_UnbuiltReducer, type(None))):
         return
     for name, layer in wrapper._layers.named_sublayers(include_self=True):
         if getattr(layer, "_sparse", False) and not layer.weight.stop_gradient:

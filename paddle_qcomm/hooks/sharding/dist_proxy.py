@@ -38,7 +38,7 @@ class Sender(Protocol):
 
 
 def _noting_failure(method: Callable[..., Any]) -> Callable[..., Any]:
-    """Paddle turns an exception in a backward hook into an error that hides the cause."""
+    """Keeps a method's exception, which in a backward hook Paddle turns into one without cause."""
 
     @functools.wraps(method)
     def noting(self: DistProxy, *args: Any, **kwargs: Any) -> Any:
@@ -90,7 +90,7 @@ class DistProxy:
 
     @contextmanager
     def everywhere(self) -> Iterator[None]:
-        """For Paddle's code that spells out `paddle.distributed`."""
+        """Puts the proxy's collectives on `paddle.distributed`, for code that spells that out."""
         with ExitStack() as stack:
             for name in ("reduce", "reduce_scatter", "all_reduce"):
                 stack.enter_context(swapped(dist, name, getattr(self, name)))
@@ -133,7 +133,7 @@ class BatchingProxy(DistProxy):
 
 
 class Stage2Proxy(DistProxy):
-    """Paddle reads these sums only after the backward pass, unless it offloads them."""
+    """Lets sums finish late, as Paddle reads them only after the pass, unless it offloads them."""
 
     def __init__(self, sync: Sender, locate: Locate, may_be_late: bool) -> None:
         super().__init__(sync, locate)

@@ -15,7 +15,7 @@ import paddle
 from paddle import Tensor, nn
 
 from ...paddle_compat.layers import gradient_of
-from ...paddle_compat.optimizers import nested
+from ...paddle_compat.optimizers import nested, sharding_optimizer_in
 from ...paddle_compat.sharding_buffers import (
     Gradient,
     fused_members,
@@ -39,9 +39,9 @@ _FLEET = "paddle.distributed.fleet"
 class Adapter(NamedTuple):
     layout: str
     title: str
-    """For the line at the start."""
+    """The mode's name in the line at the start."""
     install: Callable[[Sender, Any, Any], None]
-    """Takes the sharded model and optimizer, and leaves its hooks in the sender's `undo`."""
+    """Hooks the sharded model and optimizer, and leaves their removal in the sender's `undo`."""
     gathers_layers: bool = False
     """Whether ranks keep only their own weights, and gather the others for each layer."""
 
@@ -60,9 +60,7 @@ def adapter_for(model: nn.Layer, optimizer: Any) -> Adapter:
 
 
 def _stage_1(sync: Sender, model: Any, optimizer: Any) -> None:
-    sharding = next(
-        wrapper for wrapper in nested(optimizer) if hasattr(type(wrapper), "reduce_gradients")
-    )
+    sharding = sharding_optimizer_in(optimizer)
     require(sharding, "_rank2params", "_parameter_list")
     members = fused_members(sharding)
 
@@ -94,9 +92,7 @@ def _stage_1(sync: Sender, model: Any, optimizer: Any) -> None:
 
 
 def _split_param(sync: Sender, model: Any, optimizer: Any) -> None:
-    sharding = next(
-        wrapper for wrapper in nested(optimizer) if hasattr(type(wrapper), "reduce_gradients")
-    )
+    sharding = sharding_optimizer_in(optimizer)
     require(sharding, "_comm_buffer_list", "_slice_params")
     for buffer in sharding._comm_buffer_list:
         require(buffer, "_sharding_param_grad_view")
@@ -108,7 +104,7 @@ def _split_param(sync: Sender, model: Any, optimizer: Any) -> None:
 
 
 def _waiting_only_at_the_end(reduce_gradients: Any, *args: Any, **kwargs: Any) -> None:
-    """Paddle waits for each buffer before it starts the next, which would leave the link idle."""
+    """Starts all buffers before it waits. Paddle waits for each, which leaves the link idle."""
     waits: list[Callable[[], None]] = []
 
     def scale_grads(stock: Any, buffer: Any) -> None:
@@ -126,7 +122,7 @@ def _buffer_class() -> type:
 
 
 def _fused_buffers(sync: Sender, optimized: Sequence[Tensor]) -> None:
-    """`split_param` and each overlap option of stage 1 send their gradients in these."""
+    """Takes over the buffers in which `split_param` and stage 1's overlaps send gradients."""
     kind = _buffer_class()
     require(kind, "_comm_grads", "_record_addr", "scale_grads")
     ours = [*(parameter.tensor for parameter in sync.channel.policy.parameters), *optimized]
@@ -185,7 +181,7 @@ _ADAPTERS = {
     "DygraphShardingOptimizerV2": Adapter(Layout.SPLIT_PARAM, "split_param", _split_param),
     "DygraphShardingOptimizer": Adapter(Layout.STAGE_1, "sharding stage 1", _stage_1),
 }
-"""By the name of Paddle's class. The first that fits counts."""
+"""The adapters, by the name of Paddle's class. The first that fits counts."""
 
 
 def _install_proxy(sync: Sender, stage: str, model: Any, collectives: DistProxy) -> Any:

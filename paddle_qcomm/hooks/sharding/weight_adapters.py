@@ -19,7 +19,7 @@ from ..swap import swapped, wrapped
 
 
 class WeightSender(Protocol):
-    """`stock` makes Paddle's own call."""
+    """What sends the weights in Paddle's place. `stock` makes Paddle's own call."""
 
     def batch(self) -> AbstractContextManager[None]: ...
     def updating(self) -> AbstractContextManager[None]: ...
@@ -32,7 +32,7 @@ class WeightSender(Protocol):
 def broadcasts_taken_over(
     sender: WeightSender, optimizer: Any, sends: str, updates: Sequence[str]
 ) -> Iterator[None]:
-    """Stages 1 and 2. `sends` and `updates` name methods of the sharded optimizer."""
+    """Takes over the broadcasts of stages 1 and 2. `sends` and `updates` name optimizer methods."""
 
     def broadcast(stock: Any, tensor: Tensor, src: int, group: Any, sync_op: bool = True) -> Any:
         call = partial(stock, tensor, src, group, sync_op)
@@ -48,7 +48,7 @@ def broadcasts_taken_over(
 
 @contextmanager
 def buffer_gathers_taken_over(sender: WeightSender, optimizer: Any, kind: type) -> Iterator[None]:
-    """`split_param`. `kind` is the class of its buffers, which call a process group directly."""
+    """Takes over `split_param`'s gathers. Its buffers, of class `kind`, call a process group."""
     require(optimizer, "_comm_buffer_list")
 
     def sync_params(stock: Any, buffer: Any, *args: Any, **kwargs: Any) -> None:
@@ -79,7 +79,7 @@ def buffer_gathers_taken_over(sender: WeightSender, optimizer: Any, kind: type) 
 
 @contextmanager
 def layer_gathers_taken_over(sender: WeightSender, model: Any, module: Any) -> Iterator[None]:
-    """Stage 3. `module` is Paddle's, whose functions gather a layer's weights."""
+    """Takes over stage 3's gathers of a layer's weights, which functions in `module` make."""
     require(module, "_all_gather")
     ours, state = set(map(id, model.parameters())), SimpleNamespace(is_saving=False)
 

@@ -56,10 +56,10 @@ struct Packed : Format {
       word = peak >= INFINITY_BITS ? 0 : NIBBLES && run >= 2 ? word | bytes << 4 : bytes;
     }
   }
-  INLINE Tile values(float weight) const {
+  INLINE Tile values(float factor) const {
     // As the second byte of 2^15, a code counts in ones, and a half can be subtracted exactly.
     constexpr float BASE = 32768.0f;
-    float step = this->header[0] * weight;
+    float step = this->header[0] * factor;
     return tile_of([&](int i) {
       u32 word = this->words[Format::word_of(i)];
       word = NIBBLES ? word >> i / 8 * 4 & 0x0f0f0f0fu : word ^ 0x80808080u;
@@ -114,7 +114,7 @@ struct Slot {
       EACH(i, 4) {
         if (i && i >= left) break;
         needs_sum_alone |= packed[i].step_bits() >= HUGE_STEP_BITS;
-        Tile term = packed[i].values(float(launch.weight));
+        Tile term = packed[i].values(float(launch.factor));
         total = are_first && !i ? term : total + term;
       }
     };
@@ -247,7 +247,7 @@ INLINE bool merge(const Launch& launch) {
   if (any_in_warp(is_alone)) return false;
   Packed<Format> packed = slot.pack<Format>(total, slot.task.out);
   if (!FEEDBACK) return true;
-  Tile added = (total + packed.values(-1.0f)) * (1.0f / float(launch.weight));
+  Tile added = (total + packed.values(-1.0f)) * (1.0f / float(launch.factor));
   slot.pack<Residual>(added + slot.residual(), slot.task.residual);
   return true;
 }
@@ -260,7 +260,7 @@ INLINE bool store_sum_in(const Window& window, const Launch& launch) {
   if (Window::any(is_alone)) return false;
   hadamard(total);
   EACH(i, HELD) total.at[i] = fmaf(total.at[i], sign(i, 1.0f), 0.0f);
-  window.write(COLLECTS ? window.read() * float(launch.weight) + total : total);
+  window.write(COLLECTS ? window.read() * float(launch.factor) + total : total);
   return true;
 }
 

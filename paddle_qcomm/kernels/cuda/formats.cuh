@@ -76,8 +76,8 @@ struct Fp32 : Words<0, 16> {
   INLINE void pack(const Tile& tile, int) {
     set_codes(true, [&](int i) { return bits_of(tile.at[i]); });
   }
-  INLINE Tile values(float weight) const {
-    return tile_of([&](int i) { return float_of(code(i)) * weight; });
+  INLINE Tile values(float factor) const {
+    return tile_of([&](int i) { return float_of(code(i)) * factor; });
   }
 };
 
@@ -86,8 +86,8 @@ struct Fp16 : Words<0, 8> {
   INLINE void pack(const Tile& tile, int) {
     set_codes(true, [&](int i) { return to_fp16(tile.at[i]); });
   }
-  INLINE Tile values(float weight) const {
-    return tile_of([&](int i) { return from_fp16(code(i)) * weight; });
+  INLINE Tile values(float factor) const {
+    return tile_of([&](int i) { return from_fp16(code(i)) * factor; });
   }
 };
 
@@ -96,8 +96,8 @@ struct Bf16 : Words<0, 8> {
   INLINE void pack(const Tile& tile, int) {
     set_codes(true, [&](int i) { return to_bf16(tile.at[i]); });
   }
-  INLINE Tile values(float weight) const {
-    return tile_of([&](int i) { return from_bf16(code(i)) * weight; });
+  INLINE Tile values(float factor) const {
+    return tile_of([&](int i) { return from_bf16(code(i)) * factor; });
   }
 };
 
@@ -117,9 +117,9 @@ struct ScaledFp16 : Words<2, 8> {
     float divisor = at_least(deviation, SMALLEST_STEP);
     set_codes(finite, [&](int i) { return to_fp16(unit.at[i] / divisor); });
   }
-  INLINE Tile values(float weight) const {
+  INLINE Tile values(float factor) const {
     // In halves, since a value's distance from the mean may pass fp32's range.
-    float mean = header[0] * (weight * 0.5f), deviation = header[1] * (weight * 0.5f);
+    float mean = header[0] * (factor * 0.5f), deviation = header[1] * (factor * 0.5f);
     return tile_of([&](int i) { return (from_fp16(code(i)) * deviation + mean) * 2.0f; });
   }
 };
@@ -138,9 +138,9 @@ struct Fp8 : Words<1, 4> {
       return (size < 1.0f / 64 ? rounded(size * 512.0f) : normal) | sign;
     });
   }
-  INLINE Tile values(float weight) const {
+  INLINE Tile values(float factor) const {
     // Moved to its place in an fp16, a code stands for 2^-8 of its value.
-    float step = header[0] * 256.0f * weight;
+    float step = header[0] * 256.0f * factor;
     return tile_of([&](int i) {
       return from_fp16((code(i) & 0x7f) << 7 | (code(i) & 0x80) << 8) * step;
     });
@@ -160,11 +160,11 @@ struct FourBitCodebook : Words<2, 2> {
       return below;
     });
   }
-  INLINE Tile values(float weight) const {
+  INLINE Tile values(float factor) const {
     return tile_of([&](int i) {
       float level = Levels::level(0);
       EACH(number, Levels::COUNT) level = code(i) >= u32(number) ? Levels::level(number) : level;
-      return level * (header[i * 2 / HELD] * weight);
+      return level * (header[i * 2 / HELD] * factor);
     });
   }
 };
@@ -183,7 +183,7 @@ struct Int8 : Words<1, 4> {
       return float_of(bits_of(ROUNDER) | (code(i) ^ 0x80)) - (ROUNDER + 128.0f);
     });
   }
-  INLINE Tile values(float weight) const { return levels() * (header[0] * weight); }
+  INLINE Tile values(float factor) const { return levels() * (header[0] * factor); }
 };
 
 struct Residual : Int8 {
@@ -201,7 +201,7 @@ struct Int4 : Words<1, 2> {
   INLINE Tile levels() const {
     return tile_of([&](int i) { return float_of(bits_of(ROUNDER) | code(i)) - ROUNDER - 7.5f; });
   }
-  INLINE Tile values(float weight) const { return levels() * (header[0] * weight); }
+  INLINE Tile values(float factor) const { return levels() * (header[0] * factor); }
 };
 
 // Thread number k holds plane number k.
@@ -265,7 +265,7 @@ struct Adaptive {
       plane[run] = transposed(nibbles);
     }
   }
-  INLINE Tile values(float weight) const { return levels() * (from_bf16(step) * weight); }
+  INLINE Tile values(float factor) const { return levels() * (from_bf16(step) * factor); }
   INLINE Tile levels() const {
     Tile tile;
     EACH(run, 4) {

@@ -17,7 +17,7 @@ struct Task {
 // Passed by value, so that a launch copies nothing else to the device.
 struct Launch {
   i64 count, sources, stride;
-  double weight, ceiling;
+  double factor, ceiling;
   int* alarms;
   double guard_factor;
   Task tasks[TASKS_PER_LAUNCH];
@@ -147,7 +147,7 @@ struct Work {
     auto term = [&](i64 source) {
       Format packed = load<Format>(task.payload + source * launch.stride);
       if constexpr (Format::MARKS) needs_sum_alone |= packed.step_bits() >= HUGE_STEP_BITS;
-      return packed.values(float(launch.weight));
+      return packed.values(float(launch.factor));
     };
     Tile total = term(0);
     for (i64 source = 1; source < launch.sources; source++) total = total + term(source);
@@ -158,7 +158,7 @@ struct Work {
     Tile total = tile_of([](int) { return -0.0f; });
     _Pragma("unroll 1") for (i64 source = 0; source < launch.sources; source++) {
       Format packed = load<Format>(task.payload + source * launch.stride);
-      total = total + values_alone(packed, float(launch.weight));
+      total = total + values_alone(packed, float(launch.factor));
     }
     return total;
   }
@@ -206,9 +206,9 @@ INLINE void encode(const Launch& launch) {
 template <class Format, bool FEEDBACK>
 INLINE void merge(const Launch& launch) {
   Work work(launch);
-  // What is lost will be weighted again, as a part of this rank's next gradient.
+  // What is lost will take the factor again, as a part of this rank's next gradient.
   auto keep = [&](const Tile& lost, bool stores) {
-    Tile added = as_residual<Format>(lost * (1.0f / float(launch.weight)));
+    Tile added = as_residual<Format>(lost * (1.0f / float(launch.factor)));
     work.pack<Residual>(added + work.residual(), work.task.residual, stores);
   };
   auto pack = [&](const Tile& total, bool stores) {
@@ -247,7 +247,7 @@ template <class Format, bool COLLECTS>
 INLINE void store_sum(const Launch& launch) {
   Work work(launch);
   auto store = [&](const Tile& total) {
-    work.write(COLLECTS ? work.read() * float(launch.weight) + total : total, float(launch.ceiling));
+    work.write(COLLECTS ? work.read() * float(launch.factor) + total : total, float(launch.ceiling));
   };
   bool is_alone = false;
   Tile total = work.weighted_sum<Format>(launch, is_alone);

@@ -16,7 +16,7 @@ from pathlib import Path
 from .source import OPTIONS
 
 _MAJORS = 12, 13
-"""In the order of choice. Version 13 needs a newer driver, and has dropped sm_70."""
+"""NVRTC's major versions, in the order of choice. 13 needs a newer driver, and lacks sm_70."""
 
 
 class Nvrtc:
@@ -88,7 +88,7 @@ def nvrtc_for(architecture: int, driver_major: int = _MAJORS[-1]) -> Nvrtc:
 
 
 def cubin_for(source: str, architecture: int, nvrtc: Nvrtc | None = None) -> bytes:
-    """Machine code, since a driver refuses the PTX of an NVRTC that is newer than itself."""
+    """Compiles to machine code, since a driver refuses the PTX of an NVRTC newer than itself."""
     nvrtc = nvrtc or nvrtc_for(architecture)
     options = [*OPTIONS, f"--gpu-architecture=sm_{architecture}"]
     key = hashlib.sha256(repr([source, options, nvrtc.version]).encode())

@@ -13,7 +13,7 @@ from ..tasks import Call, Task
 THREADS = 256
 TASKS_PER_LAUNCH = 42
 OPTIONS = ("--std=c++17", "--fmad=false")
-"""A fused multiply-add would round differently from the CPU kernels."""
+"""NVRTC's options. A fused multiply-add would round differently from the CPU kernels."""
 
 FORMATS = (*formats.TILE_BYTES, "adaptive")
 VARIANTS: dict[str, dict[str, int]] = {
@@ -21,15 +21,15 @@ VARIANTS: dict[str, dict[str, int]] = {
     "fast": {},
     "fast6": {"encode": 6, "decode": 6},
 }
-"""All but `general` try fast_paths.cuh first. Each lists the kernels that differ from
-`_BLOCKS_PER_SM`. Six blocks keep more loads in flight, but leave too few registers for a sum."""
+"""Each variant's kernels that differ from `_BLOCKS_PER_SM`. Six blocks keep more loads in flight,
+but leave too few registers for a sum. All variants but `general` try fast_paths.cuh first."""
 DEFAULT_VARIANT = "general"
-"""What training runs. Change it only for a variant that has passed on a GPU: see devices.md."""
+"""The variant that training runs. It must have passed on a GPU: see devices.md."""
 FAST_FORMATS = ("int8", "int4")
 
 _TILES_PER_BLOCK = THREADS // 8
 _BLOCKS_PER_SM = 4
-"""Caps a thread at 64 registers, or the rare path for zeros would halve every tile's occupancy."""
+"""The blocks that must fit an SM: 64 registers a thread, or the path for zeros halves occupancy."""
 _HEAD, _TASK = struct.Struct("<3q2dqd"), struct.Struct(f"<{len(Task.__annotations__) + 1}q")
 LAUNCH_BYTES = _HEAD.size + TASKS_PER_LAUNCH * _TASK.size
 
@@ -39,12 +39,12 @@ def variants_of(name: str) -> list[str]:
 
 
 def entry_point(call: Call, variant: str = DEFAULT_VARIANT) -> str:
-    name = f"{call.format}_{call.kernel}{'_feedback' * call.feedback}".replace("-", "_")
+    name = f"{call.format}_{call.kernel}{'_feedback' if call.feedback else ''}".replace("-", "_")
     return f"{name}_{variant}" if _is_fast(call.format, variant) else name
 
 
 def calls_of(name: str) -> list[Call]:
-    """One for each kernel of a format."""
+    """A call for each kernel of a format."""
     if name == formats.CHANGES:
         return [Call(kernel, name) for kernel in ("checksum", "measure", "encode", "decode")]
     if name == "residual":
@@ -59,7 +59,7 @@ def calls_of(name: str) -> list[Call]:
 @cache
 def source_of(*names: str, variant: str = DEFAULT_VARIANT) -> str:
     order = ["tile.cuh", "formats.cuh", "zeros.cuh", "kernels.cu", "changes.cuh"]
-    order += ["fast_paths.cuh"] * any(_is_fast(name, variant) for name in names)
+    order += ["fast_paths.cuh"] if any(_is_fast(name, variant) for name in names) else []
     files = [Path(__file__).with_name(name) for name in order]
     parts = [*_constants(), *(file.read_text(encoding="utf-8") for file in files)]
     parts += [_levels(name) for name in names if name in formats.FOUR_BIT_LEVELS]
@@ -88,7 +88,7 @@ def launches(call: Call, tasks: Sequence[Task]) -> Iterator[tuple[int, bytes]]:
     of_changes = THREADS // 32 * formats.CHANGES_TILE // formats.TILE
     tiles_per_block = of_changes if call.format == formats.CHANGES else _TILES_PER_BLOCK
     pack, tile = _TASK.pack, formats.TILE
-    settings = call.sources, call.stride, call.weight, call.ceiling, call.alarms, call.guard_factor
+    settings = call.sources, call.stride, call.factor, call.ceiling, call.alarms, call.guard_factor
     for start in range(0, len(tasks), TASKS_PER_LAUNCH):
         batch, blocks = tasks[start : start + TASKS_PER_LAUNCH], 0
         parts = [_HEAD.pack(len(batch), *settings)]

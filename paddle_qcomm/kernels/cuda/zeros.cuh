@@ -46,19 +46,19 @@ INLINE Format pack_with_zeros(const Tile& tile, const Zeros& zeros, int size) {
 
 // A tile's values, rotated back, whether it is marked or not.
 template <class Format>
-INLINE Tile values_alone(const Format& packed, float weight) {
+INLINE Tile values_alone(const Format& packed, float factor) {
   if constexpr (Format::MARKS) {
     u32 header = packed.step_bits();
     bool is_marked = header >> 31;
     float threshold = is_marked ? zero_threshold(header >> Format::CODE_SHIFT & 15) + 0.5f : 0.0f;
     float step = float_of(is_marked ? header & (0x7fffffffu - (15u << Format::CODE_SHIFT)) : header);
-    float largest = weight * BF16_LARGEST;
+    float largest = factor * BF16_LARGEST;
     Tile in_steps = rotate_back(packed.levels());
     return tile_of([&](int i) {
       float kept = fabsf(in_steps.at[i]) < threshold ? 0.0f : in_steps.at[i];
-      return at_least(at_most(kept * (step * weight), largest), -largest);
+      return at_least(at_most(kept * (step * factor), largest), -largest);
     });
   } else {
-    return Format::ROTATED ? rotate_back(packed.values(weight)) : packed.values(weight);
+    return Format::ROTATED ? rotate_back(packed.values(factor)) : packed.values(factor);
   }
 }

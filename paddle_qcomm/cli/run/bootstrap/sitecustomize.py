@@ -15,9 +15,9 @@ class _OnFirstImport:
 
         sys.meta_path.remove(self)  # type: ignore[arg-type]
         if find_spec("paddle_qcomm") is not None:
-            from paddle_qcomm.cli.run.turn_on import activate_from_environment
+            from paddle_qcomm.cli.run.turn_on import turn_on_from_environment
 
-            activate_from_environment()
+            turn_on_from_environment()
         elif find_spec(name) is not None:
             _note_that_we_are_missing()
         return find_spec(name)
