@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from statistics import median
 
@@ -36,8 +37,8 @@ def seconds_for(
 
 
 def slowest(seconds: list[float], transport: Transport | None) -> list[float]:
-    """The largest of each time over the ranks. None is 0, and none above 35 minutes."""
-    micros = [max(1, round(min(own * 1e6, 2**31 - 1))) for own in seconds]
+    """The largest of each time over the ranks, in whole microseconds and at most 35 minutes."""
+    micros = [math.ceil(min(own * 1e6, 2**31 - 1)) for own in seconds]
     return [most / 1e6 for most in largest(micros, transport)]
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from ..comm.flags import largest
 from ..comm.timing import slowest
 from ..comm.transport import Transport
@@ -14,7 +16,7 @@ _LEAST_GAIN_IN_SYNC, _LEAST_GAIN_IN_STEP = 0.1, 0.02
 def pays(sync: float, stock_sync: float, rest_of_step: float = 0.0) -> bool:
     """Whether a coarser way to sync saves enough time to be worth its loss, and to be no noise."""
     least = _LEAST_GAIN_IN_SYNC * stock_sync, _LEAST_GAIN_IN_STEP * (sync + rest_of_step)
-    return stock_sync - sync >= max(least)
+    return sync < math.inf and stock_sync - sync >= max(least)
 
 
 def cheapest(times: dict[str, float]) -> str:
@@ -73,7 +75,10 @@ class Tuner:
             min((own for trial, own in timed if trial == (name, True)), default=0.0)
             for name in self._candidates
         ]
-        times = dict(zip(self._candidates, slowest(best, deciders)))
+        # A candidate whose steps all ranks have skipped cannot win.
+        times = {
+            name: own or math.inf for name, own in zip(self._candidates, slowest(best, deciders))
+        }
         self.chosen = cheapest(times)
         if deciders.rank == 0:
             told = ", ".join(f"{own * 1e3:.1f} ms with {name}" for name, own in times.items())
