@@ -15,7 +15,7 @@ export QCOMM_TEST_OUTCOMES = $(CURDIR)/$(OUTCOMES)
 
 FAST_TESTS = tests/config tests/serialization tests/collectives/test_plan.py \
 	tests/codecs/test_codecs.py::test_golden_payload tests/trainer tests/test_interface.py \
-	tests/test_package.py::test_private_names_stay_in_their_file \
+	tests/test_package.py::test_private_names_stay_in_their_file tests/harness/test_imports.py \
 	tests/test_on_ranks.py::test_a_few_tests_of_each_layer
 
 .PHONY: demo environments lint test test-fast test-all test-main test-ranks clear-outcomes bench
@@ -62,16 +62,16 @@ test-on-%: $(VENV)-%/.ready clear-outcomes
 	$(VENV)-$*/bin/pytest -k $(SELECTION) tests/paddle_compat/version_sets/test_$*.py
 
 bench: $(READY)
-	$(BIN)/python benchmarks/trainer_step.py --job sharded
-	$(BIN)/python benchmarks/trainer_step.py --job data-parallel
-	$(BIN)/python benchmarks/kernels.py
-	$(BIN)/python benchmarks/paddle_ops.py
-	$(BIN)/python benchmarks/weight_kernels.py
-	$(BIN)/python benchmarks/all_reduce.py
-	$(BIN)/python benchmarks/overlap.py
-	$(BIN)/python benchmarks/hosts.py
-	$(BIN)/python benchmarks/host_cost.py
-	$(BIN)/python benchmarks/step_prediction.py
+	$(BIN)/python benchmarks/speed/trainer_step.py --job sharded
+	$(BIN)/python benchmarks/speed/trainer_step.py --job data-parallel
+	$(BIN)/python benchmarks/speed/kernels.py
+	$(BIN)/python benchmarks/speed/paddle_ops.py
+	$(BIN)/python benchmarks/speed/weight_kernels.py
+	$(BIN)/python benchmarks/speed/all_reduce.py
+	$(BIN)/python benchmarks/speed/overlap.py
+	$(BIN)/python benchmarks/speed/hosts.py
+	$(BIN)/python benchmarks/speed/host_cost.py
+	$(BIN)/python benchmarks/speed/step_prediction.py
 
 $(READY): PACKAGES = -r requirements-dev.txt -e ".[cpu,cuda,paddlenlp,plot]"
 $(READY): requirements-dev.txt

@@ -12,9 +12,9 @@ from rich.console import Console
 from rich.progress import Progress
 from rich.table import Table
 
-sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
-from links import Link, why_no_links
-from trainer_step import JOBS, PARAMS, Result, read_report, summarize, train
+sys.path.append(str(Path(__file__).parents[1]))
+from harness.jobs.finetune_runs import JOBS, PARAMS, Result, read_report, summarize, train
+from harness.links import Link, why_no_links
 
 RANKS = 2
 LINK, BITS_PER_SECOND = Link("1gbit"), 1e9

@@ -8,7 +8,9 @@ import sys
 
 import pytest
 from demo import Result, verdict, why_no_links
-from launch import ROOT, can_isolate, fleetrun
+
+from harness import ROOT
+from harness.launcher import can_isolate, fleetrun
 
 # The limit belongs to the namespace in which it is set, and ends with it.
 DENYING = ["unshare", "--map-root-user", "sh", "-c"]
@@ -36,9 +38,7 @@ def output_of(*words):
 
 
 def test_denied_namespaces_are_named():
-    code = (
-        f"import sys; sys.path += ['{ROOT}/benchmarks']; import links; print(links.why_no_links())"
-    )
+    code = f"import sys; sys.path += ['{ROOT}']; from harness.links import *; print(why_no_links())"
     assert "allows no namespaces" in output_of(*WITHOUT_NAMESPACES, sys.executable, "-c", code)
 
 

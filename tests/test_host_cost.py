@@ -6,12 +6,13 @@ import subprocess
 import sys
 
 import pytest
-from launch import ROOT
+
+from harness import ROOT
 
 
 def counts(codecs):
-    command = [sys.executable, ROOT / "benchmarks/host_cost.py", "--measure", "--codecs", codecs]
-    command += ["--modes", "data parallel", "split_param"]
+    command = [sys.executable, ROOT / "benchmarks/speed/host_cost.py", "--measure"]
+    command += ["--codecs", codecs, "--modes", "data parallel", "split_param"]
     environment = {**os.environ, "GLOG_vmodule": "api=0"}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr

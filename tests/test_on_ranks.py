@@ -1,7 +1,9 @@
 """Runs each `ranks_*.py` file in pytest on every rank of a real job."""
 
 import pytest
-from launch import RANK_FILES, fleetrun, run_on_ranks
+from launch import RANK_FILES, run_on_ranks
+
+from harness.launcher import fleetrun
 
 EVERYWHERE = "collectives one_way grad_sync every_codec feedback_and_rules"
 TRAINER = "trainer trainer_codecs checkpoints saves real_loops auto_codec diloco_trainer"

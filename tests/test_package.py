@@ -7,8 +7,10 @@ import sys
 from importlib import import_module
 
 import pytest
-from launch import ROOT, fleetrun
 from private_names import MAY_KNOW_PADDLE, foreign_private_names
+
+from harness import ROOT
+from harness.launcher import fleetrun
 
 PACKAGE = ROOT / "paddle_qcomm"
 MODULES = sorted(PACKAGE.rglob("*.py"))

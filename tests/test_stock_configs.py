@@ -1,12 +1,18 @@
 import json
 import runpy
+from unittest.mock import patch
 
 import pytest
-from launch import ROOT
 
-main = runpy.run_path(str(ROOT / "benchmarks/stock_configs.py"))["main"]
+from harness import ROOT
 
 EXPERTS = {"tensor_model_parallel_size": 2, "expert_model_parallel_size": 4, "lora": True}
+
+
+def main(arguments):
+    """Runs the benchmark as a program, in this process."""
+    with patch("sys.argv", ["stock_configs.py", *arguments]):
+        runpy.run_path(str(ROOT / "benchmarks/upstream/stock_configs.py"), run_name="__main__")
 
 
 def write(file, keys):

@@ -5,11 +5,11 @@ from contextlib import nullcontext
 import paddle
 import paddle.distributed as dist
 import pytest
-from as_gpu import as_gpu
 from paddle.distributed import fleet
-from support import ON_DEVICE, RANK, WORLD
 
 import paddle_qcomm as qcomm
+from harness.as_gpu import as_gpu
+from harness.ranks import ON_DEVICE, RANK, WORLD
 from paddle_qcomm.cli.check import steps
 from paddle_qcomm.cli.weight_updates import weights_trial
 from paddle_qcomm.comm.transport import Transport

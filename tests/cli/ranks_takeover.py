@@ -4,7 +4,6 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
-from fleets import init_fleet, leave_fleet
 from paddle.distributed import fleet, sharding
 from paddle.distributed.fleet.utils.hybrid_parallel_util import (
     fused_allreduce_gradients,
@@ -15,7 +14,10 @@ from paddle.distributed.fleet.utils.mix_precision_utils import (
     MixPrecisionOptimizer,
 )
 from sharded_checks import Given, noise
-from support import WORLD, as_numpy, gather, relative_error, traced
+from support import as_numpy, relative_error
+
+from harness.jobs.fleets import init_fleet, leave_fleet
+from harness.ranks import WORLD, gather, traced
 
 dist.init_parallel_env()
 pytestmark = pytest.mark.parametrize("backend", ["cuda"], indirect=True)

@@ -3,8 +3,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from launch import fleetrun
 
+from harness.launcher import fleetrun
 from paddle_qcomm.cli.bench.report import Report, Result
 from paddle_qcomm.cli.main import main
 

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import paddle
 import pytest
-from launch import ROOT, fleetrun
 
+from harness import ROOT
+from harness.launcher import fleetrun
 from paddle_qcomm import get_codec
 from paddle_qcomm.cli import passes as timed_passes
 from paddle_qcomm.cli.check.report import CheckReport

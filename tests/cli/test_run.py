@@ -6,8 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from launch import ROOT, fleetrun
 
+from harness import ROOT
+from harness.launcher import fleetrun
 from paddle_qcomm.config import as_text
 
 QCOMM = Path(sys.executable).with_name("qcomm")
@@ -22,9 +23,9 @@ sys.exit(int(sys.argv[1]))
 # Trains once for each way in which a script may come by its arguments.
 STOCK_SCRIPT = f"""
 import sys
-sys.path += ["{ROOT}/tests/helpers"]
+sys.path += ["{ROOT}"]
 from paddlenlp.trainer import PdArgumentParser, Trainer, TrainingArguments
-from training import SAMPLES, QCommTrainingArguments, llama, settings
+from harness.jobs.training import SAMPLES, QCommTrainingArguments, llama, settings
 
 unset = QCommTrainingArguments(**settings(max_steps=1))
 Trainer(llama(), args=unset, train_dataset=SAMPLES).train()

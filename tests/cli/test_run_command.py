@@ -8,7 +8,9 @@ from pathlib import Path
 
 import psutil
 import pytest
-from launch import fleetrun, run_on_ranks
+from launch import run_on_ranks
+
+from harness.launcher import fleetrun
 
 QCOMM = Path(sys.executable).with_name("qcomm")
 DYING = """

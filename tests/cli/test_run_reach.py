@@ -9,8 +9,9 @@ import venv
 from pathlib import Path
 
 import pytest
-from launch import ROOT, fleetrun
 
+from harness import ROOT
+from harness.launcher import fleetrun
 from paddle_qcomm.cli.run.notes import NO_TRAINING, Note, why_not_compressed
 from paddle_qcomm.cli.run.unreached import _flags_of_python
 

@@ -2,16 +2,16 @@
 
 import json
 import re
-from pathlib import Path
 
 import paddle
 import paddle.distributed as dist
 import pytest
 from paddle import nn
 from ranks_collectives import mine
-from support import RANK, traced
 
 import paddle_qcomm as qcomm
+from harness import ROOT
+from harness.ranks import RANK, traced
 from paddle_qcomm.codecs.packers import RESIDUAL, packer_for
 from paddle_qcomm.codecs.pieces import Matrix
 from paddle_qcomm.collectives.plans.chunks import Tiles, lay_out
@@ -19,7 +19,7 @@ from paddle_qcomm.config.names import BUILT_IN
 from paddle_qcomm.paddle_compat import tensors
 
 dist.init_parallel_env()
-XPU = json.loads(Path(__file__).with_name("xpu_kernels.json").read_text())
+XPU = json.loads((ROOT / "harness/xpu_kernels.json").read_text())
 # Paddle's C++ API logs the key of each kernel that it selects.
 SELECTED = re.compile(r"(\w+) API kernel key: \[(\w+), [^,]+, (\w+)\]")
 

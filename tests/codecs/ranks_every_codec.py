@@ -7,20 +7,17 @@ from paddle import nn
 from ranks_collectives import mine, total
 from ranks_grad_sync import Weights
 from support import (
-    RANK,
-    WORLD,
     as_numpy,
     assert_same_on_all_ranks,
     bytes_for,
     cpu_only,
-    digest,
-    draws,
     needs_peers,
     recorded_calls,
     relative_error,
 )
 
 import paddle_qcomm as qcomm
+from harness.ranks import RANK, WORLD, digest, draws
 
 dist.init_parallel_env()
 pytestmark = needs_peers

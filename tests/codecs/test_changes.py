@@ -2,13 +2,13 @@
 
 from unittest.mock import patch
 
-import changes_checks
 import numpy as np
 import paddle
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from harness.cuda import changes_checks
 from paddle_qcomm.codecs import backends
 from paddle_qcomm.codecs.formats import changes
 from paddle_qcomm.kernels.cpu import run_on_cpu

@@ -3,10 +3,10 @@
 import paddle
 import paddle.distributed as dist
 import pytest
-from memory_jobs import MIB, Memory, on_hosts
-from support import RANK, digest, draws, gather, traced
 
 import paddle_qcomm as qcomm
+from harness.jobs.memory_jobs import MIB, Memory, on_hosts
+from harness.ranks import RANK, digest, draws, gather, traced
 from paddle_qcomm.codecs.packers import RESIDUAL, packer_for
 from paddle_qcomm.codecs.pieces import Matrix
 from paddle_qcomm.collectives.hierarchy import hosts_of, sum_to_all, sum_to_owners

@@ -7,15 +7,10 @@ import paddle.distributed as dist
 import pytest
 from paddle.distributed import ReduceOp
 from support import (
-    ON_DEVICE,
-    RANK,
-    WORLD,
     as_numpy,
     assert_same_on_all_ranks,
     bytes_for,
     cpu_only,
-    digest,
-    draws,
     gloo_subgroup,
     needs_peers,
     recorded_calls,
@@ -23,6 +18,7 @@ from support import (
 )
 
 import paddle_qcomm as qcomm
+from harness.ranks import ON_DEVICE, RANK, WORLD, digest, draws
 from paddle_qcomm.codecs.packers import FusedPacker
 
 dist.init_parallel_env()

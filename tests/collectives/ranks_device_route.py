@@ -8,9 +8,10 @@ import paddle.distributed as dist
 import pytest
 from ranks_collectives import mine, total
 from ranks_grad_sync import Weights, of_rank
-from support import RANK, WITH_FEEDBACK, WORLD, as_numpy, gather, relative_error, traced
+from support import WITH_FEEDBACK, as_numpy, relative_error
 
 import paddle_qcomm as qcomm
+from harness.ranks import RANK, WORLD, gather, traced
 from paddle_qcomm.codecs import backends
 from paddle_qcomm.comm.tasks import Queued
 from paddle_qcomm.comm.transport import Transport

@@ -6,9 +6,10 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from attendance_fixtures import fresh_attendance, messages  # noqa: F401
-from support import ON_DEVICE, RANK, WORLD, cpu_only, recorded_calls, silence, traced
+from support import cpu_only, recorded_calls, silence
 
 import paddle_qcomm as qcomm
+from harness.ranks import ON_DEVICE, RANK, WORLD, traced
 from paddle_qcomm.collectives.config_forecast import CALLS_UNTIL_SETTLED
 from paddle_qcomm.comm.roll_call import RollCall
 from paddle_qcomm.comm.transport import Transport

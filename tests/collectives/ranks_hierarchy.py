@@ -8,21 +8,16 @@ from ranks_collectives import mine, total
 from ranks_grad_sync import SHAPES, Weights, of_rank, worst_error
 from ranks_overlap import EACH_LAYER_A_BUCKET, Chain
 from support import (
-    OLD_PADDLE,
-    ON_DEVICE,
-    RANK,
     WITH_FEEDBACK,
     as_numpy,
     assert_same_on_all_ranks,
-    draws,
-    gather,
     gloo_subgroup,
     on_hosts,
     relative_error,
-    traced,
 )
 
 import paddle_qcomm as qcomm
+from harness.ranks import OLD_PADDLE, ON_DEVICE, RANK, draws, gather, traced
 from paddle_qcomm.codecs.catalog import get_codec
 from paddle_qcomm.codecs.packers import packer_for
 from paddle_qcomm.codecs.pieces import Matrix

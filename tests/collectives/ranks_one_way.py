@@ -6,14 +6,9 @@ from codec_limits import ERROR_LIMITS, EVERY_CODEC
 from paddle.distributed import ReduceOp
 from ranks_collectives import mine, total
 from support import (
-    ON_DEVICE,
-    RANK,
-    WORLD,
     as_numpy,
     assert_same_on_all_ranks,
     bytes_for,
-    digest,
-    draws,
     gloo_subgroup,
     needs_peers,
     recorded_calls,
@@ -21,6 +16,7 @@ from support import (
 )
 
 import paddle_qcomm as qcomm
+from harness.ranks import ON_DEVICE, RANK, WORLD, digest, draws
 
 dist.init_parallel_env()
 LAST = WORLD - 1

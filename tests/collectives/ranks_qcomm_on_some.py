@@ -7,9 +7,10 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from attendance_fixtures import fresh_attendance, messages  # noqa: F401
-from support import RANK, WORLD, recorded_calls
+from support import recorded_calls
 
 import paddle_qcomm as qcomm
+from harness.ranks import RANK, WORLD
 from paddle_qcomm.comm import attendance, roll_call
 
 dist.init_parallel_env()

@@ -4,8 +4,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from launch import fleetrun
 from lone_ranks import run_lone_ranks
+
+from harness.launcher import fleetrun
 
 JOB = Path(__file__).with_name("missing_ranks_job.py")
 RUN = [Path(sys.executable).with_name("qcomm"), "run"]

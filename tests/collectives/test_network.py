@@ -5,14 +5,14 @@ import subprocess
 import sys
 
 import pytest
-from launch import ROOT
 
+from harness import ROOT
 from paddle_qcomm.comm import network
 from paddle_qcomm.comm.network import host_id, store_address
 
 TWO_HOSTS = """
 import os
-from links import Link, is_a_rank, report, results_of
+from harness.links import Link, is_a_rank, report, results_of
 
 if is_a_rank():
     import paddle
@@ -81,7 +81,7 @@ def test_without_an_interface_gloo_goes_by_the_hosts_name(name, expected, monkey
 @pytest.mark.thorough
 def test_two_hosts_whose_endpoints_are_the_same_loopback_address(tmp_path, monkeypatch):
     """Each host is a network namespace, in which 127.0.1.1 does not lead to the other."""
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "benchmarks"), prepend=":")
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
     (script := tmp_path / "job.py").write_text(TWO_HOSTS)
     done = subprocess.run([sys.executable, script], capture_output=True, text=True, timeout=120)
     assert "2 ranks on 2 hosts (1 on each), overlap: 0.50" in done.stdout, done.stderr

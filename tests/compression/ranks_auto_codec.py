@@ -6,10 +6,10 @@ from pathlib import Path
 import paddle
 import paddle.distributed as dist
 import pytest
-from support import RANK, gather
-from training import train, weights
 
 import paddle_qcomm as qcomm
+from harness.jobs.training import train, weights
+from harness.ranks import RANK, gather
 from paddle_qcomm.codecs.packers import FusedPacker
 from paddle_qcomm.comm.transport import Transport
 from paddle_qcomm.compression.tuner import cheapest

@@ -7,19 +7,10 @@ import pytest
 from paddle import nn
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 from ranks_grad_sync import SHAPES, Weights, of_rank
-from support import (
-    RANK,
-    WITH_FEEDBACK,
-    WORLD,
-    as_numpy,
-    assert_same_on_all_ranks,
-    digest,
-    draws,
-    needs_peers,
-    relative_error,
-)
+from support import WITH_FEEDBACK, as_numpy, assert_same_on_all_ranks, needs_peers, relative_error
 
 import paddle_qcomm as qcomm
+from harness.ranks import RANK, WORLD, digest, draws
 
 dist.init_parallel_env()
 GOLDEN = Path(__file__).parents[1] / "golden" / "grad_sync_v1.safetensors"

@@ -8,9 +8,10 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from ranks_grad_sync import Weights
-from support import RANK, WORLD, as_numpy, assert_same_on_all_ranks, digest, draws, gather
+from support import as_numpy, assert_same_on_all_ranks
 
 import paddle_qcomm as qcomm
+from harness.ranks import RANK, WORLD, digest, draws, gather
 from paddle_qcomm.comm.transport import Transport
 from paddle_qcomm.compression.protection.error_record import mean_over_ranks
 from paddle_qcomm.compression.protection.ladder import ladder_for

@@ -12,17 +12,16 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
-from fleets import init_fleet, leave_fleet
 from paddle import nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet.utils.mix_precision_utils import (
     MixPrecisionLayer,
     MixPrecisionOptimizer,
 )
-from sharded_checks import MASTER_GRADIENTS
-from support import ON_DEVICE, RANK
 
 import paddle_qcomm as qcomm
+from harness.jobs.fleets import MASTER_GRADIENTS, init_fleet, leave_fleet
+from harness.ranks import ON_DEVICE, RANK
 
 dist.init_parallel_env()
 pytestmark = pytest.mark.parametrize("backend", ["numba"], indirect=True)

@@ -3,8 +3,8 @@ import re
 
 import pydantic
 import pytest
-from launch import ROOT
 
+from harness import ROOT
 from paddle_qcomm import Config
 from paddle_qcomm.config import to_config
 

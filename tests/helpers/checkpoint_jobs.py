@@ -7,8 +7,10 @@ from pathlib import Path
 import paddle.distributed as dist
 from cpu_stand_ins import separate_gloo_groups
 from paddle.distributed import fleet
-from support import RANK, WITH_FEEDBACK
-from training import FORMAT, build, finish, train
+from support import WITH_FEEDBACK
+
+from harness.jobs.training import FORMAT, build, finish, train
+from harness.ranks import RANK
 
 if FORMAT == "plain":
     dist.init_parallel_env()

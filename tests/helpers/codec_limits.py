@@ -2,8 +2,7 @@
 
 from runpy import run_path
 
-from launch import ROOT
-
+from harness import ROOT
 from paddle_qcomm.config import names as codec_names
 
 run_path(str(ROOT / "examples/own_codec.py"))

@@ -11,8 +11,10 @@ from statistics import median_high
 from typing import NamedTuple
 
 import yaml
-from launch import ROOT, run_launcher
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+from harness import ROOT
+from harness.launcher import run_launcher
 
 BIN = Path(sys.executable).parent
 QCOMM_RUN = ["qcomm", "run", "--qcomm", "int8", "--"]

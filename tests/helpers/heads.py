@@ -2,9 +2,10 @@
 
 import numpy as np
 import paddle
-from support import RANK, as_numpy, draws, relative_error
+from support import as_numpy, relative_error
 
 import paddle_qcomm as qcomm
+from harness.ranks import RANK, draws
 
 
 def check_rare_tokens(model, head, axis, group):

@@ -6,8 +6,9 @@ import numpy as np
 import paddle
 import pytest
 from paddle.distributed import fleet
-from support import digest, gather
-from training import build, finish
+
+from harness.jobs.training import build, finish
+from harness.ranks import digest, gather
 
 
 def local_weights(trainer):

@@ -5,8 +5,8 @@ import socket
 import subprocess
 import time
 
-from builds import cuda_driver_folder, device_folder
-from launch import ENVIRONMENT
+from harness.builds import cuda_driver_folder, device_folder
+from harness.launcher import ENVIRONMENT
 
 
 def run_lone_ranks(commands, folder, awaited, on_device=False, timeout=100, **environment):

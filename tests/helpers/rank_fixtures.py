@@ -4,9 +4,9 @@ from contextlib import ExitStack
 
 import paddle
 import pytest
-from as_gpu import as_gpu
-from support import ON_DEVICE
 
+from harness.as_gpu import as_gpu
+from harness.ranks import ON_DEVICE
 from paddle_qcomm.codecs import backends
 from paddle_qcomm.kernels.cpu import run_on_cpu
 

@@ -7,9 +7,11 @@ import gc
 import os
 import sys
 import zlib  # noqa: F401  Paddle 2.6 breaks it unless it comes first.
+from pathlib import Path
 
 import pytest
 
+sys.path.append(str(Path(__file__).parents[2]))
 gc.set_threshold(100_000)  # Or a fifth of the imports' time goes to collections.
 options = [
     f"--maxfail={os.environ.get('MAXFAIL', 1)}",

@@ -5,7 +5,8 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from paddle.device import Stream, current_stream, stream_guard
-from support import OLD_PADDLE, RANK, WORLD
+
+from harness.ranks import OLD_PADDLE, RANK, WORLD
 
 dist.init_parallel_env()
 

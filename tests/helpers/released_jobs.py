@@ -1,7 +1,7 @@
 """The jobs whose checkpoints are kept in golden/release_0.1.0, and the code that wrote them.
 
 As a script on the test device, on 2 and then on 4 ranks, it writes the files that are missing.
-The release must come first on PYTHONPATH.
+The release must come first on PYTHONPATH, and this clone after it.
 """
 
 import functools
@@ -13,11 +13,12 @@ from unittest.mock import patch
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from fleets import leave_fleet
 from paddle import nn
 from paddle.distributed import sharding
 from sharded_checks import mode, noise, run
-from support import RANK, WORLD
+
+from harness.jobs.fleets import leave_fleet
+from harness.ranks import RANK, WORLD
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "release_0.1.0"
 FILE = f"qcomm_rank{RANK}_of_{WORLD}.safetensors"

@@ -3,13 +3,14 @@
 import numpy as np
 import paddle
 import pytest
-from fleets import init_fleet
 from paddle import nn
 from paddlenlp.trainer import TrainerCallback
-from support import RANK, WITH_FEEDBACK, as_numpy, draws, gather, relative_error, trace
-from training import build, finish
+from support import WITH_FEEDBACK, as_numpy, relative_error
 
-MASTER_GRADIENTS = {"bf16": True, "fp16_opt_level": "O2", "amp_master_grad": True}
+from harness.jobs.fleets import MASTER_GRADIENTS, init_fleet
+from harness.jobs.training import build, finish
+from harness.ranks import RANK, draws, gather, trace
+
 GRADIENTS_ONLY = {"codec": "int8", "weights": "none"}
 SHORT = {
     "max_steps": 3,

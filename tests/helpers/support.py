@@ -1,10 +1,8 @@
-import hashlib
+"""Marks, assertions and groups for the tests that run on ranks."""
+
 import itertools
-import os
 import warnings
 from contextlib import contextmanager
-from pathlib import Path
-from pydoc_data.topics import topics
 
 import numpy as np
 import paddle
@@ -12,29 +10,17 @@ import paddle.distributed as dist
 import pytest
 from paddle.distributed.communication.group import Group
 
-RANK, WORLD = dist.get_rank(), dist.get_world_size()
+from harness.ranks import ON_DEVICE, RANK, WORLD, digest, gather, wire_bytes
+
 needs_peers = pytest.mark.skipif(WORLD == 1, reason="needs more than one rank")
-ON_DEVICE = "TESTDEV_TRACE" in os.environ
-OLD_PADDLE = paddle.__version__.startswith("2.")
 cpu_only = pytest.mark.skipif(ON_DEVICE, reason="is about Gloo or the CPU kernels")
 
 WITH_FEEDBACK = {"codec": "int4", "error_feedback": True}
-
-TOKENS = 32
-_WINDOWS = np.frombuffer("".join(topics.values()).encode()[: 512 * (TOKENS + 1)], np.uint8)
-SAMPLES = [
-    {"input_ids": window[:-1], "labels": window[1:]}
-    for window in _WINDOWS.astype(np.int64).reshape(-1, TOKENS + 1)
-]
 
 
 def with_head_in(codec, **config):
     """For a small model whose head is not known as one, so that a finer codec would stand in."""
     return {"codec": codec, "rules": [{"match": "head*", "codec": codec}], **config}
-
-
-def draws(rank, shape, seed=0):
-    return np.random.default_rng([seed, rank]).standard_normal(shape).astype(np.float32)
 
 
 def as_numpy(tensor):
@@ -45,51 +31,8 @@ def relative_error(got, expected):
     return np.linalg.norm(np.ravel(got - expected)) / np.linalg.norm(np.ravel(expected))
 
 
-def digest(*tensors):
-    return hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
-
-
-def gather(value):
-    if WORLD == 1:
-        return [value]
-    values = []
-    dist.all_gather_object(values, value)
-    return values
-
-
 def assert_same_on_all_ranks(*tensors):
     assert len(set(gather(digest(*tensors)))) == 1
-
-
-_calls, _bytes_read = [], 0
-
-
-def trace():
-    """(call, dtype, bytes) of all that this rank has asked of the test device."""
-    global _bytes_read
-    with Path(os.environ["TESTDEV_TRACE"], f"trace.{RANK}").open("a+") as file:
-        file.seek(_bytes_read)
-        rows = map(str.split, file.read().splitlines())
-        _calls.extend((call, dtype, int(size)) for call, dtype, size in rows)
-        _bytes_read = file.tell()
-    return _calls
-
-
-@contextmanager
-def traced():
-    start, calls = len(trace()), []
-    yield calls
-    calls += trace()[start:]
-
-
-def wire_bytes():
-    """What all ranks have sent so far, by the test device's trace or the loopback interface."""
-    if ON_DEVICE:
-        return sum(gather(sum(size for _, dtype, size in trace() if dtype != "-")))
-    dist.barrier()
-    (line,) = [row for row in Path("/proc/net/dev").read_text().splitlines() if " lo:" in row]
-    dist.barrier()
-    return gather(int(line.split(":")[1].split()[8]))[0]
 
 
 def bytes_for(work):

@@ -5,8 +5,9 @@ import subprocess
 import sys
 
 import pytest
-from launch import ROOT
 from outcomes import VARIABLE
+
+from harness import ROOT
 
 SUITE = {
     "test_plain.py": "def test_passes(): pass",

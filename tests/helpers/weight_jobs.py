@@ -9,8 +9,10 @@ import paddle
 from cpu_stand_ins import use_master_adamw, with_bf16_weights
 from paddle import nn
 from paddlenlp.trainer import TrainerCallback
-from sharded_checks import MASTER_GRADIENTS, mode, run
-from support import RANK, digest, draws, gather
+from sharded_checks import mode, run
+
+from harness.jobs.fleets import MASTER_GRADIENTS
+from harness.ranks import RANK, digest, draws, gather
 
 STEPS = int(os.environ.get("WEIGHT_STEPS", "8"))
 CONSTANT = {"learning_rate": 1e-5, "lr_scheduler_type": "constant", "max_grad_norm": 0.0}

@@ -6,13 +6,14 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
-from fleets import leave_fleet
 from paddlenlp.trainer import TrainerCallback
 from sharded_checks import Given, mode, noise, run
-from support import RANK, WITH_FEEDBACK, as_numpy, gather, relative_error, traced
-from training import HalfModel, build, finish, weights
+from support import WITH_FEEDBACK, as_numpy, relative_error
 
 import paddle_qcomm as qcomm
+from harness.jobs.fleets import leave_fleet
+from harness.jobs.training import HalfModel, build, finish, weights
+from harness.ranks import RANK, gather, traced
 
 dist.init_parallel_env()
 pytestmark = pytest.mark.parametrize("backend", ["numba"], indirect=True)

@@ -9,10 +9,11 @@ from ctypes.util import find_library
 from types import SimpleNamespace
 
 import pytest
-from builds import TESTS, cuda_driver_folder
-from kernel_checks import FORMATS as CHECKED_FORMATS
-from kernel_checks import GOLDEN, cases, differences, results_of
 
+from harness import ROOT
+from harness.builds import cuda_driver_folder
+from harness.cuda.kernel_checks import FORMATS as CHECKED_FORMATS
+from harness.cuda.kernel_checks import GOLDEN, cases, differences, results_of
 from paddle_qcomm.codecs import backends
 from paddle_qcomm.kernels.cpu import run_on_cpu
 from paddle_qcomm.kernels.cuda import nvrtc
@@ -143,7 +144,7 @@ def test_the_host_build(selection):
     environment = {"LD_LIBRARY_PATH": str(cuda_driver_folder())}
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-x", "--tb=short", *selection],
-        cwd=TESTS,
+        cwd=ROOT / "tests",
         env={**os.environ, **environment},
         capture_output=True,
         text=True,
@@ -159,10 +160,10 @@ def test_kernels_that_cannot_load_say_why():
         assert backends._load_cuda.__wrapped__(0)[0] is None
 
 
-@pytest.mark.parametrize("script", ["tests/kernels/test_gpu.py", "benchmarks/gpu_kernels.py"])
+@pytest.mark.parametrize("script", ["tests/kernels/test_gpu.py", "benchmarks/speed/gpu_kernels.py"])
 def test_the_gpu_scripts_need_only_numpy_and_say_why_they_skip(script):
     hide = "sys.modules.update(dict.fromkeys('paddle numba pydantic rich pytest cupy'.split()))"
-    path = TESTS.parent / script
+    path = ROOT / script
     code = f"import sys, runpy; {hide}; sys.path[0] = '{path.parent}';"
     code += f"runpy.run_path('{path}', run_name='__main__')"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=60)

@@ -5,14 +5,12 @@ import unittest
 from functools import partial
 from pathlib import Path
 
-sys.path += [
-    str(Path(__file__).parents[2] / folder) for folder in ("", "benchmarks", "tests/kernels/cuda")
-]
-import changes_checks
 import numpy as np
-from cupy_kernels import GpuBuffer, run_with_cupy, why_no_gpu
-from kernel_checks import FORMATS, differences, noise
 
+sys.path.append(str(Path(__file__).parents[2]))
+from harness.cuda import changes_checks
+from harness.cuda.cupy_kernels import GpuBuffer, run_with_cupy, why_no_gpu
+from harness.cuda.kernel_checks import FORMATS, differences, noise
 from paddle_qcomm.kernels.cuda.driver import CudaKernels
 from paddle_qcomm.kernels.cuda.source import DEFAULT_VARIANT, variants_of
 from paddle_qcomm.kernels.formats import FP16, TILE, TILE_BYTES

@@ -13,17 +13,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 import paddle
 import paddle.distributed as dist
-from fleets import init_fleet, leave_fleet
 from paddle import nn
 from paddle.distributed import fleet, sharding
 from paddle.distributed.fleet.utils.mix_precision_utils import (
     MixPrecisionLayer,
     MixPrecisionOptimizer,
 )
-from sharded_checks import MASTER_GRADIENTS
-from support import ON_DEVICE, RANK, WORLD, as_numpy, draws
+from support import as_numpy
 
 import paddle_qcomm as qcomm
+from harness.jobs.fleets import MASTER_GRADIENTS, init_fleet, leave_fleet
+from harness.ranks import ON_DEVICE, RANK, WORLD, draws
 
 WIDTH, DEPTH = 48, 3
 REPLICATED, STAGE_1 = ("DataParallel", "GradSync"), ("stage 1", "split_param")

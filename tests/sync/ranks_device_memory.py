@@ -6,11 +6,12 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
-from as_gpu import device_library
-from memory_jobs import MIB, Memory, allocated, on_hosts, train
-from support import RANK, WITH_FEEDBACK, WORLD, as_numpy, gather, relative_error
+from support import WITH_FEEDBACK, as_numpy, relative_error
 
 import paddle_qcomm as qcomm
+from harness.as_gpu import device_library
+from harness.jobs.memory_jobs import MIB, Memory, allocated, on_hosts, train
+from harness.ranks import RANK, WORLD, gather
 from paddle_qcomm.comm import exact
 
 dist.init_parallel_env()

@@ -6,9 +6,10 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from ranks_diloco import Job, diloco
-from support import RANK, WITH_FEEDBACK, digest, draws, gather, silence
+from support import WITH_FEEDBACK, silence
 
 import paddle_qcomm as qcomm
+from harness.ranks import RANK, digest, draws, gather
 
 dist.init_parallel_env()
 GOLDEN = Path(__file__).parents[1] / "golden" / "grad_sync_v1_of_rank_1.safetensors"

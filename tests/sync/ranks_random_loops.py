@@ -14,8 +14,9 @@ import numpy as np
 import paddle.distributed as dist
 import pytest
 from random_loops import draw_loop, run_loop
-from support import ON_DEVICE, gather, relative_error
+from support import relative_error
 
+from harness.ranks import ON_DEVICE, gather
 from paddle_qcomm.hooks.backward.end import BACKWARD_END
 from paddle_qcomm.hooks.swap import wrapped
 from paddle_qcomm.sync.sharded.self_driven import SelfDrivenSharding

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import paddle.distributed as dist
 import pytest
 from paddle import nn
-from support import RANK
 
 import paddle_qcomm as qcomm
+from harness.ranks import RANK
 from paddle_qcomm.sync import report
 
 dist.init_parallel_env()

@@ -5,12 +5,13 @@ import time
 import paddle
 import paddle.distributed as dist
 import pytest
-from as_gpu import as_xpu, device_library
 from ranks_diloco import Job, diloco
 from ranks_overlap import EACH_LAYER_A_BUCKET, Chain
-from support import OLD_PADDLE, RANK, WITH_FEEDBACK, as_numpy, relative_error
+from support import WITH_FEEDBACK, as_numpy, relative_error
 
 import paddle_qcomm as qcomm
+from harness.as_gpu import as_xpu, device_library
+from harness.ranks import OLD_PADDLE, RANK
 from paddle_qcomm.collectives import background
 from paddle_qcomm.paddle_compat import stopwatch
 

@@ -6,10 +6,11 @@ import sys
 import numpy as np
 import paddle.distributed as dist
 import pytest
-from fleets import leave_fleet
 from sharded_checks import SHORT, Given, mode, noise, run
-from support import WITH_FEEDBACK, gather, relative_error
+from support import WITH_FEEDBACK, relative_error
 
+from harness.jobs.fleets import leave_fleet
+from harness.ranks import gather
 from paddle_qcomm.hooks.backward.end import BACKWARD_END
 from paddle_qcomm.hooks.optimizers import OPTIMIZER_EVENTS
 

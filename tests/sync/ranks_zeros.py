@@ -6,10 +6,12 @@ import os
 import numpy as np
 import paddle
 import pytest
-from fleets import leave_fleet
 from paddle import nn
 from sharded_checks import SHORT, mode, run
-from support import RANK, WITH_FEEDBACK, as_numpy, draws, relative_error
+from support import WITH_FEEDBACK, as_numpy, relative_error
+
+from harness.jobs.fleets import leave_fleet
+from harness.ranks import RANK, draws
 
 pytestmark = pytest.mark.parametrize("backend", ["numba"], indirect=True)
 # Adam moves a weight by a full step for any noise, so a few steps show a fault.

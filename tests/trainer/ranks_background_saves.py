@@ -11,8 +11,10 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from held_writes import ORDER, Held
-from support import OLD_PADDLE, RANK, WITH_FEEDBACK, gather
-from training import ON_FORMERS, TrainerCallback, build, finish, in_format, weights
+from support import WITH_FEEDBACK
+
+from harness.jobs.training import ON_FORMERS, TrainerCallback, build, finish, in_format, weights
+from harness.ranks import OLD_PADDLE, RANK, gather
 
 pytestmark = [
     pytest.mark.usefixtures("backend"),

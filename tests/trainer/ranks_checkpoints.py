@@ -19,10 +19,10 @@ from checkpoint_jobs import (
     resume,
     unbroken,
 )
-from support import ON_DEVICE, RANK, gather
-from training import FORMAT, ON_FORMERS, TrainingArguments, build, train, weights
 
 import paddle_qcomm as qcomm
+from harness.jobs.training import FORMAT, ON_FORMERS, TrainingArguments, build, train, weights
+from harness.ranks import ON_DEVICE, RANK, gather
 from paddle_qcomm.trainer.checkpoints.resume import agree_on_checkpoint
 
 GOLDEN = Path(__file__).parents[1] / "golden" / "trainer_state_v1.safetensors"

@@ -3,8 +3,10 @@ import functools
 import paddle
 import paddle.distributed as dist
 import pytest
-from support import RANK, WITH_FEEDBACK, traced
-from training import llama, train, weights
+from support import WITH_FEEDBACK
+
+from harness.jobs.training import llama, train, weights
+from harness.ranks import RANK, traced
 
 dist.init_parallel_env()
 SHORT = {"max_steps": 4, "per_device_train_batch_size": 1}

@@ -3,14 +3,16 @@
 import numpy as np
 import paddle
 import pytest
-from fleets import leave_fleet
 from paddle import nn
 from paddle.distributed import fleet
 from paddlenlp.peft import LoRAConfig, LoRAModel
 from paddlenlp.transformers import LlamaConfig, PretrainedModel
 from paddlenlp.transformers.moe_layer import MoELayer
 from sharded_checks import run
-from support import RANK, WORLD, gather, relative_error
+from support import relative_error
+
+from harness.jobs.fleets import leave_fleet
+from harness.ranks import RANK, WORLD, gather
 
 pytestmark = pytest.mark.parametrize("backend", ["numba"], indirect=True)
 WIDTH, EXPERTS = 64, 8

@@ -12,8 +12,9 @@ from paddle.distributed.fleet.utils import tensor_fusion_helper
 from paddleformers.nn.pp_model import LMHeadPipe
 from paddleformers.trainer import Trainer, TrainerCallback, TrainingArguments
 from paddleformers.transformers import LlamaConfig, LlamaForCausalLM
-from support import ON_DEVICE, SAMPLES, TOKENS, WITH_FEEDBACK, digest, gather, wire_bytes
+from support import WITH_FEEDBACK
 
+from harness.ranks import ON_DEVICE, SAMPLES, TOKENS, digest, gather, wire_bytes
 from paddle_qcomm.paddleformers import QCommCallback, QCommTrainer, QCommTrainingArguments
 
 pytestmark = pytest.mark.parametrize("backend", ["numba"], indirect=True)

@@ -2,17 +2,16 @@ import functools
 
 import paddle
 import pytest
-from fleets import init_fleet, stages
 from heads import check_rare_tokens
 from hybrid import Checks, local_weights
 from paddle import nn
 from paddle.distributed import fleet
 from paddle.distributed.fleet.meta_parallel import LayerDesc, PipelineLayer
-from sharded_checks import MASTER_GRADIENTS
-from support import gather
-from training import build, finish, train
 
 import paddle_qcomm as qcomm
+from harness.jobs.fleets import MASTER_GRADIENTS, init_fleet, stages
+from harness.jobs.training import build, finish, train
+from harness.ranks import gather
 
 PARALLEL = {"pipeline_parallel_degree": 2, "gradient_accumulation_steps": 2, "max_steps": 4}
 

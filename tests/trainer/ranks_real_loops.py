@@ -9,9 +9,10 @@ import paddle.distributed as dist
 import pytest
 from paddle import nn
 from paddlenlp.trainer import EarlyStoppingCallback, TrainerCallback
-from support import SAMPLES, WITH_FEEDBACK, as_numpy, digest, gather, relative_error
-from training import build, finish, weights
+from support import WITH_FEEDBACK, as_numpy, relative_error
 
+from harness.jobs.training import build, finish, weights
+from harness.ranks import SAMPLES, digest, gather
 from paddle_qcomm.codecs.packers import FusedPacker
 
 dist.init_parallel_env()

@@ -23,8 +23,8 @@ from checkpoint_jobs import (
     unbroken,
 )
 from disk_moments import moments_of
-from support import RANK, gather
-from training import (
+
+from harness.jobs.training import (
     ON_FORMERS,
     Trainer,
     TrainerCallback,
@@ -33,7 +33,7 @@ from training import (
     get_last_checkpoint,
     weights,
 )
-
+from harness.ranks import RANK, gather
 from paddle_qcomm.trainer.checkpoints.folders import spare_for
 
 WITH_BEST = {"metric_for_best_model": "loss", "greater_is_better": False}

@@ -1,10 +1,11 @@
 import pytest
-from fleets import halves, init_fleet
 from hybrid import Checks
 from paddle.distributed import fleet
 from paddle.distributed.fleet.utils import hybrid_parallel_util
 from paddlenlp.trainer import TrainerCallback
-from training import build
+
+from harness.jobs.fleets import halves, init_fleet
+from harness.jobs.training import build
 
 PARALLEL = {"tensor_parallel_degree": 2, "max_steps": 4}
 

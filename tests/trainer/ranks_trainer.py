@@ -8,9 +8,10 @@ import pytest
 from paddle import nn
 from paddle.distributed.fleet.utils import hybrid_parallel_util
 from paddlenlp.trainer import Trainer, TrainerCallback
-from support import RANK, digest, gather, with_head_in
-from training import SAMPLES, HalfModel, build, llama, settings, train, weights
+from support import with_head_in
 
+from harness.jobs.training import SAMPLES, HalfModel, build, llama, settings, train, weights
+from harness.ranks import RANK, digest, gather
 from paddle_qcomm.paddlenlp import QCommCallback, QCommTrainer, QCommTrainingArguments
 
 dist.init_parallel_env()

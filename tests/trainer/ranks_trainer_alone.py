@@ -1,7 +1,8 @@
 from pathlib import Path
 
 import pytest
-from training import Trainer, build, train, weights
+
+from harness.jobs.training import Trainer, build, train, weights
 
 
 @pytest.mark.parametrize("door", ["callback", "mixin", "add_callback"])

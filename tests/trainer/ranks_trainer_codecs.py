@@ -7,10 +7,11 @@ import pytest
 from codec_limits import EVERY_CODEC
 from paddle import nn
 from paddlenlp.trainer import TrainerCallback
-from support import RANK, WITH_FEEDBACK, gather
-from training import build, train, weights
+from support import WITH_FEEDBACK
 
 import paddle_qcomm as qcomm
+from harness.jobs.training import build, train, weights
+from harness.ranks import RANK, gather
 
 dist.init_parallel_env()
 

@@ -9,8 +9,9 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from attendance_fixtures import fresh_attendance  # noqa: F401
-from support import ON_DEVICE, RANK, assert_same_on_all_ranks, recorded_calls
+from support import assert_same_on_all_ranks, recorded_calls
 
+from harness.ranks import ON_DEVICE, RANK
 from paddle_qcomm.comm import roll_call
 
 PACKAGE = "paddleformers" if find_spec("paddleformers") else "paddlenlp"

@@ -7,13 +7,13 @@ import numpy as np
 import paddle
 import pytest
 from cpu_stand_ins import separate_gloo_groups
-from fleets import init_fleet
 from paddle.distributed import fleet
 from paddlenlp.data import default_data_collator
 from paddlenlp.trainer import Trainer
 from paddlenlp.trl import DPOTrainer, SFTConfig, SFTTrainer
-from training import SAMPLES, TOKENS, Watch, build, llama, settings, train, weights
 
+from harness.jobs.fleets import init_fleet
+from harness.jobs.training import SAMPLES, TOKENS, Watch, build, llama, settings, train, weights
 from paddle_qcomm.paddlenlp import QCommArguments, QCommCallback, QCommMixin
 
 separate_gloo_groups()

@@ -1,18 +1,19 @@
 """Run by test_cuda.py, in a process whose CUDA driver is our stand-in."""
 
 import ctypes
-import importlib
 import re
+import runpy
 import sys
 import threading
-from pathlib import Path
 
-import changes_checks
 import cupy_stand_in
 import numpy as np
 import paddle
 import pytest
-from kernel_checks import (
+
+from harness import ROOT
+from harness.cuda import changes_checks, cupy_kernels
+from harness.cuda.kernel_checks import (
     FORMATS,
     HostBuffer,
     cases,
@@ -22,7 +23,6 @@ from kernel_checks import (
     non_finite_survives,
     results_of,
 )
-
 from paddle_qcomm.codecs import backends
 from paddle_qcomm.kernels.cpu import run_on_cpu
 from paddle_qcomm.kernels.cuda import driver, nvrtc
@@ -43,11 +43,13 @@ def fast(monkeypatch):
 
 @pytest.fixture
 def benchmark(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[3] / "benchmarks")
+    """Runs it as a program, in this process."""
     monkeypatch.setitem(sys.modules, "cupy", cupy_stand_in)
     options = "--codecs int4 --mib 0.0625 --repeats 1 --launches 1"
     monkeypatch.setattr(sys, "argv", ["gpu_kernels.py", *options.split()])
-    return importlib.import_module("gpu_kernels")
+    return lambda: runpy.run_path(
+        str(ROOT / "benchmarks/speed/gpu_kernels.py"), run_name="__main__"
+    )
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -77,7 +79,7 @@ def test_the_fast_paths_take_whole_tiles_of_fp32_and_bf16(fast, element, steps):
 
 @pytest.mark.thorough
 def test_the_benchmark_checks_and_times_every_variant(benchmark, capsys):
-    benchmark.main()
+    benchmark()
     printed = capsys.readouterr().out
     for variant in ("general", "fast", "fast6"):
         assert f"int4 {variant}: the CPU's bits" in printed
@@ -94,9 +96,9 @@ def test_the_benchmark_fails_on_wrong_bits(benchmark, monkeypatch):
         if call.kernel != "decode" or (call.format, variant) == ("int4", "general"):
             run_on_cpu(call, tasks)
 
-    monkeypatch.setattr(benchmark, "run_with_cupy", lazy)
+    monkeypatch.setattr(cupy_kernels, "run_with_cupy", lazy)
     with pytest.raises(SystemExit) as failure:
-        benchmark.main()
+        benchmark()
     for part in (
         "int4 fast: int4 of bf16",
         "int4 fast6: bf16 head",

@@ -4,7 +4,9 @@ import subprocess
 import sys
 
 import pytest
-from launch import ROOT, run_on_ranks
+from launch import run_on_ranks
+
+from harness import ROOT
 
 # Paddle 2.6 has no strided kernels for a custom device.
 NO_VIEWS = {"FLAGS_use_stride_kernel": "0"}

@@ -7,7 +7,10 @@ from pathlib import Path
 
 import pytest
 from formers_cli import DENSE, EXPERT_PARALLEL, EXPERTS, QCOMM_RUN, train, train_example
-from launch import ROOT, fleetrun, run_on_ranks
+from launch import run_on_ranks
+
+from harness import ROOT
+from harness.launcher import fleetrun
 
 SCRIPT = """
 import sys

@@ -10,19 +10,10 @@ import paddle.distributed as dist
 import pytest
 from paddle import nn
 from paddle.optimizer import SGD
-from support import (
-    ON_DEVICE,
-    RANK,
-    WORLD,
-    as_numpy,
-    assert_same_on_all_ranks,
-    draws,
-    gather,
-    relative_error,
-    silence,
-)
+from support import as_numpy, assert_same_on_all_ranks, relative_error, silence
 
 import paddle_qcomm as qcomm
+from harness.ranks import ON_DEVICE, RANK, WORLD, draws, gather
 
 dist.init_parallel_env()
 WIDTH = 32

@@ -8,22 +8,17 @@ import pytest
 from paddle import nn
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionLayer
 from support import (
-    ON_DEVICE,
-    RANK,
-    WORLD,
     as_numpy,
     assert_same_on_all_ranks,
     bytes_for,
     cpu_only,
-    digest,
-    draws,
-    gather,
     needs_peers,
     recorded_calls,
     relative_error,
 )
 
 import paddle_qcomm as qcomm
+from harness.ranks import ON_DEVICE, RANK, WORLD, digest, draws, gather
 from paddle_qcomm.paddle_compat import recycling
 
 dist.init_parallel_env()

@@ -7,7 +7,6 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
-from as_gpu import as_gpu
 from paddle import nn
 from paddle.base.framework import EagerParamBase
 from paddle.distributed.fleet.utils.mix_precision_utils import (
@@ -15,17 +14,11 @@ from paddle.distributed.fleet.utils.mix_precision_utils import (
     MixPrecisionOptimizer,
 )
 from paddle.optimizer import SGD, Adam, AdamW, Optimizer
-from support import (
-    ON_DEVICE,
-    RANK,
-    assert_same_on_all_ranks,
-    cpu_only,
-    draws,
-    one_warning,
-    silence,
-)
+from support import assert_same_on_all_ranks, cpu_only, one_warning, silence
 
 import paddle_qcomm as qcomm
+from harness.as_gpu import as_gpu
+from harness.ranks import ON_DEVICE, RANK, draws
 from paddle_qcomm.hooks.optimizers import OPTIMIZER_EVENTS
 
 dist.init_parallel_env()

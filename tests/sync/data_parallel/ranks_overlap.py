@@ -15,19 +15,10 @@ from paddle.distributed.fleet.utils.mix_precision_utils import (
     MixPrecisionLayer,
     MixPrecisionOptimizer,
 )
-from support import (
-    ON_DEVICE,
-    RANK,
-    WITH_FEEDBACK,
-    WORLD,
-    as_numpy,
-    assert_same_on_all_ranks,
-    digest,
-    draws,
-    relative_error,
-)
+from support import WITH_FEEDBACK, as_numpy, assert_same_on_all_ranks, relative_error
 
 import paddle_qcomm as qcomm
+from harness.ranks import ON_DEVICE, RANK, WORLD, digest, draws
 from paddle_qcomm.codecs.packers import Packer
 from paddle_qcomm.compression.channel import Channel
 from paddle_qcomm.compression.parameters import gradient_of

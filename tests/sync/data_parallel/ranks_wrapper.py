@@ -9,19 +9,10 @@ import pytest
 from paddle import nn
 from paddle.distributed.fleet.utils import recompute
 from paddle.distributed.fleet.utils.hybrid_parallel_util import fused_allreduce_gradients
-from support import (
-    OLD_PADDLE,
-    ON_DEVICE,
-    RANK,
-    WITH_FEEDBACK,
-    as_numpy,
-    assert_same_on_all_ranks,
-    digest,
-    draws,
-    relative_error,
-)
+from support import WITH_FEEDBACK, as_numpy, assert_same_on_all_ranks, relative_error
 
 import paddle_qcomm as qcomm
+from harness.ranks import OLD_PADDLE, ON_DEVICE, RANK, digest, draws
 from paddle_qcomm.hooks.backward.end import BACKWARD_END
 
 dist.init_parallel_env()

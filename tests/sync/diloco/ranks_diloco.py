@@ -8,22 +8,10 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from ranks_grad_sync import SHAPES, Weights, of_rank
-from support import (
-    RANK,
-    WORLD,
-    as_numpy,
-    assert_same_on_all_ranks,
-    cpu_only,
-    digest,
-    draws,
-    gather,
-    on_hosts,
-    relative_error,
-    silence,
-    wire_bytes,
-)
+from support import as_numpy, assert_same_on_all_ranks, cpu_only, on_hosts, relative_error, silence
 
 import paddle_qcomm as qcomm
+from harness.ranks import RANK, WORLD, digest, draws, gather, wire_bytes
 
 dist.init_parallel_env()
 on_four = pytest.mark.skipif(WORLD != 4, reason="needs four ranks")

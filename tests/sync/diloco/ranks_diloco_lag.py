@@ -11,7 +11,8 @@ import paddle.distributed as dist
 import psutil
 import pytest
 from ranks_diloco import SHAPES, Job, diloco, on_four
-from support import RANK, WORLD, digest, gather
+
+from harness.ranks import RANK, WORLD, digest, gather
 
 dist.init_parallel_env()
 LAG = float(os.environ.get("LAG_SECONDS", "0.3"))

@@ -6,18 +6,10 @@ import numpy as np
 import paddle.distributed as dist
 import pytest
 from ranks_diloco import Job, diloco
-from support import (
-    RANK,
-    as_numpy,
-    assert_same_on_all_ranks,
-    digest,
-    draws,
-    gather,
-    gloo_subgroup,
-    silence,
-)
+from support import as_numpy, assert_same_on_all_ranks, gloo_subgroup, silence
 
 import paddle_qcomm as qcomm
+from harness.ranks import RANK, digest, draws, gather
 
 dist.init_parallel_env()
 SHAPES = {"first": (500,), "second": (20, 25)}

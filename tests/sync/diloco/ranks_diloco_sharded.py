@@ -9,15 +9,16 @@ import paddle
 import paddle.distributed as dist
 import pytest
 from cpu_stand_ins import MasterAdamW
-from fleets import init_fleet, leave_fleet
 from paddle.distributed import fleet
 from paddle.distributed.fleet.utils import mix_precision_utils
 from paddlenlp.trainer import TrainerCallback
 from sharded_checks import Given, mode, noise, run
-from support import RANK, SAMPLES, as_numpy, digest, gather, relative_error, silence
+from support import as_numpy, relative_error, silence
 from weight_jobs import Small, job, of, train
 
 import paddle_qcomm as qcomm
+from harness.jobs.fleets import init_fleet, leave_fleet
+from harness.ranks import RANK, SAMPLES, digest, gather
 
 dist.init_parallel_env()
 pytestmark = pytest.mark.parametrize("backend", ["cuda"], indirect=True)

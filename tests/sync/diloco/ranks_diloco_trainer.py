@@ -8,10 +8,10 @@ import numpy as np
 import paddle.distributed as dist
 import pytest
 from paddlenlp.trainer import TrainerCallback
-from support import RANK, digest, gather
-from training import build, finish, train, weights
 
 import paddle_qcomm as qcomm
+from harness.jobs.training import build, finish, train, weights
+from harness.ranks import RANK, digest, gather
 
 dist.init_parallel_env()
 SAVING = {"max_steps": 7, "save_strategy": "steps", "save_steps": 2}

@@ -4,9 +4,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from launch import ROOT, fleetrun
 
 import paddle_qcomm as qcomm
+from harness import ROOT
+from harness.launcher import fleetrun
 
 
 @pytest.mark.thorough

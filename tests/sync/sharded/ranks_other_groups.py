@@ -7,12 +7,13 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
-from fleets import init_fleet, leave_fleet
 from paddle.distributed import fleet, sharding
 from sharded_checks import SHORT, Given, mode, noise, run
-from support import RANK, WITH_FEEDBACK, as_numpy, gather, relative_error
+from support import WITH_FEEDBACK, as_numpy, relative_error
 
 import paddle_qcomm as qcomm
+from harness.jobs.fleets import init_fleet, leave_fleet
+from harness.ranks import RANK, gather
 
 dist.init_parallel_env()
 pytestmark = pytest.mark.parametrize("backend", ["cuda"], indirect=True)

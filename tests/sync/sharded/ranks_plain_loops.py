@@ -9,11 +9,11 @@ import numpy as np
 import paddle
 import paddle.distributed as dist
 import pytest
-from fleets import init_fleet, leave_fleet
 from random_loops import STAGE_1, WIDTH, Job, Loop, Step, run_loop
-from sharded_checks import MASTER_GRADIENTS
-from support import RANK, WITH_FEEDBACK, WORLD, as_numpy, draws, gather, relative_error, traced
+from support import WITH_FEEDBACK, as_numpy, relative_error
 
+from harness.jobs.fleets import MASTER_GRADIENTS, init_fleet, leave_fleet
+from harness.ranks import RANK, WORLD, draws, gather, traced
 from paddle_qcomm.sync.sharded.weights import _IDLE_STEPS
 
 dist.init_parallel_env()

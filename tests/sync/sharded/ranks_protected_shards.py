@@ -6,8 +6,9 @@ import re
 import numpy as np
 import pytest
 from sharded_checks import Given, mode, noise, run
-from support import RANK, WORLD, gather
-from training import TrainerCallback
+
+from harness.jobs.training import TrainerCallback
+from harness.ranks import RANK, WORLD, gather
 
 pytestmark = pytest.mark.parametrize("backend", ["numba"], indirect=True)
 MODES = {

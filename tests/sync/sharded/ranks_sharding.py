@@ -19,9 +19,10 @@ from sharded_checks import (
     noise,
     run,
 )
-from support import OLD_PADDLE, RANK, WITH_FEEDBACK, gather, relative_error, with_head_in
-from training import HalfModel, finish
+from support import WITH_FEEDBACK, relative_error, with_head_in
 
+from harness.jobs.training import HalfModel, finish
+from harness.ranks import OLD_PADDLE, RANK, gather
 from paddle_qcomm.collectives.pipeline import InFlight
 from paddle_qcomm.comm.transport import Transport
 from paddle_qcomm.compression.channel import Channel

@@ -2,12 +2,13 @@ import functools
 
 import paddle
 import pytest
-from fleets import halves, stages
 from paddle.distributed import fleet
 from sharded_checks import check_against_stock, check_resume, mode, run
-from support import RANK, WITH_FEEDBACK, digest, gather, relative_error
-from training import TOKENS, llama
+from support import WITH_FEEDBACK, relative_error
 
+from harness.jobs.fleets import halves, stages
+from harness.jobs.training import TOKENS, llama
+from harness.ranks import RANK, digest, gather
 from paddle_qcomm.comm.transport import Transport
 
 TWO = {"sharding_parallel_degree": 2}

@@ -4,9 +4,10 @@ import numpy as np
 import paddle
 import pytest
 from paddlenlp.trainer import TrainerCallback
-from support import RANK, WORLD, as_numpy, digest, gather, relative_error, with_head_in
+from support import as_numpy, relative_error, with_head_in
 from weight_jobs import STEPS, Events, Small, all_bytes, bits, check_lossless, job, of, train
 
+from harness.ranks import RANK, WORLD, digest, gather
 from paddle_qcomm.paddle_compat import tensors
 from paddle_qcomm.paddle_compat.frames import calling_trainer
 

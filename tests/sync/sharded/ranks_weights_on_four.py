@@ -5,13 +5,14 @@ import functools
 import paddle.distributed as dist
 import pytest
 from cpu_stand_ins import with_bf16_weights
-from fleets import halves, stages
 from paddle import nn
 from paddlenlp.trainer import TrainerCallback
 from sharded_checks import Given, mode, noise, run
-from support import RANK, digest, gather, relative_error
+from support import relative_error
 from weight_jobs import STEPS, check_lossless, job, train
 
+from harness.jobs.fleets import halves, stages
+from harness.ranks import RANK, digest, gather
 from paddle_qcomm.compression.channel import Channel
 from paddle_qcomm.paddle_compat.frames import calling_trainer
 

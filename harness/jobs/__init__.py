@@ -1,0 +1,1 @@
+"""Small training jobs that tests check and benchmarks measure."""
