@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 OUTCOMES = build/outcomes
 export QCOMM_TEST_OUTCOMES = $(CURDIR)/$(OUTCOMES)
 
-FAST_TESTS = tests/config tests/serialization tests/collectives/test_plan.py \
+FAST_TESTS = tests/config tests/serialization tests/collectives/plans/test_plan.py \
 	tests/codecs/test_codecs.py::test_golden_payload tests/trainer tests/test_interface.py \
 	tests/test_package.py::test_private_names_stay_in_their_file tests/harness/test_imports.py \
 	tests/test_on_ranks.py::test_a_few_tests_of_each_layer

@@ -53,7 +53,7 @@ def test_codecs_and_formats():
         "tests/trainer",
         "tests/codecs",
         "tests/serialization",
-        "tests/collectives/test_plan.py",
+        "tests/collectives/plans/test_plan.py",
     ]
     command = [sys.executable, "-m", "pytest", "-q", "-k", without(BEYOND_THE_CPU_BUILD), *files]
     subprocess.run(command, cwd=ROOT, check=True, timeout=600)

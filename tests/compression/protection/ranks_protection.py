@@ -18,7 +18,7 @@ from paddle_qcomm.compression.protection.ladder import ladder_for
 from paddle_qcomm.compression.protection.weight_error import Estimate
 
 dist.init_parallel_env()
-GOLDEN = Path(__file__).parents[1] / "golden" / "protection_v1.safetensors"
+GOLDEN = Path(__file__).parents[2] / "golden" / "protection_v1.safetensors"
 SHAPES = {"even": (96, 256), "uneven": (96, 256), "vector": (1024,)}
 
 

@@ -25,7 +25,7 @@ from harness.jobs.training import FORMAT, ON_FORMERS, TrainingArguments, build, 
 from harness.ranks import ON_DEVICE, RANK, gather
 from paddle_qcomm.trainer.checkpoints.resume import agree_on_checkpoint
 
-GOLDEN = Path(__file__).parents[1] / "golden" / "trainer_state_v1.safetensors"
+GOLDEN = Path(__file__).parents[2] / "golden" / "trainer_state_v1.safetensors"
 SENDS_STATE = FORMAT != "flex"
 """Whether the first replica sends a resumed run's state to the others."""
 
