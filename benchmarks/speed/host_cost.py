@@ -124,16 +124,15 @@ def main() -> None:
         print(json.dumps([measure(mode, how == "kernels", *settings) for mode, how in cases]))
         return
     checkouts = [ROOT, *filter(None, [options.baseline])]
-    title = "One step of 7B weights on 8 x 8" + " (the baseline in brackets)" * bool(
-        options.baseline
-    )
+    title = "One step of 7B weights on 8 x 8"
+    title += " (the baseline in brackets)" if options.baseline else ""
     table = Table("Mode", "Codecs as", "Calls", "Launches", "Waits", "Host ms", title=title)
     for case, *rows in zip(cases, *(results_for(checkout, options) for checkout in checkouts)):
         cells = []
         for key in ("calls", "launches", "waits", "ms"):
             ours, *baseline = (f"{row.get(key, 0):,.0f}" for row in rows)
             is_known = key != "ms" or key in rows[0]
-            cells.append(" ".join([ours, *map("({})".format, baseline)]) * is_known)
+            cells.append(" ".join([ours, *map("({})".format, baseline)]) if is_known else "")
         table.add_row(*case, *cells)
     Console(width=110).print(table)
 

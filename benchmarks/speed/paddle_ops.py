@@ -75,7 +75,7 @@ def main() -> None:
         let_mkl_use_avx2()
     checkouts = [Path(__file__).parents[2], *filter(None, [options.baseline])]
     rounds = [[measure_in(one, options) for one in checkouts] for _ in range(options.rounds)]
-    columns = ["Pass", "This checkout", *["Baseline", "Speed-up"] * bool(options.baseline)]
+    columns = ["Pass", "This checkout", *(["Baseline", "Speed-up"] if options.baseline else [])]
     table = Table(*columns, title=f"ms for {options.mib} MiB of fp32")
     for key in rounds[0][0]:
         times = [median(one[key] for one in of_checkout) for of_checkout in zip(*rounds)]

@@ -84,7 +84,7 @@ def judge(given: dict[str, Any], project: str, ranks: int) -> tuple[str, str]:
         exact.append(f"what tensor parallel replicates ({'half of LoRA' if is_lora else 'norms'})")
     if topology.pipeline > 1:
         exact.append("weights tied across stages")
-    gradients = config.codec + f", but exact for {' and '.join(exact)}" * bool(exact)
+    gradients = config.codec + (f", but exact for {' and '.join(exact)}" if exact else "")
     if (experts := degree(keys, "expert")) > 1:
         copies = ranks // (topology.pipeline * experts)
         gradients += f"; experts' {f'over {copies} ranks' if copies > 1 else 'are not sent'}"
@@ -114,7 +114,8 @@ def main(arguments: list[str] | None = None) -> None:
                 parser.error(f"{file}: {error}")
             print(f"{file}: {verdict}{rest}")
             has_experts = keys.get("use_expert_parallel") or degree(keys, "expert") > 1
-            counts.setdefault(project, Counter()).update([verdict, *["experts"] * has_experts])
+            labels = [verdict, "experts"] if has_experts else [verdict]
+            counts.setdefault(project, Counter()).update(labels)
     for name, count in [*counts.items(), ("All", sum(counts.values(), Counter()))]:
         tally = ", ".join(f"{count[verdict]} {verdict}" for verdict in VERDICTS)
         print(f"{name} on {options.ranks} ranks: {tally}; {count['experts']} with expert parallel")

@@ -160,7 +160,7 @@ def results_of(
 def cases():
     """By name: (format, element, feedback)."""
     return {
-        f"{name} of {label}{' with feedback' * feedback}": (name, element, feedback)
+        f"{name} of {label}{' with feedback' if feedback else ''}": (name, element, feedback)
         for name in FORMATS
         for label, element, feedback in [
             ("fp32", FP32, False),
@@ -178,7 +178,7 @@ def expected(case):
 def whole_tile_cases():
     """By name: (format, element, feedback, sources). The fast paths add sources in fours."""
     return {
-        f"{name} of {sources} in {label}{' with feedback' * feedback}": (
+        f"{name} of {sources} in {label}{' with feedback' if feedback else ''}": (
             name,
             element,
             feedback,

@@ -58,7 +58,7 @@ def name_of(item):
     if case is None or "backend" not in case.params:
         return item.nodeid
     words = [word for word in case.id.split("-") if word != case.params["backend"]]
-    return item.nodeid.partition("[")[0] + f"[{'-'.join(words)}]" * bool(words)
+    return item.nodeid.partition("[")[0] + (f"[{'-'.join(words)}]" if words else "")
 
 
 def problems_in(folder):

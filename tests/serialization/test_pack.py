@@ -150,7 +150,9 @@ def test_no_altered_byte_goes_unnoticed():
     start = 8 + int.from_bytes(data[:8], "little")
     for at in [*range(start), *range(start, len(data), 97)]:
         # In the header, a changed size or version reads as missing bytes or a newer format.
-        with pytest.raises(ValueError, match="altered" + "|truncated|newer" * (at < start)):
+        with pytest.raises(
+            ValueError, match="altered|truncated|newer" if at < start else "altered"
+        ):
             unpack(data[:at] + bytes([data[at] ^ 2]) + data[at + 1 :])
     with pytest.raises(ValueError, match="altered"):
         unpack(data + b"\0")

@@ -22,7 +22,7 @@ CASES = pytest.mark.parametrize(
         ("gpu ops", "int8", "int8 runs on Paddle ops"),
         ("portable", "int4", "int4 runs on Paddle ops"),
         ("cuda", "uniform8bit", "uniform8bit runs on Paddle ops"),
-        ("cuda", "int4", "Paddle 2.6 reuses memory" * OLD_PADDLE),
+        ("cuda", "int4", "Paddle 2.6 reuses memory" if OLD_PADDLE else ""),
     ],
     indirect=["backend"],
 )

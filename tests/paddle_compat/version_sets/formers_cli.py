@@ -151,7 +151,7 @@ def launch(folder, command, ranks=2, has_kernels=True, kill_at=""):
         PADDLEFORMERS_DIST_LOG="log",
         PATH=f"{BIN}{os.pathsep}{os.environ['PATH']}",
         PYTHONPATH=os.pathsep.join(map(str, paths)),
-        TESTDEV_HAS_KERNELS="1" * has_kernels,
+        TESTDEV_HAS_KERNELS="1" if has_kernels else "",
         # Its Trainer would add this at the first step, which can crash another thread's getenv.
         TRAINER_GLOBAL_STEP="0",
     )
