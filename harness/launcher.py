@@ -21,6 +21,10 @@ ISOLATE = ["unshare", "--map-root-user", "--net", "sh", "-c"]
 ISOLATE += ['PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && exec "$@"', "-"]
 
 
+class CallOrderError(AssertionError):
+    """Two ranks called their communicators in different orders."""
+
+
 @functools.cache
 def can_isolate():
     try:
@@ -67,7 +71,8 @@ def run_launcher(ranks, words, folder, timeout=600, device_lacks=None, **environ
         logs = [log.read_text(errors="replace") for log in sorted(folder.glob("log/workerlog.*"))]
         output.seek(0)
         assert len(logs) == ranks, output.read().decode()
-    assert not conflict, "\n".join([conflict, *(log[-3000:] for log in logs)])
+    if conflict:
+        raise CallOrderError("\n".join([conflict, *(log[-3000:] for log in logs)]))
     return job.returncode, logs
 
 

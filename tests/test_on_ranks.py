@@ -1,4 +1,7 @@
-"""Runs each `ranks_*.py` file in pytest on every rank of a real job."""
+"""Runs each `ranks_*.py` file in pytest on every rank of a real job.
+
+A test here stands for a job. Each test that the job runs is then reported under its own name.
+"""
 
 import pytest
 from launch import RANK_FILES, run_on_ranks

@@ -36,6 +36,8 @@ class Recorder:
             self.skipped[report.nodeid] = report.longrepr[2]
 
     def pytest_runtest_logreport(self, report):
+        if report.nodeid not in self.names:  # A rank's test, which that rank has recorded.
+            return
         name = self.names[report.nodeid]
         if report.skipped and not hasattr(report, "wasxfail"):
             why = report.longrepr[2]
