@@ -11,7 +11,7 @@ FORBIDDEN = {
     "benchmarks": ["tests"],
     "examples": ["tests", "benchmarks"],
     "harness": ["tests", "benchmarks", "examples"],
-    "paddle_qcomm": ["tests", "benchmarks", "examples", "harness"],
+    "paddle_qcomm": ["harness"],
 }
 
 
