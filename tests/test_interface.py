@@ -1,4 +1,4 @@
-"""The public interface may grow, but keeps all that release 0.1.0 had."""
+"""The public interface may grow, but keeps all that the docs of release 0.1.0 showed."""
 
 import pytest
 from interface import breaks, describe, parameters, released
@@ -61,3 +61,9 @@ def test_a_removal_is_named():
     del new["paddle_qcomm.GradSync.no_sync"], new["paddle_qcomm.pack"]["parameters"]
     gone, no_function = breaks(old, new)
     assert gone == "paddle_qcomm.GradSync.no_sync is gone" and "paddle_qcomm.pack" in no_function
+
+
+def test_only_documented_names_are_held():
+    held = released("core")
+    assert {"GradSync().stats.ratio", "paddle_qcomm.DataParallel.qcomm_stats"} <= set(held)
+    assert "GradSync().stats.timed_steps" not in held

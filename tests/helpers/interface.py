@@ -10,6 +10,7 @@ import inspect
 import json
 import runpy
 import sys
+from fnmatch import fnmatchcase
 from importlib import import_module
 from pathlib import Path
 from unittest.mock import patch
@@ -29,11 +30,35 @@ def describe(part):
 
 
 def released(part):
-    return json.loads((RELEASE / f"interface_{part}.json").read_text())
+    """The names that the release's docs showed, with their facts."""
+    names = {}
+    for file in (RELEASE / f"interface_{part}.json", *RELEASE.glob(f"interface_{part}_*.json")):
+        names.update(json.loads(file.read_text()))
+    return {
+        name: facts
+        for name, facts in names.items()
+        if not any(fnmatchcase(name, pattern) for pattern in UNDOCUMENTED)
+    }
 
 
+# The golden files have these too, but they are free to change.
+UNDOCUMENTED = [
+    "paddle_qcomm.__version__",
+    "paddle_qcomm.*.QCommArguments.train_batch_size",
+    "paddle_qcomm.*.QCommCallback.attach",
+    "GradSync().config",
+    "GradSync().stats.error",
+    "GradSync().stats.seconds",
+    "GradSync().stats.since",
+    "GradSync().stats.timed_steps",
+    "get_codec().bits",
+    "qcomm --version",
+    "qcomm* -h",
+    "qcomm* --help",
+]
 # Each has an upgrade step in the changelog.
 CHANGED_ON_PURPOSE = {
+    ("config bucket_mb", "default"): "None",
     ("diloco local_steps", "default"): "30",
     ("diloco outer_lr", "default"): "0.8",
     ("diloco outer_momentum", "default"): "0.75",
