@@ -36,6 +36,8 @@ class Recorder:
             self.skipped[report.nodeid] = report.longrepr[2]
 
     def pytest_runtest_logreport(self, report):
+        if report.nodeid not in self.names:  # A rank's test, which that rank has recorded.
+            return
         name = self.names[report.nodeid]
         if report.skipped and not hasattr(report, "wasxfail"):
             why = report.longrepr[2]
@@ -58,7 +60,7 @@ def name_of(item):
     if case is None or "backend" not in case.params:
         return item.nodeid
     words = [word for word in case.id.split("-") if word != case.params["backend"]]
-    return item.nodeid.partition("[")[0] + f"[{'-'.join(words)}]" * bool(words)
+    return item.nodeid.partition("[")[0] + (f"[{'-'.join(words)}]" if words else "")
 
 
 def problems_in(folder):

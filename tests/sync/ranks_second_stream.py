@@ -5,12 +5,13 @@ import time
 import paddle
 import paddle.distributed as dist
 import pytest
-from as_gpu import as_xpu, device_library
 from ranks_diloco import Job, diloco
 from ranks_overlap import EACH_LAYER_A_BUCKET, Chain
-from support import OLD_PADDLE, RANK, WITH_FEEDBACK, as_numpy, relative_error
+from support import WITH_FEEDBACK, as_numpy, relative_error
 
 import paddle_qcomm as qcomm
+from harness.as_gpu import as_xpu, device_library
+from harness.ranks import OLD_PADDLE, RANK
 from paddle_qcomm.collectives import background
 from paddle_qcomm.paddle_compat import stopwatch
 
@@ -21,7 +22,7 @@ CASES = pytest.mark.parametrize(
         ("gpu ops", "int8", "int8 runs on Paddle ops"),
         ("portable", "int4", "int4 runs on Paddle ops"),
         ("cuda", "uniform8bit", "uniform8bit runs on Paddle ops"),
-        ("cuda", "int4", "Paddle 2.6 reuses memory" * OLD_PADDLE),
+        ("cuda", "int4", "Paddle 2.6 reuses memory" if OLD_PADDLE else ""),
     ],
     indirect=["backend"],
 )

@@ -4,7 +4,9 @@ import subprocess
 import sys
 
 import pytest
-from launch import ROOT, run_on_ranks
+from launch import run_on_ranks
+
+from harness import ROOT
 
 # Paddle 2.6 has no strided kernels for a custom device.
 NO_VIEWS = {"FLAGS_use_stride_kernel": "0"}
@@ -51,7 +53,7 @@ def test_codecs_and_formats():
         "tests/trainer",
         "tests/codecs",
         "tests/serialization",
-        "tests/collectives/test_plan.py",
+        "tests/collectives/plans/test_plan.py",
     ]
     command = [sys.executable, "-m", "pytest", "-q", "-k", without(BEYOND_THE_CPU_BUILD), *files]
     subprocess.run(command, cwd=ROOT, check=True, timeout=600)
