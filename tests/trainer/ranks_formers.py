@@ -98,7 +98,7 @@ def test_resume_is_bit_identical(backend):
     assert resumed.weights == unbroken.weights
 
 
-@pytest.mark.skipif(ON_DEVICE, reason="DiLoCo cannot be used with sharding")
+@pytest.mark.skipif(ON_DEVICE, reason="on the device, this job's two ranks are one island")
 def test_diloco_resumes_between_outer_steps(backend):
     config = {"diloco": {"local_steps": 3}}
     unbroken = train("callback", config, save_strategy="steps", save_steps=2)

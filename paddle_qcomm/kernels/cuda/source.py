@@ -24,7 +24,7 @@ VARIANTS: dict[str, dict[str, int]] = {
 """Each variant's kernels that differ from `_BLOCKS_PER_SM`. Six blocks keep more loads in flight,
 but leave too few registers for a sum. All variants but `general` try fast_paths.cuh first."""
 DEFAULT_VARIANT = "general"
-"""The variant that training runs. It must have passed on a GPU: see devices.md."""
+"""The variant that training runs. It must have passed on a GPU: see CONTRIBUTING.md."""
 FAST_FORMATS = ("int8", "int4")
 
 _TILES_PER_BLOCK = THREADS // 8

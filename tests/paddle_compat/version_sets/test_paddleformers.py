@@ -135,7 +135,7 @@ def test_its_command_trains_lora_on_experts_as_stock_does(tmp_path):
 
 
 def test_its_command_resumes_error_feedback_and_on_more_ranks(tmp_path):
-    before = ["qcomm", "run", "--qcomm", "int4", "--"]
+    before = ["qcomm", "run", "--qcomm", '{"codec": "int4", "error_feedback": true}', "--"]
     unbroken = train(tmp_path / "unbroken", before)
     job = {"resume_from_checkpoint": str(tmp_path / "unbroken/output/checkpoint-3")}
     assert train(tmp_path / "resumed", before, **job).weights == unbroken.weights

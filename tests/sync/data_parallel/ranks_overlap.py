@@ -20,7 +20,7 @@ from support import WITH_FEEDBACK, as_numpy, assert_same_on_all_ranks, relative_
 import paddle_qcomm as qcomm
 from harness.ranks import ON_DEVICE, RANK, WORLD, digest, draws
 from paddle_qcomm.codecs.packers import Packer
-from paddle_qcomm.compression.channel import Channel
+from paddle_qcomm.compression.gradient_channel import GradientChannel
 from paddle_qcomm.compression.parameters import gradient_of
 from paddle_qcomm.paddle_compat import tensors
 
@@ -101,13 +101,13 @@ def after_a_step(config=EXACT, master=False, **options):
 @pytest.fixture
 def sums(monkeypatch):
     """The names in each sum that has begun."""
-    begun, stock = [], Channel.all_reduce
+    begun, stock = [], GradientChannel.pack
 
-    def noting(self, parts, *args):
-        begun.extend([[part.key for part in parts]] * bool(parts))
-        stock(self, parts, *args)
+    def noting(self, groups):
+        begun.extend([[key for group in groups for key in group.keys]] if groups else [])
+        return stock(self, groups)
 
-    monkeypatch.setattr(Channel, "all_reduce", noting)
+    monkeypatch.setattr(GradientChannel, "pack", noting)
     return begun
 
 

@@ -57,9 +57,9 @@ def test_a_quarter_of_the_gradient_bytes_for_the_same_training(name, backend):
 
 @pytest.mark.parametrize("name", ["stage 1", "split_param"])
 def test_paddle_asks_for_an_average_where_nccl_has_one(name, backend, monkeypatch):
-    def reduce_to_owners(self, parts, transport, op, in_flight):
+    def reduce_to_owners(self, parts, transport, op, *args):
         ops.add(op)
-        stock(self, parts, transport, op, in_flight)
+        stock(self, parts, transport, op, *args)
 
     stock, ops = Channel.reduce_to_owners, set()
     summed = summed_gradients(STAGES[name], "off")

@@ -76,7 +76,9 @@ def test_stage_2_keeps_every_link_below_stocks(sizes, bucket_mb, options, backen
         return stock_call(incoming, outgoing, received, sent, **kwargs)
 
     def reduce_to_owners(channel, groups, *args):
-        stretches.append((sum(len(values) for group in groups for values in group.values), []))
+        stretches.append(
+            (sum(len(values) for group in groups for values in group.packer.values), [])
+        )
         stock(channel, groups, *args)
 
     options = mode(2, options, make_model=functools.partial(Layers, sizes), max_steps=1)
@@ -98,7 +100,7 @@ def test_stage_2_keeps_every_link_below_stocks(sizes, bucket_mb, options, backen
 class TimeEachStep(TrainerCallback):
     def on_step_begin(self, args, state, control, **kwargs):
         session = calling_trainer(self)[0].callback_handler.callbacks[0]._session
-        session._channel.meter.is_requested = True
+        session._strategy.request_measurement()
 
 
 def test_a_timed_step_has_the_bits_of_an_overlapped_one(backend):
