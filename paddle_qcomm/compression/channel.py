@@ -156,5 +156,8 @@ class Channel:
             self.tuner.note(stopwatch.seconds() if stopwatch else 0.0, deciders)
 
     def _count(self, sent: int, stock: int) -> None:
-        self.stats.bytes_sent += sent
-        self.stats.stock_bytes += stock
+        # DiLoCo's thread counts what it sends while the loop counts stock's, so each writes one.
+        if sent:
+            self.stats.bytes_sent += sent
+        if stock:
+            self.stats.stock_bytes += stock

@@ -82,7 +82,7 @@ def _replicated(job: Job, source: ConfigLike) -> Strategy:
     if config.diloco and job.optimizer is None:
         raise TypeError("with `diloco`, pass the optimizer to GradSync, as `optimizer=`")
     if config.weights not in (None, "none", LOSSLESS, AUTO):
-        warnings.warn(f"`weights: {config.weights}` has no effect without sharding", stacklevel=3)
+        warnings.warn(f"`weights: {config.weights}` has no effect without sharding", stacklevel=4)
     islands = Islands(world, config.diloco, topology) if world and config.diloco else None
     if islands:
         inside, inner = islands.own, island_config(config)

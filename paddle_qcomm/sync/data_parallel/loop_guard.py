@@ -72,7 +72,7 @@ class LoopGuard:
                 warnings.warn(
                     "another GradSync is still open on these parameters, so neither overlaps with "
                     "the backward pass. close() the earlier one before you make the next.",
-                    stacklevel=6,
+                    stacklevel=7,
                 )
             yield
         finally:
