@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import numpy as np
 import paddle
 from paddle import Tensor
@@ -11,7 +9,7 @@ from paddle import Tensor
 from ..codecs.base import FlatCodec
 from ..codecs.packers import RESIDUAL, Packer, packer_for
 from ..codecs.pieces import TileRange
-from ..collectives.plans.chunks import ALIGNMENT, lay_out
+from ..collectives.plans.chunks import ALIGNMENT, divide_up, lay_out
 from ..comm.timing import seconds_for
 from ..comm.transport import Transport
 from ..kernels.formats import tiles_for
@@ -21,14 +19,15 @@ LONG_ENOUGH = 0.05
 """The seconds of a bucket's passes against which their launches no longer count."""
 
 
+@tensors.plain_ops()
 def all_reduce_seconds(
     codec: FlatCodec, bucket: Tensor, ranks: int, feedback: bool, transport: Transport | None
 ) -> float:
-    """For one of `ranks`. It overwrites `bucket`."""
+    """The seconds of one rank's passes in an all-reduce between `ranks`. It overwrites `bucket`."""
     count = bucket.shape[0]
     packer = _packer_for(codec, bucket, feedback)
     # Two ranks each sum two whole payloads. More ranks each merge a shard, and then decode one.
-    shard, incoming = _received(packer, count if ranks == 2 else -(-count // ranks), ranks)
+    shard, incoming = _received(packer, count if ranks == 2 else divide_up(count, ranks), ranks)
 
     def passes() -> None:
         pieces, nbytes = _laid_out(packer, count)
@@ -39,13 +38,14 @@ def all_reduce_seconds(
             packer.merge(shard, incoming, ranks, 1 / ranks)
             packer.decode(pieces, payload, 1, 1.0)
 
-    return _timed(passes, transport)
+    return seconds_for(passes, transport)
 
 
+@tensors.plain_ops()
 def to_owners_seconds(
     codec: FlatCodec, bucket: Tensor, ranks: int, feedback: bool, transport: Transport
 ) -> float:
-    """As `all_reduce_seconds`, where each rank needs only the sum of its own shard."""
+    """The seconds of those passes where each rank needs only the sum of its own shard."""
     own = bucket.shape[0] // ranks
     packer = _packer_for(codec, bucket, feedback)
     shard, incoming = _received(packer, own, ranks - 1)
@@ -54,7 +54,7 @@ def to_owners_seconds(
         packer.encode(*_laid_out(packer, bucket.shape[0] - own))
         packer.collect(shard, incoming, ranks - 1, 1 / ranks)
 
-    return _timed(passes, transport)
+    return seconds_for(passes, transport)
 
 
 def _packer_for(codec: FlatCodec, bucket: Tensor, feedback: bool) -> Packer:
@@ -63,14 +63,8 @@ def _packer_for(codec: FlatCodec, bucket: Tensor, feedback: bool) -> Packer:
 
 
 def _received(packer: Packer, count: int, senders: int) -> tuple[list[TileRange], Tensor]:
-    with tensors.plain_ops():
-        shard, nbytes = _laid_out(packer, count)
-        return shard, paddle.concat([packer.encode(shard, nbytes)] * senders)
-
-
-def _timed(passes: Callable[[], None], transport: Transport | None) -> float:
-    with tensors.plain_ops():
-        return seconds_for(passes, transport)
+    shard, nbytes = _laid_out(packer, count)
+    return shard, paddle.concat([packer.encode(shard, nbytes)] * senders)
 
 
 def _laid_out(packer: Packer, count: int) -> tuple[list[TileRange], int]:

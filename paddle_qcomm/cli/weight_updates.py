@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from functools import partial
 
 import numpy as np
 import paddle
@@ -18,12 +19,12 @@ from ..paddle_compat import tensors
 from ..sync.sharded.weights import WeightSync
 from .check.trials import Trial, relative_error
 
+# AdamW moves weights by about `_STEP` at a learning rate of 1e-5.
 _DEVIATION, _STEP = 0.02, 4e-6
-"""AdamW moves weights about this far at a learning rate of 1e-5."""
 
 
 class WeightUpdates:
-    """Every rank knows all the masters, but writes only its own shard, as an optimizer does."""
+    """Stands in for an optimizer: a rank knows all the masters, but writes only its own shard."""
 
     def __init__(self, config: Config, count: int, transport: Transport) -> None:
         channel = Channel("weights", Policy(config, [], set()))
@@ -41,13 +42,10 @@ class WeightUpdates:
         tensors.copy_into(self._transport.shard(self.weights, self._transport.rank), own)
 
     def send(self) -> None:
-        group, own = (
-            self._transport.group,
-            self._transport.shard(self.weights, self._transport.rank),
-        )
-        self.sync.all_gather(
-            self.weights, group, lambda: group.process_group.all_gather(own, self.weights)
-        ).wait()
+        group, weights = self._transport.group, self.weights
+        own = self._transport.shard(weights, self._transport.rank)
+        stock = partial(group.process_group.all_gather, own, weights)
+        self.sync.all_gather(weights, group, stock).wait()
 
     def error(self) -> float:
         return relative_error(self.weights, self._masters.astype("bfloat16"))
@@ -62,7 +60,7 @@ class WeightUpdates:
 
 
 def weights_trial(config: Config, transport: Transport) -> Trial:
-    """Before the last of four steps, one rank's weights are spoiled, which must be noticed."""
+    """Try four updates. Before the last, one rank's weights are spoiled, which must be noticed."""
     job, errors, is_same = WeightUpdates(config, 100_003, transport), [], True
     for step in range(4):
         if step == 3 and transport.rank == 1:
@@ -75,8 +73,7 @@ def weights_trial(config: Config, transport: Transport) -> Trial:
     job.sync.make_exact()
     # A codec's error is a part of one step's change, and a rounding to bf16.
     worst, limit = np.max(errors), 0 if config.weights == LOSSLESS else 2**-9
-    trial = Trial(
-        f"weight updates with {config.weights}", f"error {worst:.2g}" if worst else "exact", ""
-    )
+    result = f"error {worst:.2g}" if worst else "exact"
+    trial = Trial(f"weight updates with {config.weights}", result, "")
     trial = trial.expecting(worst <= limit, f"error {worst:.3g}").expecting(is_same, "ranks differ")
     return trial.expecting(job.error() == 0, "the last weights are not the exact ones")

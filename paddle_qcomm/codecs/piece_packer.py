@@ -62,7 +62,10 @@ class Packer:
         """Encode the sum of the payloads, each times `factor`."""
         parts = []
         for piece in pieces:
-            codec, total = self.codec.for_piece(piece), self.total(piece, payloads, sources, factor)
+            codec, total = (
+                self.codec.for_piece(piece),
+                self.decoded_sum(piece, payloads, sources, factor),
+            )
             parts.append(codec.encode(total))
             if self.residuals:
                 # It will take the factor again, as a part of this rank's next gradient.
@@ -80,7 +83,7 @@ class Packer:
     ) -> None:
         """Store the sum of the payloads, each times `factor`, in the tensors."""
         for piece in pieces:
-            total = self.total(piece, payloads, sources, factor)
+            total = self.decoded_sum(piece, payloads, sources, factor)
             piece.write(self.values[piece.index], total, ceiling)
 
     def collect(
@@ -89,7 +92,7 @@ class Packer:
         """Like `decode`, with the tensors' own values as one more source, which stays exact."""
         for piece in pieces:
             tensor = self.values[piece.index]
-            total = self.total(piece, payloads, sources, factor)
+            total = self.decoded_sum(piece, payloads, sources, factor)
             piece.write(tensor, piece.read(tensor) * factor + total, ceiling_for(factor))
 
     def read(self, piece: TileRange) -> Tensor:
@@ -104,7 +107,7 @@ class Packer:
         codec, values = self.codec.for_piece(piece), self.read(piece)
         return values, codec.decode(codec.encode(values), [piece.count])
 
-    def total(
+    def decoded_sum(
         self, piece: TileRange, payloads: Tensor, sources: int = 1, factor: float = 1
     ) -> Tensor:
         codec = self.codec.for_piece(piece)

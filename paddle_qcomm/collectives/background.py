@@ -54,7 +54,7 @@ def _why_not_here(transport: Transport, codecs: Sequence[FlatCodec], device_of: 
 
 
 class Background:
-    """Has a process group of its own, so the caller's collectives can come in any order with it.
+    """Runs collectives on a group of its own, so the caller's can come in any order with them.
 
     Gloo's calls block, and run on a thread. A device's run on a second stream. Paddle's current
     stream is the same for all threads, so a thread would not help there.
@@ -105,7 +105,7 @@ class Background:
         self._unjoined.clear()
 
     def start_largest(self, number: int) -> Callable[[], int]:
-        """The maximum over the ranks, in turn with the other work. Only reading it waits."""
+        """Start a maximum over the ranks, in turn with the other work. Only reading it waits."""
         result = tensors.one_int32(number)
         self.submit(lambda: self.transport.all_reduce(result, ReduceOp.MAX))
 

@@ -29,7 +29,7 @@ _NEED_GRAD_SYNC = {
 
 
 class Request:
-    """`block` is the config of the `patch` that makes the call. Ranks then compare that one."""
+    """One checked call. If a `patch` makes it, `block` is its config, which ranks then compare."""
 
     def __init__(
         self,
@@ -49,7 +49,7 @@ class Request:
         if not self.is_member:
             warnings.warn(f"rank {dist.get_rank()} is not in the group {group.name}", stacklevel=3)
         self.transport = transport if count else None
-        """None if nothing needs to travel."""
+        """The group to send over. None if nothing needs to travel."""
         wanted = get_codec(self.config.codec, bits=self.config.bits)
         is_sum = op in (ReduceOp.SUM, ReduceOp.AVG)
         # At any size, since the codec decides which sizes travel exact.

@@ -20,7 +20,7 @@ class ConfigForecast:
 
     @property
     def expected(self) -> Settings | None:
-        """None until the last few predictions have all been right."""
+        """The next call's config. None until the last few predictions have all been right."""
         return self._predicted() if self._hits >= CALLS_UNTIL_SETTLED else None
 
     def note(self, settings: Settings) -> None:

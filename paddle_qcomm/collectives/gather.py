@@ -20,23 +20,22 @@ from .pipeline import Job, run_pipelined
 from .plans.chunks import Chunk, divide_up
 
 Pass = Callable[[Sequence[int], Views], None]
-"""Takes the numbers of some payloads, and their bytes."""
+"""Encodes or decodes some payloads, given their numbers and their bytes."""
 
 _PADDING_SHARE = 1 / 32
+# Times the cube of the ranks, this is what their broadcasts, each around a ring, would cost.
 _PADDING_BYTES = 256
-"""Times the cube of the ranks: what their broadcasts, each around a whole ring, would cost."""
 
 
 class Payloads(NamedTuple):
     """Payloads that each start on one rank, and are wanted on all."""
 
     owners: Sequence[int]
-    sizes: Sequence[int]
-    """In bytes, and multiples of 4."""
+    sizes: Sequence[int]  # In bytes, and multiples of 4.
     encode: Pass
     """Fills this rank's payloads, which start as zeros."""
     decode: Pass
-    """Gets the other ranks' payloads."""
+    """Reads the other ranks' payloads."""
     device_of: Tensor
     round_bytes: int
     """About how much one round holds from each owner."""
@@ -58,9 +57,8 @@ def gather_quantized(
 
     def job(chunk: Chunk) -> Job:
         payload = sender.encode(chunk.pieces, chunk.nbytes)
-        (gathered,), places = yield from _gather(
-            payload, [chunk.nbytes] * transport.size, transport
-        )
+        widths = [chunk.nbytes] * transport.size
+        (gathered,), places = yield from _gather(payload, widths, transport)
         pieces = [
             replace(piece, index=rank, offset=places[rank][1] + piece.offset)
             for rank in ranks

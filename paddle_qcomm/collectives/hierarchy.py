@@ -27,16 +27,16 @@ from .plans.memory_budget import Budget, budget_for_single_calls
 from .quantized import Observer, chunk_and_part_tiles, observers_for, quantized_sum
 from .to_owners import reduce_to_owners
 
+# A further one makes the compute stream wait for the first, which bounds the memory held.
 _BUCKETS_STARTED_TOGETHER = 2
-"""A further one makes the compute stream wait for the first, which bounds the memory held."""
 
 
 def hosts_of(transport: Transport, config: Config) -> Hosts | None:
-    """None if the sum stays flat. At a group's first call, all its ranks must take part."""
+    """The group's hosts, or None for a flat sum. At its first call, all ranks must take part."""
     if not config.hierarchy or transport.size < 3:
         return None
     if not transport.agreed.hosts and 1 < len(members := ranks_by_host(transport)) < transport.size:
-        transport.agreed.hosts = arranged(transport, members)
+        transport.agreed.hosts = make_host_groups(transport, members)
     return transport.agreed.hosts
 
 
@@ -46,7 +46,7 @@ def shares_of(transport: Transport, config: Config) -> int:
     return min(map(len, members)) if config.hierarchy and len(members) > 1 else 1
 
 
-def arranged(transport: Transport, members: list[list[int]]) -> Hosts:
+def make_host_groups(transport: Transport, members: list[list[int]]) -> Hosts:
     host = next(at for at, ranks in enumerate(members) if transport.rank in ranks)
     local_rank = members[host].index(transport.rank)
     group = [ranks[local_rank] for ranks in members] if local_rank < min(map(len, members)) else []
@@ -58,7 +58,7 @@ def arranged(transport: Transport, members: list[list[int]]) -> Hosts:
 
 
 def route_name(transport: Transport, config: Config, to_owners: bool) -> str:
-    """Of what `hosts_of` has found. It calls no other rank."""
+    """Words for the route that `hosts_of` has found. It calls no other rank."""
     hosts = transport.agreed.hosts if config.hierarchy else None
     peers = len(hosts.members) if hosts else transport.size
     name = "all-gather" if peers == 2 else "all-to-all + all-gather"
@@ -87,18 +87,18 @@ def sum_to_all(
     size = bucket_size_for(packer, matrices, config, transport, budget, hosts)
     if hosts is None:
         return quantized_sum(packer, matrices, transport, factor, size, observer)
-    route, peers = _Route(packer, hosts, factor), len(hosts.members)
+    common, peers = _SumOverHosts(packer, hosts, factor), len(hosts.members)
     uncut = BucketSize(size.full_mb, size.full_mb)  # Each share is within the budget already.
 
     def job(bucket: HostBucket, watching: Observer) -> Job:
-        total = yield from route.inside.sum(bucket, route.factor_inside)
+        total = yield from common.inside.sum(bucket, common.factor_inside)
         if hosts.between and total is not None and (own := bucket.shares[hosts.local_rank]):
-            share = *route.share(own, total), hosts.between, route.factor_between
+            share = *common.share(own, total), hosts.between, common.factor_between
             quantized_sum(*share, uncut, watching)
-        yield from route.inside.gather(bucket, total, ceiling_for(factor))
+        yield from common.inside.gather(bucket, total, ceiling_for(factor))
 
     sizes, shards = chunk_and_part_tiles(packer, transport, size, peers), peers if peers > 2 else 1
-    plan = plan_for_all(tuple(matrices), *sizes, hosts.group_count, shards, route.inside.carrier)
+    plan = plan_for_all(tuple(matrices), *sizes, hosts.group_count, shards, common.inside.carrier)
     _run(list(map(job, plan, observers_for(len(plan), observer))), transport, in_flight, 1)
     return ring_bytes(packer.codec.nbytes(sum(sum(bucket.counts) for bucket in plan)), peers)
 
@@ -119,36 +119,35 @@ def sum_to_owners(
     problem = packer, matrices, config, transport, budget, hosts
     size = bucket_size_for(*problem, to_owners=True, stays_in_flight=in_flight is not None)
     if hosts is None:
-        return reduce_to_owners(
-            packer, matrices, owners, transport, factor, size.mb, observer, in_flight
-        )
-    route = _Route(packer, hosts, factor)
+        how = factor, size.mb, observer, in_flight
+        return reduce_to_owners(packer, matrices, owners, transport, *how)
+    common = _SumOverHosts(packer, hosts, factor)
 
     def job(bucket: OwnedBucket, watching: Observer) -> Job:
-        total = yield from route.inside.sum(bucket, route.factor_inside)
+        total = yield from common.inside.sum(bucket, common.factor_inside)
         crossing = in_flight and InFlight()
         if hosts.between and total is not None and (own := bucket.shares[hosts.local_rank]):
             stays = [target == hosts.host for target in bucket.targets]
-            share = *route.share(own, total, stays), bucket.targets, hosts.between
+            share = *common.share(own, total, stays), bucket.targets, hosts.between
             how = size.full_mb, watching, crossing, bucket.is_relayed
-            reduce_to_owners(*share, route.factor_between, *how)
+            reduce_to_owners(*share, common.factor_between, *how)
         if crossing:
             yield
             yield crossing
         ceiling = ceiling_for(factor)
-        yield from route.inside.hand_out(bucket, total, bucket.wanted, bucket.broadcast, ceiling)
+        yield from common.inside.hand_out(bucket, total, bucket.wanted, bucket.broadcast, ceiling)
 
     members = tuple(map(tuple, hosts.members))
     layout = tuple(matrices), tuple(owners), members, transport.rank
     share_tiles = chunk_tiles_for(packer.codec, transport, size.mb, len(members))
-    chains, carrier = not transport.blocks and in_flight is None, route.inside.carrier
+    chains, carrier = not transport.blocks and in_flight is None, common.inside.carrier
     plan = plan_for_owners(*layout, share_tiles, carrier, chains, bool(packer.residuals))
     jobs = list(map(job, plan, observers_for(len(plan), observer)))
     _run(jobs, transport, in_flight, _BUCKETS_STARTED_TOGETHER if in_flight else 1)
     return packer.codec.nbytes(TILE * sum(bucket.leaving_tiles for bucket in plan))
 
 
-class _Route:
+class _SumOverHosts:
     """What the buckets of one sum have in common."""
 
     def __init__(self, packer: Packer, hosts: Hosts, factor: float) -> None:
@@ -181,7 +180,7 @@ class _Route:
 def _run(
     jobs: Sequence[Job], transport: Transport, in_flight: InFlight | None, together: int
 ) -> None:
-    """While one bucket crosses the link, the next is summed and the one before is handed out."""
+    """Run the jobs: as one crosses the link, the next is summed and the last is handed out."""
     if transport.blocks:
         run_pipelined(list(map(_with_link_as_wire, jobs)), 3, calls_block=True)
         return
@@ -193,7 +192,7 @@ def _run(
 
 
 def _with_link_as_wire(job: Job) -> Job:
-    """Where calls block, those inside the host go with the kernels, on the worker's thread."""
+    """The job for blocking calls: those inside the host go with the kernels, on their thread."""
     next(job)
     next(job).wait()
     yield

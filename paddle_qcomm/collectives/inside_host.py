@@ -77,7 +77,7 @@ class InsideHost:
     def _sum_each_share(
         self, bucket: HostBucket, factor: float
     ) -> Generator[Any, None, Tensor | None]:
-        """For a rank that is alone on its host, and for Gloo, whose buckets never change."""
+        """`sum` with a call for each share: on a lone rank, and for Gloo's fixed buckets."""
         inside = self._inside
         shares = {
             group: read_pieces(share, self._values, count)
@@ -86,10 +86,11 @@ class InsideHost:
         }
         yield
         yield AllOf(inside.start_sum(shares[group], group) for group in shares if inside)
-        return _scaled(shares.get(self._hosts.local_rank), factor)
+        total = shares.get(self._hosts.local_rank)
+        return total if total is None or factor == 1 else total.scale_(factor)
 
     def _for_the_wire(self, buffer: Tensor) -> Tensor:
-        """Some CCLs have no bf16."""
+        """The buffer as fp32 or as bytes, since some CCLs have no bf16."""
         return buffer if self._dtype == paddle.float32 else _as_bytes(buffer)
 
     def gather(self, bucket: HostBucket, total: Tensor | None, ceiling: float) -> Job:
@@ -136,7 +137,3 @@ class InsideHost:
 
 def _as_bytes(buffer: Tensor) -> Tensor:
     return buffer if buffer.dtype == paddle.uint8 else tensors.viewed_as(buffer, paddle.uint8)
-
-
-def _scaled(total: Tensor | None, factor: float) -> Tensor | None:
-    return total if total is None or factor == 1 else total.scale_(factor)

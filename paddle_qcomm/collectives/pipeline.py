@@ -15,7 +15,7 @@ yields the task of the collective that it started."""
 
 
 def run_pipelined(jobs: Sequence[Job], stages: int, calls_block: bool) -> None:
-    """Each job runs one stage behind the job before it.
+    """Run the jobs, each one stage behind the job before it.
 
     All wire stages run on the calling thread, in an order that depends on nothing but the number
     of jobs, so every rank makes the same calls in the same order.
@@ -72,10 +72,8 @@ def _ticks(jobs: int, stages: int) -> Iterator[tuple[list[int], list[int]]]:
     """For each tick, the jobs that are at a kernel stage and those at a wire stage."""
     for tick in range(jobs + stages - 1):
         active = range(max(0, tick - stages + 1), min(jobs, tick + 1))
-        yield (
-            [job for job in active if (tick - job) % 2 == 0],
-            [job for job in active if (tick - job) % 2 == 1],
-        )
+        at_kernel = [job for job in active if (tick - job) % 2 == 0]
+        yield at_kernel, [job for job in active if job not in at_kernel]
 
 
 def _run_with_worker(jobs: Sequence[Job], stages: int) -> None:

@@ -261,13 +261,8 @@ def _one_for_each_rank(given: Sequence[Tensor] | Tensor, like: Tensor, ranks: in
                 f"tensor_list must hold {ranks} x {count} values of {like.dtype}, not "
                 f"{tensors.count_of(given)} of {given.dtype}"
             )
-        flat = given.reshape([ranks * count])
-        return [
-            tensors.narrow(flat, rank * count, (rank + 1) * count) for rank in range(ranks) if count
-        ]
-    if not isinstance(given, (list, tuple)) or not all(
-        isinstance(tensor, Tensor) for tensor in given
-    ):
+        return tensors.cut(given.reshape([ranks * count]), [count] * ranks) if count else []
+    if not isinstance(given, (list, tuple)) or not all(isinstance(one, Tensor) for one in given):
         raise TypeError(
             "tensor_list is a list of Paddle tensors, or one tensor that holds them all"
         )

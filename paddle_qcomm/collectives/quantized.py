@@ -14,7 +14,7 @@ from ..comm.transport import Transport, ring_bytes
 from ..kernels.formats import TILE
 from .pipeline import Job, run_pipelined
 from .plans.bucket_size import BucketSize, bucket_tiles, chunk_tiles_for
-from .plans.chunks import Chunk, Tiles, lay_out, plan_chunks, plan_mapped_chunks
+from .plans.chunks import Chunk, Tiles, divide_up, lay_out, plan_chunks, plan_mapped_chunks
 
 Observer = Optional[Callable[[Packer, Sequence[TileRange]], None]]
 """Sees pieces just before they are encoded."""
@@ -50,7 +50,7 @@ def quantized_sum(
 def chunk_and_part_tiles(
     packer: Packer, transport: Transport, size: BucketSize, ranks: int
 ) -> tuple[int, int | None]:
-    """For a sum between that many ranks: a chunk's tiles, and its parts' if it needs any.
+    """The tiles of a chunk in a sum between that many ranks, and of its parts if it needs any.
 
     Only error feedback depends on which rank handles a tile. Without it, a small chunk gives the
     same bits as a part of a large one, and has fewer pieces.
@@ -71,7 +71,7 @@ def agree_on_layout(
 
 
 def observers_for(chunks: int, observer: Observer) -> list[Observer]:
-    every = -(-chunks // _OBSERVED_CHUNKS)
+    every = divide_up(chunks, _OBSERVED_CHUNKS)
     return [None if at % every else observer for at in range(chunks)]
 
 

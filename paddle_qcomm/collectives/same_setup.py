@@ -34,7 +34,7 @@ _OCCASION = "a single collective"
 
 
 def agree_on_kernels(device_of: Tensor, transport: Transport) -> None:
-    """Kernels and Paddle ops decode a payload to slightly different values: ranks would drift."""
+    """Raise unless all ranks have the same kernels. Paddle ops decode a little differently."""
     if transport.blocks or transport.agreed.has_same_kernels:
         return
     name, problem = backends.name_for(device_of), backends.cuda_problem(device_of)
@@ -46,7 +46,7 @@ def agree_on_kernels(device_of: Tensor, transport: Transport) -> None:
 
 
 def agree_on_config(config: Config, transport: Transport) -> None:
-    """Before each single collective whose config matters. Raises if the ranks' configs differ."""
+    """Raise if the ranks' configs differ. It precedes each single call whose config matters."""
     if transport.agreed.config_check is None:
         check_in(transport)
         # Gloo's calls make the host wait anyway, so one more small call is the simplest way.
@@ -72,7 +72,7 @@ class _DeviceCheck(RollCall):
         self._settings: Settings = ()
         self._calls, self._last_call_at = 0, 0.0
         self._digest_sums = [0, 0]
-        """Of even and of odd meetings, since a rank may be at the next one already."""
+        """The sums of even and of odd meetings, since a rank may be at the next one already."""
         self._compared: set[Settings] = set()
         self._has_store = True
         self._watcher: threading.Thread | None = None
@@ -100,7 +100,7 @@ class _DeviceCheck(RollCall):
         return super().judge(late, waited, occasion)
 
     def _meet_with(self, digest: int) -> bool:
-        """Whether no rank has brought another digest."""
+        """Meet the other ranks, and return whether none has brought another digest."""
         if not self._has_store:
             return True
         turn = self.meetings % 2
@@ -122,7 +122,7 @@ class _DeviceCheck(RollCall):
         return self._digest_sums[turn] == expected + digest * len(self.ranks)
 
     def _leave_note(self) -> None:
-        """On this thread, since Paddle may hold the GIL while it waits for the device."""
+        """Tell the store of this call. No other thread could, as Paddle may wait with the GIL."""
         self._last_call_at = time.monotonic()
         if self._has_store:
             try:  # It has no answer to wait for.
@@ -152,13 +152,13 @@ class _DeviceCheck(RollCall):
                 return
 
     def _go_on_without_store(self) -> None:
-        """A subgroup may outlive rank 0."""
+        """Stop using the store, since a subgroup may outlive rank 0."""
         self._has_store = False
         say("rank 0 has left the job, so from now on only new configs are compared between ranks")
 
 
 def _compare(config: Config, transport: Transport) -> None:
-    """All ranks of the group must call it. If they differ, all raise."""
+    """Raise on all ranks if their configs differ. All ranks of the group must call it."""
     settings = _settings(config, transport)
     # On Gloo, an all-gather has half the round trips of an all-reduce.
     own = tensors.to_device(np.array([_digest(settings)], np.int32).view(np.uint8))

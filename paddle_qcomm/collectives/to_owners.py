@@ -22,8 +22,8 @@ from .plans.chunks import lay_out
 from .plans.owners import Round, Shares, plan_rounds, plan_shares, round_of
 from .quantized import Observer, agree_on_layout, observers_for
 
+# A further one makes the compute stream wait for the first, which bounds the memory held.
 _BUCKETS_STARTED_TOGETHER = 3
-"""A further one makes the compute stream wait for the first, which bounds the memory held."""
 
 
 def reduce_to_owners(
@@ -53,7 +53,7 @@ def reduce_to_owners(
         sent += ring_bytes(sum(matrix.tiles for matrix in matrices), ranks)
     else:
         most = chunk_tiles_for(codec, transport, bucket_mb, ranks)
-        rounds = plan_rounds(*problem, most, codec, rank)
+        rounds = plan_rounds(codec, rank, *problem, most)
     watched = list(zip(rounds, observers_for(len(rounds), observer)))
     is_direct, call = rounds[0].root is None, (packer, transport, factor)
     if in_flight is not None:

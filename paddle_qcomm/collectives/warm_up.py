@@ -28,7 +28,7 @@ def warm_up(
     device_of: Tensor,
     to_owners: bool,
 ) -> None:
-    """`uses` has each codec, and whether it takes error feedback."""
+    """Make the groups and compile the kernels. `uses` has each codec, and if it takes feedback."""
     ranks_by_host(transport)  # The line at the start gives them, also if the route needs none.
     hosts = hosts_of(transport, config)
     if hosts and hosts.inside:

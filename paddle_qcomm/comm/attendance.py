@@ -6,7 +6,6 @@ A rank without qcomm is in a collective of Paddle's, which would take our bytes 
 from __future__ import annotations
 
 import logging
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -23,7 +22,6 @@ from .transport import Transport
 
 _SECONDS_UNTIL_A_LINE = 2.0
 _SECONDS_FOR_RANK_0 = 5.0
-_SECONDS_TO_ANSWER = 2.0
 _OCCASION = "its start"
 _REMEDY = "Turn it on for all ranks, or for none."
 
@@ -55,11 +53,11 @@ def training_without_qcomm() -> Iterator[None]:
     """Tells ranks that wait in `check_in` that this one is not just slow."""
     global _runs_without_qcomm
     _runs_without_qcomm += 1
-    _tell_run(_runs_without_qcomm)
+    _tell_run_without_qcomm(_runs_without_qcomm)
     try:
         yield
     finally:
-        _tell_run(0)
+        _tell_run_without_qcomm(0)
 
 
 @cache
@@ -69,7 +67,7 @@ def sign_in() -> None:
 
 
 def check_signatures(is_gloo: bool) -> None:
-    """Once the job's group is made: raises if a rank has joined the job without signing in."""
+    """Raise if a rank has joined the job without signing in. The job's group must be made."""
     global _all_have_signed_in
     if is_gloo:
         liveness.listen()
@@ -88,7 +86,9 @@ class _Start(RollCall):
     def judge(self, late: list[int], waited: float, occasion: str) -> Exception | None:
         # A run that this rank has had too is an earlier one, which the other has yet to end.
         if off := [rank for rank in late if self.number(f"qcomm/off/{rank}") > _runs_without_qcomm]:
-            return RuntimeError(f"qcomm is on for only some ranks, and off for {_named(off)}")
+            return RuntimeError(
+                f"qcomm is on for only some ranks, and off for {_names_and_remedy(off)}"
+            )
         if error := super().judge(late, waited, occasion):
             return error
         if waited > _SECONDS_UNTIL_A_LINE and self._logged_meeting < self.meetings:
@@ -105,7 +105,7 @@ class _Start(RollCall):
 
 
 class _Signatures(RollCall):
-    """A rank signs in before it joins the job's store, so one that has only joined has no qcomm.
+    """Finds the ranks without qcomm: those that have joined the job's store without signing in.
 
     Rank 0 makes the store, and signs in just after all have joined. Gloo's group is made later
     still, and only together with every rank. A device's is not, so there rank 0 gets some time.
@@ -125,17 +125,16 @@ class _Signatures(RollCall):
             if off and (0 not in off or waited - self._all_joined_at >= self._seconds_for_rank_0):
                 return RuntimeError(
                     "qcomm is on for only some ranks. `qcomm run` is missing, or has `--qcomm "
-                    f"off`, for {_named(off)}"
+                    f"off`, for {_names_and_remedy(off)}"
                 )
         return super().judge(late, waited, occasion)
 
 
-def _named(ranks: Sequence[int]) -> str:
+def _names_and_remedy(ranks: Sequence[int]) -> str:
     return f"{name_ranks(ranks)}. {_REMEDY}"
 
 
-def _tell_run(number: int) -> None:
+def _tell_run_without_qcomm(number: int) -> None:
     if dist.is_initialized():
         with suppress(OSError):  # Rank 0 may have exited, and then no rank can ask.
-            deadline = time.monotonic() + _SECONDS_TO_ANSWER
-            store_of_job().set(f"qcomm/off/{dist.get_rank()}", number, deadline)
+            store_of_job().set(f"qcomm/off/{dist.get_rank()}", number)

@@ -19,8 +19,8 @@ Item = TypeVar("Item")
 _SENT_AS = {paddle.bool: paddle.int32, paddle.int16: paddle.int32}
 # Gloo's fp16 arithmetic returns inf.
 _REDUCED_AS = {**_SENT_AS, paddle.float16: paddle.float32, paddle.bfloat16: paddle.float32}
+# For all tensors together. It is fixed, since a CCL's order of adding may depend on the size.
 _RUN_VALUES = 1 << 23
-"""Of all tensors together. It is fixed, since a CCL's order of adding may depend on the size."""
 
 
 @contextmanager
@@ -96,23 +96,16 @@ def exact_broadcast(tensor: Tensor, transport: Transport) -> None:
 def reduce_in_buckets(
     values: Sequence[Tensor], op: Any, transport: Transport, bucket_mb: float
 ) -> None:
-    for bucket in _buckets(values, bucket_mb * 2**20):
-        if len(bucket) == 1:
-            exact_all_reduce(bucket[0], op, transport)
-            continue
-        fused = paddle.concat([tensor.reshape([-1]) for tensor in bucket])
-        exact_all_reduce(fused, op, transport)
-        start = 0
-        for tensor in bucket:
-            stop = start + tensors.count_of(tensor)
-            paddle.assign(tensors.narrow(fused, start, stop).reshape(tensor.shape), tensor)
-            start = stop
-
-
-def _buckets(values: Sequence[Tensor], limit: float) -> Iterator[list[Tensor]]:
     for dtype in dict.fromkeys(tensor.dtype for tensor in values):
         alike = [tensor for tensor in values if tensor.dtype == dtype]
-        yield from in_batches(alike, map(tensors.nbytes_of, alike), limit)
+        for bucket in in_batches(alike, map(tensors.nbytes_of, alike), bucket_mb * 2**20):
+            if len(bucket) == 1:
+                exact_all_reduce(bucket[0], op, transport)
+                continue
+            fused = paddle.concat([tensor.reshape([-1]) for tensor in bucket])
+            exact_all_reduce(fused, op, transport)
+            for tensor, run in zip(bucket, tensors.cut(fused, list(map(tensors.count_of, bucket)))):
+                paddle.assign(run.reshape(tensor.shape), tensor)
 
 
 def in_batches(items: Iterable[Item], sizes: Iterable[int], limit: float) -> Iterator[list[Item]]:

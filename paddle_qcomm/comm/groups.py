@@ -14,13 +14,12 @@ from .network import host_id, store_address
 from .store import Store
 from .transport import Transport
 
-_FIRST_ID = 1 << 20
-"""Far above the ids that Paddle counts up for `new_group`."""
+_FIRST_ID = 1 << 20  # Far above the ids that Paddle counts up for `new_group`.
 _made = 0
 
 
 def ranks_by_host(transport: Transport) -> list[list[int]]:
-    """At a group's first call, all its ranks must take part."""
+    """The group's ranks on each host. At its first call, all its ranks must take part."""
     if not transport.agreed.ranks_by_host:
         hosts: dict[str, list[int]] = {}
         for rank, host in enumerate(gather_json(host_id(), transport)):
@@ -30,7 +29,7 @@ def ranks_by_host(transport: Transport) -> list[list[int]]:
 
 
 def describe_ranks(transport: Transport) -> str:
-    """What `ranks_by_host` has found. It calls no other rank."""
+    """Words for what `ranks_by_host` has found. It calls no other rank."""
     sizes = [len(ranks) for ranks in transport.agreed.ranks_by_host]
     if len(sizes) == 1:
         return f"{transport.size} ranks on 1 host"
@@ -51,7 +50,7 @@ def open_store() -> tuple[Any, tuple[str, int] | None]:
 
 
 def subgroup(parent: Transport, members: Sequence[int], inline: bool = False) -> Transport | None:
-    """Every rank of `parent` calls it, with the ranks of its own new group. None for a lone rank.
+    """Make a group of `members`, or None of a lone rank. All of `parent` call it, with their own.
 
     `dist.new_group` would need all ranks of the job, and hangs on Gloo, whose groups read each
     other's keys unless each has a store of its own.

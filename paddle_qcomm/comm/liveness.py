@@ -21,9 +21,8 @@ import paddle.distributed as dist
 
 from .network import gloo_address
 from .rank_names import name_ranks
-from .store import store_of_job
+from .store import SECONDS_TO_ANSWER, store_of_job
 
-_SECONDS_TO_ANSWER = 2.0
 _NETWORK_ERROR = re.compile("TIMEOUT|gloo/transport/")
 _NO_RANK = 0xFFFF_FFFF
 
@@ -38,7 +37,7 @@ class State(Enum):
 
 _endpoints: dict[int, tuple[str, int]] = {}
 _calls: list[object] = []
-"""Those that this rank's threads are in."""
+"""The calls that this rank's threads are in."""
 _failed: set[int] = set()
 """The ranks that have told of a failed call. They may have exited since, but are not its cause."""
 
@@ -63,13 +62,12 @@ def look_up(ranks: Iterable[int]) -> None:
     """Learn where these ranks listen, while the job's store can still tell."""
     with suppress(OSError):
         for rank in (rank for rank in ranks if rank not in _endpoints):
-            deadline = time.monotonic() + _SECONDS_TO_ANSWER
-            if packed := store_of_job().number(f"qcomm/endpoint/{rank}", deadline):
+            if packed := store_of_job().number(f"qcomm/endpoint/{rank}"):
                 _endpoints[rank] = str(IPv4Address(packed >> 16)), packed & 0xFFFF
 
 
 def exited_among(ranks: Sequence[int]) -> list[int]:
-    """Those whose port refuses a connection. A slow, frozen or distant rank's never does."""
+    """The ranks whose port refuses a connection. A slow, frozen or distant rank's never does."""
     look_up(ranks)
     answers = _ask([rank for rank in ranks if rank in _endpoints], _NO_RANK, 0.25)
     return [rank for rank, answer in answers.items() if isinstance(answer, ConnectionRefusedError)]
@@ -80,7 +78,7 @@ def _explain(group: Sequence[int]) -> str:
     _failed.add(own)
     look_up(group)
     # Also those outside the group, for which one of its ranks may wait in another.
-    answers = _ask(sorted(_endpoints.keys() - {own}), own, _SECONDS_TO_ANSWER)
+    answers = _ask(sorted(_endpoints.keys() - {own}), own, SECONDS_TO_ANSWER)
     states = {rank: State.UNKNOWN for rank in group if rank not in _endpoints}
     states.update((rank, _state_of(answer)) for rank, answer in answers.items())
     if states.get(0) is State.UNKNOWN:
@@ -114,7 +112,7 @@ def _state_of(answer: bytes | OSError) -> State:
 
 def _state_of_the_store() -> State:
     try:
-        store_of_job().number("qcomm/endpoint/0", time.monotonic() + _SECONDS_TO_ANSWER)
+        store_of_job().number("qcomm/endpoint/0")
     except OSError as error:
         return _state_of(error)
     return State.UNKNOWN
@@ -151,7 +149,7 @@ def _ask(ranks: Sequence[int], failed_rank: int, seconds: float) -> dict[int, by
 
 @cache
 def listen() -> None:
-    """Where Gloo listens too, so the other ranks can reach it. It needs an IPv4 address."""
+    """Answer other ranks from now on, at Gloo's own address. That must be an IPv4 address."""
     if (address := gloo_address()) is None:
         return
     server = socket.create_server((address, 0), backlog=socket.SOMAXCONN)
@@ -159,15 +157,14 @@ def listen() -> None:
     threading.Thread(target=_answer, args=[server], name="liveness", daemon=True).start()
     packed = int(IPv4Address(address)) << 16 | server.getsockname()[1]
     with suppress(OSError):  # A subgroup may outlive rank 0.
-        deadline = time.monotonic() + _SECONDS_TO_ANSWER
-        store_of_job().set(f"qcomm/endpoint/{dist.get_rank()}", packed, deadline)
+        store_of_job().set(f"qcomm/endpoint/{dist.get_rank()}", packed)
 
 
 def _answer(server: socket.socket) -> None:
     while True:
         try:
             with server.accept()[0] as connection:
-                connection.settimeout(_SECONDS_TO_ANSWER / 4)
+                connection.settimeout(SECONDS_TO_ANSWER / 4)
                 question = connection.recv(4)
                 rank = int.from_bytes(question, "big")
                 if len(question) == 4 and rank < dist.get_world_size():

@@ -9,8 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 _BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
-_SIOCGIFADDR = 0x8915
-"""Linux's request for an interface's IPv4 address."""
+_SIOCGIFADDR = 0x8915  # Linux's request for an interface's IPv4 address.
 
 
 def host_id() -> str:
@@ -64,7 +63,7 @@ def _address_of(interface: str) -> str | None:
 
 
 def _own_named_address() -> str:
-    """As Paddle chooses for Gloo: the first that the host's name has and can listen on."""
+    """The first address that the host's name has and can listen on, as Paddle chooses for Gloo."""
     with suppress(OSError):
         for address in socket.gethostbyname_ex(socket.gethostname())[2]:
             with socket.socket() as probe, suppress(OSError):

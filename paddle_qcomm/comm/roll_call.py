@@ -20,14 +20,11 @@ from .transport import Transport
 
 GLOO_SECONDS = 30.0
 _numbers = itertools.count()
-_GIVEN_UP = -(1 << 40)
-"""Added to the count of arrivals, which then stays negative."""
+_GIVEN_UP = -(1 << 40)  # Added to the count of arrivals, which then stays negative.
 _RANKS_IN_A_WORD = 62
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.001, 0.25
 _SECONDS_A_RANK_BETWEEN_LOOKS, _MOST_SECONDS_BETWEEN_LOOKS = 0.01, 2.0
 _SECONDS_UNTIL_PROBING = 1.0
-_SECONDS_TO_ANSWER = 2.0
-"""What a request has at least, also at the end of a wait."""
 _ERRORS = {
     kind.__name__: kind for kind in (ConnectionError, RuntimeError, TimeoutError, ValueError)
 }
@@ -58,7 +55,7 @@ class RollCall:
 
     @classmethod
     def of(cls, transport: Transport, seconds: float, advice: str) -> RollCall:
-        """A new one, at the group's own store if it has one. All its ranks call it."""
+        """Make a roll call, at the group's own store if it has one. All its ranks call it."""
         ranks, number = transport.group.ranks, gather_json(next(_numbers), transport)[0]
         store = transport.agreed.store or store_of_job()
         return cls(store, f"roll_call/{ranks[0]}/{number}", ranks, seconds, advice)
@@ -92,23 +89,23 @@ class RollCall:
         """Why a rank has stopped waiting, if one has."""
         if self.number(f"{self.key}/count") >= 0:
             return None
-        kind, message = json.loads(self.store.get(f"{self.key}/failure", self._next_deadline()))
+        kind, message = json.loads(self.store.get(f"{self.key}/failure", self._deadline))
         return _ERRORS[kind](message)
 
     def judge(self, late: list[int], waited: float, occasion: str) -> Exception | None:
-        """Now and then during a wait: the error for all ranks, or None to go on waiting."""
+        """The error for all ranks, or None to go on waiting. A wait asks it now and then."""
         if waited > _SECONDS_UNTIL_PROBING and (exited := liveness.exited_among(late)):
             return ConnectionError(self.lost(exited, occasion))
         return TimeoutError(self._timed_out(late, occasion)) if waited > self.seconds else None
 
     def add(self, key: str, amount: int) -> int:
-        return self.store.add(key, amount, self._next_deadline())
+        return self.store.add(key, amount, self._deadline)
 
     def number(self, key: str) -> int:
         return self.add(key, 0)
 
     def _wait(self, occasion: str) -> int:
-        """Returns the count of arrivals."""
+        """Wait until all have arrived or one has given up. Returns the count of arrivals."""
         start = time.monotonic()
         word, bit = divmod(self.ranks.index(dist.get_rank()), _RANKS_IN_A_WORD)
         # Each arrival flips the rank's bit, so a few requests show who is late in a large group.
@@ -126,7 +123,7 @@ class RollCall:
             count = self.number(counter)
             if error and 0 <= count < everyone:  # Else a rank has come, or given up, meanwhile.
                 told = json.dumps([type(error).__name__, str(error)])
-                self.store.set(f"{self.key}/failure", told, self._next_deadline())
+                self.store.set(f"{self.key}/failure", told, self._deadline)
                 count = self.add(counter, _GIVEN_UP)
         return count
 
@@ -137,10 +134,6 @@ class RollCall:
             ranks = enumerate(self.ranks[first : first + _RANKS_IN_A_WORD])
             late += [rank for bit, rank in ranks if bits >> bit & 1 != self.meetings % 2]
         return late
-
-    def _next_deadline(self) -> float:
-        """The store is not to blame if this rank was itself held up until after the timeout."""
-        return max(self._deadline, time.monotonic() + _SECONDS_TO_ANSWER)
 
     def _timed_out(self, ranks: Sequence[int], occasion: str) -> str:
         whom = name_ranks(ranks)

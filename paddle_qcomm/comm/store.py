@@ -14,14 +14,15 @@ from typing import Any
 from ..paddle_compat.process_groups import job_store_endpoint, tcp_store
 
 _Request = Callable[[Any], Any]
+SECONDS_TO_ANSWER = 2.0
 
 
 class Store:
-    """Makes the requests on a thread of its own, since Paddle's would wait for ever for a frozen
-    server. Any thread may ask.
+    """Asks a store on a thread of its own, since Paddle would wait for ever for a frozen server.
 
-    A request raises TimeoutError at its deadline, which is on the clock of `time.monotonic`, and
-    ConnectionError if the server is gone.
+    Any thread may ask. A request raises ConnectionError if the server is gone, and TimeoutError at
+    its deadline on the clock of `time.monotonic`. It always gets `SECONDS_TO_ANSWER`, since the
+    store is not to blame if this rank was itself held up until after the deadline.
     """
 
     def __init__(self, rank: int, connect: Callable[[], Any]) -> None:
@@ -31,18 +32,18 @@ class Store:
         self._thread = threading.Thread(target=self._serve, args=[connect], daemon=True)
         self._starting = threading.Lock()
 
-    def add(self, key: str, amount: int, deadline: float) -> int:
+    def add(self, key: str, amount: int, deadline: float = 0.0) -> int:
         return int(self._ask(lambda client: client.add(key, amount), deadline))
 
-    def number(self, key: str, deadline: float) -> int:
+    def number(self, key: str) -> int:
         """The number under a key, or 0 if there is none."""
-        return self.add(key, 0, deadline)
+        return self.add(key, 0)
 
     def get(self, key: str, deadline: float) -> str:
         """The text under a key, which must exist."""
         return str(self._ask(lambda client: client.get(key).decode(), deadline))
 
-    def set(self, key: str, value: object, deadline: float) -> None:
+    def set(self, key: str, value: object, deadline: float = 0.0) -> None:
         # Paddle's `set` has no answer. That of `wait` shows that the value has arrived.
         self._ask(lambda client: (client.set(key, str(value)), client.wait(key)), deadline)
 
@@ -52,7 +53,7 @@ class Store:
                 self._thread.start()
         answer: futures.Future[Any] = futures.Future()
         self._requests.put((request, answer))
-        if not futures.wait([answer], max(0.0, deadline - time.monotonic())).done:
+        if not futures.wait([answer], max(SECONDS_TO_ANSWER, deadline - time.monotonic())).done:
             raise TimeoutError(f"the store on rank {self.rank} does not answer")
         if error := answer.exception():
             raise ConnectionError(f"the store on rank {self.rank} is gone") from error

@@ -12,7 +12,7 @@ from ..paddle_compat.streams import has_streams
 
 
 class Finished:
-    """Of a collective that leaves nothing to wait for."""
+    """The task of a collective that leaves nothing to wait for."""
 
     def wait(self, timeout: object = None) -> bool:
         return True
@@ -35,7 +35,7 @@ class AllOf(Finished):
 
 
 class Queued(Finished):
-    """Of a collective whose last kernel is now in the current stream."""
+    """The task of a collective whose last kernel is now in the current stream."""
 
     def __init__(self) -> None:
         self._event = paddle.device.current_stream().record_event()

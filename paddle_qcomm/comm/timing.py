@@ -15,7 +15,7 @@ from .transport import Transport, ring_bytes
 
 _FIRST_SIZE, _MOST_BYTES = 1 << 20, 64 << 20
 _LONG_ENOUGH = 0.1
-"""Seconds, against which latency and a link's burst allowance no longer count."""
+"""The seconds against which latency and a link's burst allowance no longer count."""
 
 
 def seconds_for(

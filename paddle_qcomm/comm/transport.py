@@ -29,7 +29,7 @@ class Hosts:
     """The group's ranks on each host."""
     host: int
     local_rank: int
-    """It is also the number of this rank's inter-host group, if there are that many."""
+    """This rank's place on its host, and the number of its inter-host group if there is one."""
     inside: Transport | None
     between: Transport | None
     units: str = "hosts"
@@ -78,7 +78,7 @@ class Sizes(NamedTuple):
 
 
 class Transport:
-    """Calls go to `paddle.distributed.stream`, which our patches never touch."""
+    """Makes a group's calls through `paddle.distributed.stream`, which our patches never touch."""
 
     def __init__(self, group: Any) -> None:
         self.group = group
@@ -93,15 +93,15 @@ class Transport:
         """Whether calls go on the current stream. The group's own stream is a blocking one, for
         which every copy to or from the host would wait."""
         self.own_stream: Any = None
-        """For an inline group: where started calls go, so that they run beside other groups'."""
+        """The stream for an inline group's started calls, so that they run beside other groups'."""
         self.shares_cores = False
         """Whether the caller computes meanwhile, so that processor time counts before latency."""
         self.is_inside_host = False
-        """Then a copy costs as much as a transfer."""
+        """Whether all its ranks share a host, where a copy costs as much as a transfer."""
 
     @classmethod
     def of(cls, group: Any = None) -> Transport | None:
-        """None if this rank has no one to talk to in the group."""
+        """The transport for a group. None if this rank has no one to talk to in it."""
         if group is None:
             if dist.get_world_size() <= 1:
                 return None
@@ -120,7 +120,7 @@ class Transport:
         self._call(dist.stream.broadcast, tensor, src=self.group.ranks[root])
 
     def start_sum(self, tensor: Tensor, root: int) -> Any:
-        """In place. For every call that only starts, keep the buffers until its task is done."""
+        """Start a sum in place. For every call that only starts, keep the buffers until it ends."""
         return self._start(dist.stream.reduce, tensor, self.group.ranks[root])
 
     def start_broadcast(self, tensor: Tensor, root: int) -> Any:
@@ -139,7 +139,7 @@ class Transport:
         return self._all_to_all(self.all_to_all_method(), outgoing)
 
     def exchange(self, outgoing: Tensor, sizes: Sizes) -> tuple[Tensor, Any]:
-        """Like `all_to_all`, for bytes in shards of different sizes."""
+        """Start an `all_to_all` of bytes, in shards of different sizes."""
         return self._exchange(self.exchange_method(), outgoing, sizes)
 
     def reduce_scatter(self, outgoing: Tensor, op: Any) -> Tensor:
@@ -206,7 +206,7 @@ class Transport:
     def _first_that_works(
         self, name: str, methods: Sequence[str], works: Callable[[str], bool]
     ) -> str:
-        """Paddle cannot be asked what a CCL has, so each method is tried, once for each group."""
+        """The first method that works, tried once for each group, since Paddle cannot be asked."""
         if name in self.agreed.methods:
             return self.agreed.methods[name]
         problem = ""
@@ -225,9 +225,8 @@ class Transport:
                         stacklevel=2,
                     )
                 return self.agreed.methods.setdefault(name, method)
-        raise RuntimeError(
-            f"qcomm found no working {name}: {problem or 'it failed on another rank'}"
-        )
+        problem = problem or "it failed on another rank"
+        raise RuntimeError(f"qcomm found no working {name}: {problem}")
 
     def _all_to_all(self, method: str, outgoing: Tensor) -> tuple[Tensor, Any]:
         incoming = tensors.empty(outgoing.shape[0], outgoing.dtype, outgoing)
@@ -255,9 +254,8 @@ class Transport:
         if method == "native":
             splits = list(sizes.received), list(sizes.sent)
             return incoming, self._start(dist.stream.alltoall_single, incoming, outgoing, *splits)
-        self._swap_in_pairs(
-            tensors.cut(outgoing, sizes.sent), tensors.cut(incoming, sizes.received)
-        )
+        shards = tensors.cut(outgoing, sizes.sent), tensors.cut(incoming, sizes.received)
+        self._swap_in_pairs(*shards)
         return incoming, Finished()
 
     def _gather_for_each(self, outgoing: Tensor, sizes: Sizes) -> Tensor:
@@ -299,7 +297,7 @@ class Transport:
                         getattr(process_group, name)(shards[peer], peer, True).wait()
 
     def _swap_by_gathering(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]) -> bool:
-        """Gloo's send and recv take turns, and its all-gather uses both directions at once."""
+        """Swap by an all-gather if the sizes allow. Gloo's send and recv would take turns."""
         peer = 1 - self.rank
         fewest, most = sorted([outgoing[peer].shape[0], incoming[peer].shape[0]])
         if most > _MOST_PADDING * fewest:
@@ -347,7 +345,7 @@ def gather_bytes(nbytes: int, ranks: int) -> int:
 
 
 def round_robin_peer(rank: int, size: int, turn: int) -> int:
-    """In `size - 1` turns, each rank of an even group meets every other once."""
+    """A rank's peer. In `size - 1` turns, each rank of an even group meets every other once."""
     last = size - 1
     if rank == last:
         return turn

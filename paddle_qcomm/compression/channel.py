@@ -34,7 +34,7 @@ class Summands(NamedTuple):
     packer: Packer
     matrices: Sequence[Matrix]
     owners: Sequence[int] = ()
-    """In rising order, the rank that needs each sum, if only one does."""
+    """The rank that needs each sum, in rising order, if only one does."""
     is_exact: bool = False
     """Whether they take the CCL's own collective, and no codec."""
 
@@ -46,7 +46,7 @@ class Channel:
     """
 
     transport: Transport
-    """Its main group, which is the first that it is given. A job of one rank has none."""
+    """The channel's main group, the first that it is given. A job of one rank has none."""
 
     def __init__(self, kind: str, policy: Policy, budgets: Budgets | None = None) -> None:
         self.kind, self.policy, self.config = kind, policy, policy.config

@@ -18,7 +18,6 @@ from ..serialization.schemas import ResidualState
 
 Fits = Callable[[str, Matrix], bool]
 _RUN_BYTES = RESIDUAL.nbytes(1 << 21)
-
 _TILES_AT_ONCE = 1 << 12
 
 
@@ -58,8 +57,6 @@ class ErrorFeedback:
 
     def pay_out(self, key: str, matrix: Matrix, loss_scale: float, values: Tensor) -> None:
         """Add a residual to a gradient that keeps none any more, and forget it."""
-        if key not in self._residuals:
-            return
         residual = self.residual(key, matrix, loss_scale, values)
         del self._residuals[key]
         packer = packer_for(RESIDUAL, [values], [residual])
@@ -80,9 +77,8 @@ class ErrorFeedback:
         self.unread = (1 - paddle.stack(finite).min()).astype("int32")
 
     def keep(self, fits: Fits) -> None:
-        self._residuals = {
-            key: kept for key, kept in self._residuals.items() if fits(key, kept.matrix)
-        }
+        residuals = self._residuals.items()
+        self._residuals = {key: kept for key, kept in residuals if fits(key, kept.matrix)}
 
     def end_check(self, was_not_finite: bool) -> None:
         if was_not_finite:
@@ -90,7 +86,7 @@ class ErrorFeedback:
         self.unread = None
 
     def end_check_alone(self) -> None:
-        """Where all ranks have checked the same sums. It waits for the device."""
+        """`end_check` where all ranks have checked the same sums. It waits for the device."""
         self.end_check(self.unread is not None and bool(tensors.to_host(self.unread)))
 
     def state_dict(self) -> dict[str, Any]:
@@ -122,7 +118,7 @@ class ErrorFeedback:
 
 
 def _rescaled(payload: Tensor, factor: float) -> Tensor:
-    """In place, and run by run, since an embedding's fp32 values could take gigabytes."""
+    """Scale a residual in place, run by run, as an embedding's fp32 values may take gigabytes."""
     for start in range(0, len(payload), _RUN_BYTES):
         run = tensors.narrow(payload, start, min(start + _RUN_BYTES, len(payload)))
         lost = RESIDUAL.decode(run, [len(run) // RESIDUAL.tile_bytes * TILE])

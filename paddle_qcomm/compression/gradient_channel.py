@@ -106,7 +106,7 @@ class GradientChannel(Channel):
     def reopen_step(self) -> None:
         """Count the coming sync as a part of the last step, whose gradients still accumulate."""
         self.policy.step -= 1
-        self.meter.reopen_step()
+        self.meter.is_reopened = True
 
     def take_back_steps(self, count: int) -> None:
         """Uncount earlier syncs that have turned out to be parts of one step."""
@@ -136,10 +136,8 @@ class GradientChannel(Channel):
 
     def raise_refusals(self, group: Transport) -> None:
         """Raises on all ranks if any was given another's state, until it is given its own."""
-        everyone, remedy = (
-            AllRanks(group),
-            " Save a state on each rank, and give each rank its own.",
-        )
+        everyone = AllRanks(group)
+        remedy = " Save a state on each rank, and give each rank its own."
         everyone.raise_any("resume", everyone.gather(self.refusal), remedy)
         self.refusal = None
 
@@ -164,7 +162,7 @@ class GradientChannel(Channel):
         self.meter.note_worst(*self.protection.worst())
 
     def _residuals_for(self, group: SliceGroup, kept_by: int | None) -> list[Tensor]:
-        """One for each slice. Slices without error feedback get what they are still owed."""
+        """A residual for each slice. Slices without error feedback get what they are still owed."""
         if group.feedback:
             device_of, scale = first_tensor(group.values), self.loss_scale()
             return [

@@ -18,8 +18,8 @@ from ..paddle_compat import tensors
 from ..paddle_compat.stopwatch import Stopwatch
 from .policy import Policy
 
+# A large model's error is measured on about this many samples in a step, of at most this size.
 _SAMPLE_TILES, _SAMPLES = 2048, 16
-"""A large model's error is measured on about this many samples in a step, of at most this size."""
 
 _TOTALS = "steps", "bytes_sent", "stock_bytes", "timed_steps", "seconds"
 
@@ -54,23 +54,23 @@ class Stats:
     def since(self, earlier: Stats) -> Stats:
         return replace(self, **{key: getattr(self, key) - getattr(earlier, key) for key in _TOTALS})
 
-    def __add__(self, other: Stats) -> Stats:
-        """The bytes of both, with this one's steps and time, and the worse per-weight error."""
-        worse = max(self, other, key=lambda stats: stats.worst_error)
-        sent, stock = self.bytes_sent + other.bytes_sent, self.stock_bytes + other.stock_bytes
-        total = replace(self, bytes_sent=sent, stock_bytes=stock)
-        return replace(total, worst_error=worse.worst_error, worst_parameter=worse.worst_parameter)
-
     def saved(self) -> dict[str, float]:
         """What a checkpoint holds."""
         return {key: getattr(self, key) for key in (*_TOTALS, "error")}
 
 
+def total_of(by_channel: Sequence[Stats]) -> Stats:
+    """The bytes of all channels, with the first's steps and time and the worst per-weight error."""
+    total, worst = replace(by_channel[0]), max(by_channel, key=lambda stats: stats.worst_error)
+    total.bytes_sent = sum(stats.bytes_sent for stats in by_channel)
+    total.stock_bytes = sum(stats.stock_bytes for stats in by_channel)
+    return replace(total, worst_error=worst.worst_error, worst_parameter=worst.worst_parameter)
+
+
 class ErrorMeter:
-    """Measures what the codec loses on a sample of the pieces that it is shown."""
+    """Measures what the codec loses on the pieces of one showing in `every`."""
 
     def __init__(self, on_device: bool, every: int = 1) -> None:
-        """It looks at one showing in `every`."""
         self._squares: list[Tensor] = []
         self._every, self.showings = every, 0
         self.stopwatch = Stopwatch(on_device=True) if on_device else None
@@ -111,13 +111,13 @@ class StepMeter:
     def __init__(self, stats: Stats, policy: Policy) -> None:
         self._stats, self._policy = stats, policy
         self.error: ErrorMeter | None = None
-        """Only in a step that is measured."""
-        self.is_requested = self._has_measured = False
-        """`is_requested` asks for the next step's error, and on a device its time."""
+        """What measures this step's error. None in a step that is not measured."""
+        self.is_requested = False
+        """Whether to measure the next step's error, and on a device its time."""
         self._stopwatch: Stopwatch | None = None
         self._unread: list[Callable[[], None]] = []
         self._showings = 0
-        self._is_reopened = self._was_timed = False
+        self.is_reopened = self._was_timed = self._has_measured = False
 
     def observer(self, is_sample: bool = True) -> ErrorMeter | None:
         """What a collective shows its pieces to, if this step and this call are measured."""
@@ -150,15 +150,12 @@ class StepMeter:
         self._stats.steps -= count
         self._stats.timed_steps = min(self._stats.timed_steps, self._stats.steps)
 
-    def reopen_step(self) -> None:
-        self._is_reopened = True
-
     def end_step(self) -> Stopwatch | None:
         """Count the step, and return what has timed it."""
         stats, stopwatch, error = self._stats, self._stopwatch, self.error
-        was_timed = self._is_reopened and self._was_timed
-        stats.steps += not self._is_reopened
-        self._is_reopened, self._was_timed = False, was_timed or stopwatch is not None
+        was_timed = self.is_reopened and self._was_timed
+        stats.steps += not self.is_reopened
+        self.is_reopened, self._was_timed = False, was_timed or stopwatch is not None
         self.error = self._stopwatch = None
         if error:
             self.is_requested, self._has_measured = False, not self._policy.is_warming_up

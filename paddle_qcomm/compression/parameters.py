@@ -14,17 +14,16 @@ from ..codecs.base import Codec
 from ..codecs.pieces import Matrix
 from ..kernels.formats import TILE
 from ..paddle_compat import tensors
-from ..paddle_compat.layers import every_name, gradient_of
+from ..paddle_compat.layers import gradient_of, is_never_synced, parameters_by_every_name
 from .token_axes import token_axes
 
 
 @dataclass(frozen=True)
 class Parameter:
-    names: tuple[str, ...]
-    """A tied weight has more than one."""
+    names: tuple[str, ...]  # A tied weight has more than one.
     tensor: Tensor
     token_axis: int | None
-    """0 for an embedding or a `[vocab, hidden]` head, and 1 for a `[hidden, vocab]` head."""
+    """The axis of its tokens: 1 in a `[hidden, vocab]` head, 0 in other heads and embeddings."""
 
     @cached_property
     def name(self) -> str:
@@ -49,10 +48,15 @@ class Parameter:
             # A transposed weight gets a strided gradient. This swaps its memory in place.
             return gradient.contiguous()
         if hasattr(self.tensor, "main_grad"):
-            self.tensor.main_grad = paddle.zeros_like(self.tensor, dtype="float32")
+            self.tensor.main_grad = self.zero_gradient()
         else:
-            self.tensor.grad = paddle.zeros_like(self.tensor)
+            self.tensor.grad = self.zero_gradient()
         return self.gradient
+
+    def zero_gradient(self) -> Tensor:
+        """New zeros in the shape and dtype of its gradient."""
+        is_master = hasattr(self.tensor, "main_grad")
+        return paddle.zeros_like(self.tensor, "float32" if is_master else None)
 
     def matrix(self, codec: Codec) -> Matrix:
         # Adam would turn the noise from a frequent token into full-sized steps for a rare one.
@@ -65,17 +69,15 @@ class Parameter:
 
 
 def shared_parameters(model: nn.Layer) -> list[Parameter]:
-    """Without the experts that belong to one data-parallel rank alone."""
-    return [
-        weight for weight in parameters_of(model) if not getattr(weight.tensor, "no_sync", False)
-    ]
+    """The parameters, without the experts that belong to one data-parallel rank alone."""
+    return [weight for weight in parameters_of(model) if not is_never_synced(weight.tensor)]
 
 
 def parameters_of(model: nn.Layer) -> list[Parameter]:
     """Each parameter once, frozen ones too."""
     axes = token_axes(model)
     names: dict[int, list[str]] = defaultdict(list)
-    for name, tensor in every_name(model):
+    for name, tensor in parameters_by_every_name(model):
         names[id(tensor)].append(name)
     return [
         Parameter(tuple(dict.fromkeys([name, *names[id(tensor)]])), tensor, axes.get(id(tensor)))
@@ -85,7 +87,7 @@ def parameters_of(model: nn.Layer) -> list[Parameter]:
 
 
 def in_buckets(parameters: Sequence[Parameter], values: float) -> list[list[Parameter]]:
-    """In order. Each bucket ends as soon as it has that many values."""
+    """The parameters in order, in buckets that each end as soon as they have that many values."""
     buckets: list[list[Parameter]] = []
     filled = values
     for parameter in parameters:

@@ -23,7 +23,7 @@ from .parameters import Parameter
 from .slices import GradientSlice
 from .tuner import Tuner
 
-_WORTH_A_WARNING = 1 << 16
+_FEWEST_VALUES_TO_WARN_OF = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -34,9 +34,16 @@ class Route:
     is_by_rule: bool = False
     """Whether a rule names the codec, so that no finer one stands in for it."""
 
+    def slice_of(self, key: str, name: str, values: Tensor, matrix: Matrix) -> GradientSlice:
+        """How some values of the parameter travel: without loss, unless the codec shrinks them."""
+        codec = choose_codec(self.codec, values, matrix)
+        if codec is self.codec:
+            return GradientSlice(key, values, codec, matrix, self.feedback, name=name)
+        return GradientSlice(key, values, codec, Matrix.flat(values))
+
 
 class Policy:
-    """`exact` has the ids of parameters that must travel without loss."""
+    """Chooses each parameter's codec. `exact` has the ids of those that travel without loss."""
 
     def __init__(
         self, config: Config, parameters: Sequence[Parameter], exact: set[int], layout: str = ""
@@ -49,7 +56,7 @@ class Policy:
         """The optimizer steps before this one."""
         self._exact, names = exact, [parameter.names for parameter in parameters]
         self._rule_targets = by_rule = targets_for(config.model_copy(update={"codec": ""}), names)
-        """Empty where no rule matches."""
+        """The codec that a rule names for each parameter. Empty where no rule matches."""
         self._tables = {
             name: _routes_for(config, parameters, name, by_rule, exact, layout == Layout.DILOCO)
             for name in config.candidates
@@ -57,11 +64,8 @@ class Policy:
         self.every_route = [route for table in self._tables.values() for route in table.values()]
         self.codecs = list(dict.fromkeys(route.codec for route in self.every_route))
         self.has_feedback = any(route.feedback for route in self.every_route)
-        self.maxima = {
-            weight.name: RunningMax(weight)
-            for weight in parameters
-            if weight.name not in self.routes
-        }
+        by_max = (weight for weight in parameters if weight.name not in self.routes)
+        self.maxima = {weight.name: RunningMax(weight) for weight in by_max}
 
     @property
     def routes(self) -> dict[str, Route]:
@@ -69,14 +73,14 @@ class Policy:
 
     @property
     def phase(self) -> str | None:
-        """While it stays the same, so does what `slice_of` chooses."""
+        """A key for what `slice_of` chooses, which stays the same for as long as the key does."""
         if self.is_warming_up:
             return None
         return self.tuner.candidate if self.tuner else self.config.codec
 
     @property
     def exact_weights(self) -> list[Tensor]:
-        """Those that no codec may round: copies of each other, and what a rule keeps exact."""
+        """The weights that no codec may round: copies of each other, and those exact by a rule."""
         return [
             parameter.tensor
             for parameter, target in zip(self.parameters, self._rule_targets)
@@ -111,19 +115,14 @@ class Policy:
         if route is None or self.is_warming_up:
             flat = Matrix.flat(values)
             return GradientSlice(key, values, choose_codec(get_codec("none"), values, flat), flat)
-        codec = choose_codec(route.codec, values, route.matrix)
-        if codec is route.codec:
-            return GradientSlice(
-                key, values, codec, route.matrix, route.feedback, 0, parameter.name
-            )
-        return GradientSlice(key, values, codec, Matrix.flat(values))
+        return route.slice_of(key, parameter.name, values, route.matrix)
 
     def name_in(self, key: str) -> str:
         """The parameter that a slice's key stands for."""
         return key.rpartition("|")[0] if self._layout else key
 
     def payload_bytes(self) -> int:
-        """Of all trainable parameters, in their routes' codecs."""
+        """The bytes of all trainable parameters, in their routes' codecs."""
         weights = (weight for weight in self.parameters if weight.is_trainable)
         routes = filter(None, (self.routes.get(weight.name) for weight in weights))
         return sum(route.matrix.rows * route.codec.nbytes(route.matrix.width) for route in routes)
@@ -142,7 +141,7 @@ class Policy:
 
 
 def takes_feedback(config: Config, codec: FlatCodec, is_for_moves: bool = False) -> bool:
-    """By default below 8 bits, except for gradients in `int4`, whose loss it does not lower."""
+    """Whether a codec gets error feedback. Gradients in `int4` lose no less with it."""
     if config.error_feedback is not None:
         return config.error_feedback
     return codec.bits < 8 and (is_for_moves or codec.name != "int4")
@@ -156,7 +155,7 @@ def _routes_for(
     exact: set[int],
     is_for_moves: bool,
 ) -> dict[str, Route]:
-    """By name, for every parameter that is averaged. The others combine by MAX."""
+    """The route of each parameter that is averaged, by name. The others combine by MAX."""
     routes = {}
     for parameter, rule in zip(parameters, by_rule):
         if (target := rule or default) != MAX_GRAD:
@@ -172,7 +171,7 @@ def _routes_for(
 
 def _announce_padding(parameter: Parameter, route: Route) -> None:
     rows, width = route.matrix.rows, route.matrix.width
-    if rows > 1 and 2 * width <= TILE and rows * width >= _WORTH_A_WARNING:
+    if rows > 1 and 2 * width <= TILE and rows * width >= _FEWEST_VALUES_TO_WARN_OF:
         warnings.warn(
             f"qcomm pads each token of {parameter.name} from {width} to {TILE} values, so "
             f"{route.codec.name} saves little or nothing on it. A rule can give it another codec, "

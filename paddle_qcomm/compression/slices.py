@@ -15,16 +15,16 @@ from ..kernels.formats import TILE
 @dataclass(frozen=True)
 class GradientSlice:
     key: str
-    """Names its error feedback."""
+    """The name of its error feedback."""
     values: Tensor
     codec: FlatCodec | None
-    """None for the CCL's own exact collective."""
+    """What it travels in. None for the CCL's own exact collective."""
     matrix: Matrix
     feedback: bool = False
     owner: int = 0
     """The rank of the group that needs the sum, if only one does."""
     name: str = ""
-    """Of its parameter."""
+    """The name of its parameter."""
 
 
 @dataclass(frozen=True)
@@ -59,11 +59,7 @@ def groups_of(parts: Sequence[GradientSlice]) -> list[SliceGroup]:
 
 def runs_of(matrix: Matrix, start: int, stop: int) -> Iterator[tuple[int, int, Matrix]]:
     """The start, stop and matrix of each slice that some flat values of a matrix travel as."""
-    return (run for run in _runs(matrix, start, stop) if run[0] < run[1])
-
-
-def _runs(matrix: Matrix, start: int, stop: int) -> list[tuple[int, int, Matrix]]:
-    """The middle run has the blocks of the uncut matrix, so tokens still share no scale."""
+    # The middle run has the blocks of the uncut matrix, so tokens still share no scale.
     line = TILE if matrix.rows == 1 else matrix.rows if matrix.transposed else matrix.width
     begin = min(-(-start // line) * line, stop)
     lines = (stop - begin) // line
@@ -76,4 +72,5 @@ def _runs(matrix: Matrix, start: int, stop: int) -> list[tuple[int, int, Matrix]
     else:
         end, middle = begin + lines * line, Matrix(lines, line)
     before, after = Matrix(1, begin - start), Matrix(1, stop - end)
-    return [(start, begin, before), (begin, end, middle), (end, stop, after)]
+    runs = (start, begin, before), (begin, end, middle), (end, stop, after)
+    return (run for run in runs if run[0] < run[1])

@@ -11,7 +11,7 @@ from .policy import Policy
 
 
 def describe(channel: Channel, mode: str = "", to_owners: bool = False) -> str:
-    """It calls no other rank, so one may call it alone."""
+    """The line for a channel. It calls no other rank, so one may call it alone."""
     policy, config, transport = channel.policy, channel.config, channel.transport
     rules, warmup, chosen = len(config.rules), config.warmup_steps, policy.chosen
     kernels = sorted({codec.backend_for(channel.device_of) for codec in policy.codecs})

@@ -39,7 +39,7 @@ def token_axes(model: nn.Layer) -> dict[int, int]:
 
 
 def _axis_in_head(weight: Tensor, head: nn.Layer) -> int | None:
-    """Under tensor parallel, a rank may have fewer tokens than the hidden size, or as many."""
+    """A head's token axis. Under tensor parallel, it may be no longer than the hidden one."""
     rows, columns = weight.shape
     if rows == columns:
         return getattr(weight, "split_axis", None)
@@ -50,7 +50,7 @@ def _axis_in_head(weight: Tensor, head: nn.Layer) -> int | None:
 
 
 def _is_head(layer: nn.Layer) -> bool:
-    """Such as `LlamaLMHead` in PaddleNLP, `LMHead` in PaddleFormers, and their subclasses."""
+    """Whether its class or a base is named like `LlamaLMHead`, or PaddleFormers' `LMHead`."""
     return any(kind.__name__.endswith("LMHead") for kind in type(layer).__mro__)
 
 

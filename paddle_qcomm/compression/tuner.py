@@ -46,13 +46,13 @@ class Tuner:
 
     @classmethod
     def for_weights(cls) -> Tuner:
-        """Chooses anew in each run, since both ways give the same bits."""
+        """The tuner for weights. It chooses anew in each run, as both ways give the same bits."""
         # Weights start whole, and overlap spreads that over two steps.
         return cls(("none", LOSSLESS), 1, 4, "auto chose `weights: {}`: a step's weights take {}")
 
     @property
     def candidate(self) -> str:
-        """The one to use in this step."""
+        """The candidate to use in this step."""
         return self.chosen or self._trials[len(self._seconds)][0]
 
     def resume(self, chosen: str | None) -> None:
@@ -76,9 +76,8 @@ class Tuner:
             for name in self._candidates
         ]
         # A candidate whose steps all ranks have skipped cannot win.
-        times = {
-            name: own or math.inf for name, own in zip(self._candidates, slowest(best, deciders))
-        }
+        agreed = slowest(best, deciders)
+        times = {name: own or math.inf for name, own in zip(self._candidates, agreed)}
         self.chosen = cheapest(times)
         if deciders.rank == 0:
             told = ", ".join(f"{own * 1e3:.1f} ms with {name}" for name, own in times.items())

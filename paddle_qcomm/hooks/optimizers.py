@@ -11,7 +11,7 @@ from paddle.base.framework import EagerParamBase
 from paddle.distributed.fleet.utils.mix_precision_utils import MixPrecisionOptimizer
 from paddle.optimizer import Optimizer
 
-from ..paddle_compat.optimizers import nested, parameters_in
+from ..paddle_compat.optimizers import nested_optimizers, parameters_in
 from .swap import SharedHook, wrapped
 
 
@@ -19,11 +19,13 @@ def before_each_update(
     optimizer: Any, callback: Callable[[], None]
 ) -> AbstractContextManager[None]:
     """Calls back before each update, after all that the optimizer's wrappers do to gradients."""
-    *_, innermost = nested(optimizer)
-    return preceded(innermost, "_apply_optimize", lambda *args, **kwargs: callback())
+    *_, innermost = nested_optimizers(optimizer)
+    return preceded_by(innermost, "_apply_optimize", lambda *args, **kwargs: callback())
 
 
-def preceded(owner: object, name: str, notice: Callable[..., Any]) -> AbstractContextManager[None]:
+def preceded_by(
+    owner: object, name: str, notice: Callable[..., Any]
+) -> AbstractContextManager[None]:
     def wrapper(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         notice(*args, **kwargs)
         return stock(*args, **kwargs)
@@ -35,9 +37,9 @@ def preceded(owner: object, name: str, notice: Callable[..., Any]) -> AbstractCo
 def _install() -> Iterator[None]:
     # Hooks on classes: GradSync gets no optimizer, and a copy of a model would copy an attribute.
     with (
-        preceded(Optimizer, "_apply_optimize", _notice_update),
-        preceded(EagerParamBase, "clear_gradient", _notice_clearing),
-        preceded(MixPrecisionOptimizer, "clear_grad", _notice_clearing_of_masters),
+        preceded_by(Optimizer, "_apply_optimize", _notice_update),
+        preceded_by(EagerParamBase, "clear_gradient", _notice_clearing),
+        preceded_by(MixPrecisionOptimizer, "clear_grad", _notice_clearing_of_masters),
     ):
         yield
 

@@ -85,7 +85,7 @@ def sharded_parts(wrapper: Any) -> tuple[nn.Layer, nn.Layer, Any, Topology]:
     return wrapper._layer, wrapper, optimizer, topology.beside(Topology.current())
 
 
-def hybrid_parts(wrapper: nn.Layer) -> nn.Layer:
+def model_inside(wrapper: nn.Layer) -> nn.Layer:
     """The model inside any of fleet's wrappers."""
     is_wrapped = isinstance(wrapper, (MetaParallelBase, paddle.DataParallel))
     return inside_wrapper(wrapper) if is_wrapped else wrapper

@@ -29,10 +29,14 @@ def inside_wrapper(wrapper: nn.Layer) -> nn.Layer:
     return wrapper._layers
 
 
+def is_never_synced(tensor: Tensor) -> bool:
+    return getattr(tensor, "no_sync", False)
+
+
 def is_expert(tensor: Tensor) -> bool:
     """Whether only some ranks hold the tensor. Sharding gives such a weight a group of its own."""
     color = getattr(tensor, "color", None)
-    return getattr(tensor, "no_sync", False) or (isinstance(color, dict) and "group" in color)
+    return is_never_synced(tensor) or (isinstance(color, dict) and "group" in color)
 
 
 def shared_state(model: nn.Layer) -> dict[str, Tensor]:
@@ -66,10 +70,10 @@ def last_stages(model: nn.Layer) -> list[nn.Layer]:
     ]
 
 
-def every_name(layer: nn.Layer, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+def parameters_by_every_name(layer: nn.Layer, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
     """Yields each parameter under each name, where `named_parameters` names a tied weight once."""
     for name, tensor in layer._parameters.items():
         yield prefix + name, tensor
     for name, child in layer._sub_layers.items():
         if child is not None:
-            yield from every_name(child, f"{prefix}{name}.")
+            yield from parameters_by_every_name(child, f"{prefix}{name}.")

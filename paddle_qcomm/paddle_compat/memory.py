@@ -27,7 +27,7 @@ def capacity() -> int | None:
     return int(total * (1 - _DRIVERS_SHARE)) or None
 
 
-def spare() -> int | None:
+def spare_bytes() -> int | None:
     """The bytes that were still free when the job's tensors took the most.
 
     What the allocator only caches counts as free, since it gives that up before it fails.

@@ -21,7 +21,7 @@ def live_optimizers() -> list[Any]:
     return [optimizer for optimizer in found if vars(optimizer).get("_parameter_list")]
 
 
-def nested(optimizer: Any) -> Iterator[Any]:
+def nested_optimizers(optimizer: Any) -> Iterator[Any]:
     """An optimizer, and each one that it wraps."""
     while optimizer is not None:
         yield optimizer
@@ -31,12 +31,14 @@ def nested(optimizer: Any) -> Iterator[Any]:
 
 def sharding_optimizer_in(optimizer: Any) -> Any:
     """The wrapper that reduces gradients under stage 1 or `split_param`."""
-    return next(one for one in nested(optimizer) if hasattr(type(one), "reduce_gradients"))
+    return next(
+        one for one in nested_optimizers(optimizer) if hasattr(type(one), "reduce_gradients")
+    )
 
 
 def unfused_parameters_in(optimizer: Any) -> list[Tensor]:
     """The optimizer's parameters, also where stage 1's tensor fusion lists buffers instead."""
-    for wrapper in nested(optimizer):
+    for wrapper in nested_optimizers(optimizer):
         if "_origin_parameter_list" in vars(wrapper):
             return list(wrapper._origin_parameter_list)
     return list(parameters_in(optimizer))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import hashlib
 import json
 import warnings
-import zlib
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from itertools import zip_longest
@@ -15,7 +14,7 @@ from paddle import Tensor, nn
 from ..collectives.plans.bucket_size import chosen_bucket_mb
 from ..comm.all_ranks import AllRanks, differing
 from ..comm.attendance import check_in
-from ..comm.flags import by_rank, gather_json
+from ..comm.flags import by_rank, checksum_of, gather_json
 from ..comm.transport import Transport
 from ..compression.parameters import Parameter
 from ..compression.policy import Policy
@@ -30,7 +29,7 @@ _SAMPLE = 1024
 
 
 def agree_on_job(model: nn.Layer, source: ConfigLike, topology: Topology) -> Config:
-    """All ranks on the config, and those with the same part of the model on its parameters."""
+    """Compare all ranks' configs, and the parameters of those with the same part of the model."""
     if topology.splits_model or topology.sep > 1:
         agree_on_setup(nn.Layer(), source, Transport.of(), topology)
         if topology.sharding > 1:
@@ -58,7 +57,7 @@ def agree_on_setup(
 
 
 def agree_on_state(policy: Policy, transport: Transport) -> None:
-    """At the first sync, since only then is it sure that all has been loaded."""
+    """Compare the ranks' states and weights. Only at the first sync is all sure to be loaded."""
     position = f"{max(0, policy.config.warmup_steps - policy.step)} steps of warm-up left"
     if policy.tuner:
         position += f", auto has chosen {policy.tuner.chosen or 'nothing'}"
@@ -94,12 +93,11 @@ def _is_statistic(parameter: Parameter) -> bool:
 
 
 def _checksum(weight: Tensor) -> int:
-    """Of the first values. A copy of a whole model to the host would take long."""
+    """A checksum of the first values. A copy of a whole model to the host would take long."""
     if not tensors.has_memory(weight):
         return 0
     flat = tensors.dense(weight.detach()).reshape([-1])
-    sample = tensors.copy_of(tensors.narrow(flat, 0, min(_SAMPLE, flat.shape[0])))
-    return zlib.crc32(tensors.to_host(sample).tobytes())
+    return checksum_of([tensors.copy_of(tensors.narrow(flat, 0, min(_SAMPLE, flat.shape[0])))])
 
 
 def _digest(values: object) -> str:
@@ -134,8 +132,6 @@ def _without_expert_number(name: str, experts: Sequence[str]) -> str:
 
 
 def _rule_for(name: str, config: Config) -> str:
-    """A rule that names an expert's number would give one sum a different codec on each rank."""
-    for rule in config.rules:
-        if fnmatchcase(name, rule.match):
-            return f", codec {rule.codec} by a rule"
-    return ""
+    """The fact of an expert's rule. One that names its number would differ between the ranks."""
+    rule = next((rule for rule in config.rules if fnmatchcase(name, rule.match)), None)
+    return f", codec {rule.codec} by a rule" if rule else ""

@@ -33,7 +33,7 @@ from .sharded.strategy import ShardedStrategy
 from .strategy import Strategy
 from .topology import refuse_unsupported
 
-_COUNTING_STEPS = "GradSync", "Trainer"
+_DRIVERS_THAT_COUNT_STEPS = "GradSync", "Trainer"
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ def make_strategy(job: Job, source: ConfigLike) -> Strategy:
         return _replicated(job, source)
     config, in_trainer = agree_on_job(job.model, source, job.topology), job.driver == "Trainer"
     parts = job.model, job.sharded, job.optimizer, config, job.topology
-    if config.diloco and job.driver in _COUNTING_STEPS:
+    if config.diloco and job.driver in _DRIVERS_THAT_COUNT_STEPS:
         return (ShardedDiLoCo if in_trainer else SelfDrivenShardedDiLoCo)(*parts, job.scaler)
     strategy = (ShardedStrategy if in_trainer else SelfDrivenSharding)(*parts)
     if job.scaler is not None:
@@ -68,16 +68,16 @@ def make_strategy(job: Job, source: ConfigLike) -> Strategy:
 
 
 def _replicated(job: Job, source: ConfigLike) -> Strategy:
-    model, group, driver, scaler = job.model, job.group, job.driver, job.scaler
+    model, group, topology = job.model, job.group, job.topology
+    driver, scaler = job.driver, job.scaler
     warn_if_untested()
-    topology = job.topology
     wrapper = model if isinstance(model, paddle.DataParallel) else None
     if wrapper is not None:
         model, group = inside_wrapper(wrapper), group or wrapper.group
     refuse_unsupported(model, topology, group)
     inside = world = Transport.of(group)
     inner = config = agree_on_setup(model, source, world, topology)
-    if config.diloco and driver not in _COUNTING_STEPS:
+    if config.diloco and driver not in _DRIVERS_THAT_COUNT_STEPS:
         raise ValueError(f"`diloco` needs a Trainer or GradSync, since {driver} has no optimizer")
     if config.diloco and job.optimizer is None:
         raise TypeError("with `diloco`, pass the optimizer to GradSync, as `optimizer=`")
@@ -106,7 +106,7 @@ def _replicated(job: Job, source: ConfigLike) -> Strategy:
             replica = Replica(trainable, job.optimizer, scaler)
             strategy = ReplicatedDiLoCo(island, OuterLoop(config, replica, islands), topology)
         # One rank alone trains right whatever its loop leaves out. The others call no wait().
-        if world and driver in _COUNTING_STEPS:
+        if world and driver in _DRIVERS_THAT_COUNT_STEPS:
             undo.enter_context(island.guard.watching())
         on_error.pop_all()
     return strategy

@@ -13,7 +13,7 @@ from paddle import nn
 
 from ..compression.meter import Stats
 from ..config import ConfigLike
-from ..hooks.wrappers import hybrid_parts, is_group_sharded, sharded_parts
+from ..hooks.wrappers import is_group_sharded, model_inside, sharded_parts
 from .diloco.strategy import DiLoCoStrategy
 from .factory import Job, data_parallel_part, make_strategy
 from .own_state import StateLoader, own_state
@@ -65,7 +65,7 @@ class GradSync:
             inner, wrapper, _, topology = sharded_parts(model)
             job = replace(job, model=inner, sharded=wrapper, topology=topology)
         elif optimizer is not None and job.topology.sharding > 1:
-            job = replace(job, model=hybrid_parts(model), sharded=model)
+            job = replace(job, model=model_inside(model), sharded=model)
         self._strategy = make_strategy(job, config)
         self._island = data_parallel_part(self._strategy) if job.sharded is None else None
         self.config, self._closed = self._strategy.channel.config, False
@@ -103,7 +103,7 @@ class GradSync:
             self._strategy.before_update()
 
     def step(self) -> None:
-        """With `diloco`, call it after each optimizer step, also a skipped one.
+        """Count a local step of `diloco`. Call it after each optimizer step, also a skipped one.
 
         Raises:
             RuntimeError: If a weight has been unfrozen since the start.

@@ -12,19 +12,19 @@ import paddle.distributed as dist
 from rich.filesize import decimal
 
 from ..comm.timing import seconds_per_byte
-from ..compression.meter import Stats
+from ..compression.meter import Stats, total_of
 from ..compression.tuner import pays
 from ..log import say
 from ..paddle_compat import tensors
 from .strategy import Strategy
 
+# The first steps compile kernels, and send the weights whole.
 _RECENT_STEPS, _FIRST_STEPS = 1000, 2
-"""The first ones compile kernels, and send the weights whole."""
 _STEPS_BETWEEN_TIMINGS = 100
 
 
 class RunReport:
-    """All ranks make it at the same point, since it times the link."""
+    """Logs a run's first and last lines. All ranks make it together, since it times the link."""
 
     def __init__(self, strategy: Strategy) -> None:
         self._strategy, self._channel = strategy, strategy.channel
@@ -47,7 +47,7 @@ class RunReport:
         if self._is_on_device and self._ticks % _STEPS_BETWEEN_TIMINGS == _FIRST_STEPS:
             self._strategy.request_measurement()
         if self._ticks > _FIRST_STEPS:
-            self._steps.append((self._last[0] - start, since(before, now)))
+            self._steps.append((self._last[0] - start, added_since(before, now)))
 
     def close(self) -> None:
         self._strategy.read_events()
@@ -57,7 +57,7 @@ class RunReport:
             seconds = f"{about}{stats.seconds_per_step * stats.steps:.1f} s"
             facts = [f"sent {_saving(stats)}, {seconds} in sync over {stats.steps} steps"]
             if kinds := " and ".join(channel.kind for channel in further):
-                facts.append(f"with the {kinds}, {_saving(total(self._strategy.stats()))}")
+                facts.append(f"with the {kinds}, {_saving(total_of(self._strategy.stats()))}")
             say_once("; ".join(filter(None, [*facts, describe_worst(self._strategy)])))
         if gain := self._gain():
             say_once(gain)
@@ -88,18 +88,14 @@ class RunReport:
         )
 
 
-def since(before: Sequence[Stats], now: Sequence[Stats]) -> list[Stats]:
+def added_since(before: Sequence[Stats], now: Sequence[Stats]) -> list[Stats]:
     """What each channel has added to its statistics. Those of a new channel count whole."""
     return [new.since(old) for old, new in zip_longest(before, now, fillvalue=Stats())]
 
 
-def total(by_channel: Sequence[Stats]) -> Stats:
-    return sum(by_channel[1:], by_channel[0])
-
-
 def describe_worst(strategy: Strategy) -> str:
     """Names the largest per-weight error, if any has been measured."""
-    stats = total(strategy.stats())
+    stats = total_of(strategy.stats())
     error, name = stats.worst_error, stats.worst_parameter
     return f"the largest per-weight error is {error:.2g}, in {name}" if error else ""
 

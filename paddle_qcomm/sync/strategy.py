@@ -14,10 +14,10 @@ from ..compression.meter import Stats
 
 
 class Strategy(ABC):
-    """All ranks make it at the same point. In each step, they call its methods in this order."""
+    """A way to sync a job. All ranks make it together, and call a step's methods in this order."""
 
     channel: GradientChannel
-    """The one whose sums cross the slow link."""
+    """The channel whose sums cross the slow link."""
     undo: ExitStack
     """Holds each hook that the strategy has installed."""
     makes_many_sums = False
@@ -27,11 +27,11 @@ class Strategy(ABC):
 
     @property
     def channels(self) -> tuple[Channel, ...]:
-        """One for each kind of traffic. The logs and the closing line tell of them all."""
+        """A channel for each kind of traffic. The logs and the closing line tell of them all."""
         return self.channel, *self.channel.followers
 
     def add_channel(self, kind: str) -> Channel:
-        """Make one for a further kind of traffic, whose steps end with the first one's."""
+        """Make a channel for a further kind of traffic, whose steps end with the first one's."""
         channel = Channel(kind, self.channel.policy, self.channel.budgets)
         channel.join(self.channel.transport)
         self.channel.followers.append(channel)
@@ -58,11 +58,11 @@ class Strategy(ABC):
     @abstractmethod
     def before_update(self) -> None: ...
 
-    @abstractmethod
-    def after_update(self) -> None: ...
+    def after_update(self) -> None:  # noqa: B027
+        """End a step, also one that a loss scaler has skipped."""
 
     def wait_for_all_ranks(self, occasion: str) -> None:  # noqa: B027
-        """Before a collective of all ranks, where they may have drifted far apart in time."""
+        """Meet before a collective of all ranks, which may have drifted far apart in time."""
 
     def before_saving(self) -> None:  # noqa: B027
         """Put into the model what its checkpoint should hold."""

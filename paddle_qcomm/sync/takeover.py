@@ -16,6 +16,7 @@ from ..comm.transport import Transport, ranks_of
 from ..config import ConfigLike
 from ..hooks.manual_all_reduce import MANUAL_ALL_REDUCE, redirect_data_all_reduce
 from ..hooks.wrappers import watch_wrappers
+from ..paddle_compat.layers import is_never_synced
 from ..paddle_compat.optimizers import unfused_parameters_in
 from ..paddle_compat.topology import Topology
 from .agreement import agree_on_setup
@@ -26,7 +27,7 @@ from .sharded.self_driven import SelfDrivenSharding
 
 
 class Takeover:
-    """For the life of the process. `is_on` is false once a Trainer does the job."""
+    """Takes over each sync that the process sets up. `is_on` is false once a Trainer does."""
 
     def __init__(self, source: ConfigLike, is_on: Callable[[], bool]) -> None:
         self._source, self._is_on = source, is_on
@@ -54,8 +55,8 @@ class Takeover:
             self._shard(model, wrapper, optimizer, topology)
 
     def after_hybrid_step(self, optimizer: Any) -> None:
-        """The first step is stock's. Only now is it sure that the model is wrapped, if it ever is,
-        and that no sum of Paddle's own is under way."""
+        """Take over after a first step of stock's. Only now is it sure that the model is wrapped,
+        if it ever is, and that no sum of Paddle's own is under way."""
         if self._is_on() and optimizer not in self._sharded:
             self._sharded.add(optimizer)
             if (topology := Topology.current()).sharding > 1:
@@ -77,9 +78,9 @@ class Takeover:
         strategy.on_step_end = self._report_on(strategy).end_step
 
     def _on_manual_all_reduce(self, weights: Sequence[Tensor], group: Any) -> Sequence[Tensor]:
-        """Gets the parameters that no strategy has yet."""
+        """Take over parameters that no strategy has yet. Returns those that are left to Paddle."""
         topology = Topology.current()
-        shared = [weight for weight in weights if not getattr(weight, "no_sync", False)]
+        shared = [weight for weight in weights if not is_never_synced(weight)]
         is_plain = not (topology.splits_model or topology.sep > 1)
         is_replicas = is_plain or ranks_of(group) == ranks_of(topology.replica_group)
         if not (self._is_on() and shared and is_replicas and topology.sharding == 1):
@@ -95,7 +96,7 @@ class Takeover:
         ours = [parameter.tensor for parameter in strategy.parameters]
         self._hooks.enter_context(redirect_data_all_reduce(group, ours, average))
         average()
-        return [weight for weight in weights if getattr(weight, "no_sync", False)]
+        return [weight for weight in weights if is_never_synced(weight)]
 
     def _model_of(self, weights: Sequence[Tensor]) -> nn.Layer:
         """The model that has these, and else a layer that names them by their position."""

@@ -48,10 +48,8 @@ class QCommArguments:
     def train_batch_size(self) -> int:
         # Every Trainer reads this as it starts, which is the one chance to notice a stock one.
         trainer = trainer_in_train() if self.qcomm else None
-        if trainer and not any(
-            hasattr(callback, "is_qcomm_callback")
-            for callback in trainer.callback_handler.callbacks
-        ):
+        callbacks = trainer.callback_handler.callbacks if trainer else []
+        if trainer and not any(hasattr(callback, "is_qcomm_callback") for callback in callbacks):
             warnings.warn(
                 f"qcomm is off: {type(trainer).__name__} ignores `--qcomm {self.qcomm}`. Use "
                 "QCommTrainer, add QCommMixin to your class, or pass callbacks=[QCommCallback()].",
@@ -80,7 +78,7 @@ class PickledAsStock:
         return twin
 
 
-def mean_the_same(source: str, other: str | None) -> bool:
+def are_same_config(source: str, other: str | None) -> bool:
     return source == other or (other is not None and to_config(source) == to_config(other))
 
 

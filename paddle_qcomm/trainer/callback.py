@@ -19,7 +19,7 @@ from ..paddle_compat.frames import calling_trainer
 from ..paddle_compat.topology import Topology
 from ..paddle_compat.versions import require, warn_if_untested
 from ..sync.agreement import agree_on_job
-from .arguments import check_early, mean_the_same
+from .arguments import are_same_config, check_early
 from .checkpoints.resume import agree_on_checkpoint
 from .modes import refuse_other_modes
 from .session import Session
@@ -148,8 +148,7 @@ class Callback:
         if self._session is not None:
             if not (args.load_best_model_at_end and state.best_model_checkpoint):
                 self._session.finish()
-            self._session.complete_saves()
-            self._session.report()
+            self._session.end_training()
         self._close()
 
 
@@ -158,11 +157,11 @@ def our_callbacks(trainer: Any) -> list[Callback]:
 
 
 def _is_followed(trainer: Any, source: str) -> bool:
-    return any(mean_the_same(source, callback._source) for callback in our_callbacks(trainer))
+    return any(are_same_config(source, callback._source) for callback in our_callbacks(trainer))
 
 
 def add_callback(trainer: Any, source: str | None, callback_class: type[Callback]) -> None:
-    """Unless `source` is off, or a callback with the same config is there."""
+    """Add our callback, unless `source` is off or one with the same config is there."""
     if source is None:
         _tell_others_if_off(trainer)
     if source is None or _is_followed(trainer, source):
@@ -173,7 +172,7 @@ def add_callback(trainer: Any, source: str | None, callback_class: type[Callback
 
 
 def _tell_others_if_off(trainer: Any) -> None:
-    """Ranks that have qcomm on then need not wait for this one."""
+    """Announce a run without qcomm, so that ranks that have it on need not wait for this one."""
 
     def train(stock: Any, /, *args: Any, **kwargs: Any) -> Any:
         is_on = any(callback._source for callback in our_callbacks(trainer))

@@ -30,8 +30,11 @@ def refuse_other_modes(args: Any) -> None:
 def strategy_for(
     trainer: Any, config: ConfigLike, broadcast: bool, on_manual_all_reduce: Callable[[], None]
 ) -> Strategy:
-    """In data parallel the stock Trainer still wraps the model, so subclasses find what they expect
-    and a resumed run gets rank 0's weights. Only its reducer and the manual all-reduce rest."""
+    """Install the strategy for a Trainer's mode.
+
+    In data parallel the stock Trainer still wraps the model, so subclasses find what they expect
+    and a resumed run gets rank 0's weights. Only its reducer and the manual all-reduce rest.
+    """
     topology, model = Topology.current(), trainer.model_wrapped
     scaler = trainer.scaler if trainer.do_grad_scaling else None
     has_experts = getattr(trainer.args, "use_expert_parallel", False)

@@ -9,13 +9,14 @@ from typing import Any
 
 from ..comm.all_ranks import AllRanks
 from ..comm.transport import Transport
+from ..compression.meter import total_of
 from ..config import ConfigLike
 from ..hooks.trainer import around_reporting, around_training_step, without_loss_scaler
 from ..paddle_compat.frames import is_running
 from ..paddle_compat.stopwatch import has_timed_events
-from ..sync.report import RunReport, say_once, since, total
+from ..sync.report import RunReport, added_since, say_once
 from .checkpoints.saves import Saves
-from .checkpoints.state_files import Checkpoints, warn_of_dropped_state
+from .checkpoints.state_files import StateFiles, warn_of_dropped_state
 from .modes import strategy_for
 
 
@@ -36,10 +37,10 @@ class Session:
                 self._channel.policy.decision_group = world
                 hook = trainer.model_wrapped.register_forward_pre_hook(self._close_if_abandoned)
                 undo.callback(hook.remove)
-                checkpoints = Checkpoints(trainer, self._strategy, world)
+                files = StateFiles(trainer, self._strategy, world)
                 if folder and trainer.state.global_step:
-                    changes = checkpoints.load(str(folder))
-                self._saves = Saves(trainer, checkpoints.everyone, checkpoints.packed_state)
+                    changes = files.load(str(folder))
+                self._saves = Saves(trainer, files.everyone, files.packed_state)
                 undo.enter_context(around_reporting(trainer, partial(self._meet, trainer)))
             else:
                 warn_of_dropped_state(folder)
@@ -56,7 +57,7 @@ class Session:
             say_once(f"resumed with another config: {changes}")
 
     def begin_step(self, step: int) -> None:
-        """Optimizer steps count from 1."""
+        """Prepare for an optimizer step. They count from 1."""
         self._micro_batches = 0  # Also after an epoch's leftover ones, which no step counts.
         if step == self._begun:
             return
@@ -96,10 +97,10 @@ class Session:
         """The statistics since they were last logged."""
         self._strategy.read_events()  # The Trainer has just waited for its loss.
         before, self._logged = self._logged, self._strategy.stats()
-        recent, *further = since(before, self._logged)
+        recent, *further = added_since(before, self._logged)
         if not recent.steps:
             return {}
-        overall = total([recent, *further])
+        overall = total_of([recent, *further])
         timed = recent if recent.timed_steps else self._stats
         logs = {
             "qcomm/ratio": round(recent.ratio, 3),
@@ -119,11 +120,9 @@ class Session:
             del logs["qcomm/error"]  # Measuring it would spoil the times of `auto`'s trial.
         return logs
 
-    def complete_saves(self) -> None:
-        """Waits for the saves that still run in the background."""
+    def end_training(self) -> None:
+        """Wait for the saves that still run in the background, and log the closing lines."""
         self._saves.complete(waits=True)
-
-    def report(self) -> None:
         self._report.close()
 
     def close(self) -> None:
@@ -138,12 +137,11 @@ class Session:
     def _meet(self, trainer: Any, stock: Any, *args: Any, **kwargs: Any) -> Any:
         control = trainer.control
         if control.should_log or control.should_evaluate or control.should_save:
-            self._strategy.wait_for_all_ranks(
-                f"the Trainer's report on step {trainer.state.global_step}"
-            )
+            occasion = f"the Trainer's report on step {trainer.state.global_step}"
+            self._strategy.wait_for_all_ranks(occasion)
         return stock(*args, **kwargs)
 
     def _close_if_abandoned(self, *hook_arguments: Any) -> None:
-        """A callback that was added late cannot see its first run raise, so it finds out here."""
+        """Close if the loop has ended. A callback added late cannot see its first run raise."""
         if not is_running(self._loop):
             self.close()

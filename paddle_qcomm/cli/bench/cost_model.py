@@ -6,14 +6,14 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+# Paddle's buffers hold 256 MiB of bf16 weights by default.
 BUFFER_VALUES = 128 << 20
-"""Paddle's buffers hold 256 MiB of bf16 weights by default."""
 WEIGHT_BYTES = 2
 
 
 @dataclass(frozen=True)
 class Fleet:
-    """A collective's cost is in seconds for each byte that one rank sends, while all ranks send."""
+    """What a fleet's ranks cost. A collective's figure is seconds for each byte that one sends."""
 
     peers: int
     """The hosts, or the ranks, between which gradients travel compressed."""
@@ -22,9 +22,9 @@ class Fleet:
     reduce_scatter: float
     all_gather: float
     all_to_all: float
-    """Between the peers."""
+    """The cost of an all-to-all between the peers, while all ranks send."""
     inside: float
-    """Of a reduce-scatter inside a host."""
+    """The cost of a reduce-scatter inside a host."""
     memory: float
     """Seconds for each byte that a kernel reads or writes."""
     gradient_buffer: float
@@ -39,16 +39,16 @@ class Fleet:
 class CodecCost(NamedTuple):
     bits: float
     seconds: float
-    """To encode a value, and to add it on its owner."""
+    """The time to encode a value, and to add it on its owner."""
 
 
 class Sync(NamedTuple):
-    """The seconds that a step spends on each."""
+    """The seconds that a step spends on each part of its sync."""
 
     gradients: float
     weights: float
     host: float = 0.0
-    """Only qcomm's. Paddle's own is a part of the computation, and is taken to stay."""
+    """qcomm's time on the host. Paddle's own is a part of the computation, and is taken to stay."""
 
     @property
     def seconds(self) -> float:
@@ -65,7 +65,7 @@ def stock_sync(fleet: Fleet, params: float, gradient_bytes: int) -> Sync:
 def compressed_sync(
     fleet: Fleet, params: float, gradient_bytes: int, codec: CodecCost, lossless_bits: float | None
 ) -> Sync:
-    """Without `lossless_bits`, weights travel as in stock.
+    """Predict a step's sync with qcomm. Without `lossless_bits`, weights travel as in stock.
 
     A device could hide a part of the host's time. The model counts all of it.
     """
@@ -79,7 +79,7 @@ def compressed_sync(
 
 
 def _gradient_seconds(fleet: Fleet, params: float, gradient_bytes: int, codec: CodecCost) -> float:
-    """The link carries one bucket while the ranks work on the next, so the slower one counts."""
+    # The link carries one bucket while the ranks work on the next, so the slower one counts.
     share, nbytes = params / fleet.shares, params * gradient_bytes
     link = share * codec.bits / 8 * _share_sent(fleet.peers) * fleet.all_to_all
     work = share * codec.seconds
@@ -89,7 +89,7 @@ def _gradient_seconds(fleet: Fleet, params: float, gradient_bytes: int, codec: C
 
 
 def _lossless_seconds(fleet: Fleet, params: float, bits: float) -> float:
-    """Ranks compare checksums before anything travels, and then decode beside the link."""
+    # Ranks compare checksums before anything travels, and then decode beside the link.
     one_pass = params * WEIGHT_BYTES * fleet.memory
     link = params * bits / 8 * _share_sent(fleet.ranks) * fleet.all_gather
     # An owner also reads its shard and its copy twice more: to measure, and to encode.

@@ -32,7 +32,7 @@ _WORD = 4
 
 
 class FleetCosts:
-    """Calls have the sizes that a job of `params` weights would give them by default."""
+    """Times calls of the sizes that a job of `params` weights would give them by default."""
 
     def __init__(self, params: float, transport: Transport) -> None:
         self._params, self._world, self._config = int(params), transport, Config()
@@ -48,11 +48,11 @@ class FleetCosts:
         return Fleet(
             self._peers,
             self._shares,
-            reduce_scatter=self._per_byte(_reduce_scatter, world, buffer),
-            all_gather=self._per_byte(_all_gather, world, buffer // 2),
-            all_to_all=self._per_byte(_all_to_all, hosts.between if hosts else world, payload),
-            inside=self._per_byte(_reduce_scatter, hosts.inside, buffer) if hosts else 0.0,
-            memory=self._memory(),
+            reduce_scatter=self._per_sent_byte(_reduce_scatter, world, buffer),
+            all_gather=self._per_sent_byte(_all_gather, world, buffer // 2),
+            all_to_all=self._per_sent_byte(_all_to_all, hosts.between if hosts else world, payload),
+            inside=self._per_sent_byte(_reduce_scatter, hosts.inside, buffer) if hosts else 0.0,
+            memory=self._seconds_per_memory_byte(),
             gradient_buffer=self._smallest_sum(int8),
             weight_buffer=self._smallest_transfer(),
         )
@@ -74,7 +74,7 @@ class FleetCosts:
         tiles = chunk_tiles_for(codec, self._world, bucket_mb, self._peers)
         return TILE * max(self._peers, min(tiles, self._params // self._shares // TILE))
 
-    def _per_byte(
+    def _per_sent_byte(
         self, call: Callable[[Transport, Tensor], object], group: Transport | None, call_bytes: int
     ) -> float:
         """The seconds for each byte that a rank sends, timed on at most a step's gradients."""
@@ -93,7 +93,7 @@ class FleetCosts:
         total, seconds = grown_until_slow(seconds_of, most, _LINK_SECONDS)
         return seconds / (math.prod(calls_for(total)) * _WORD * (ranks - 1) / ranks)
 
-    def _memory(self) -> float:
+    def _seconds_per_memory_byte(self) -> float:
         weights = paddle.zeros([min(self._params, BUFFER_VALUES) // 2 + 1], "float32")
         copy = paddle.zeros_like(weights)
         if backends.kernels_for(weights):
@@ -103,7 +103,7 @@ class FleetCosts:
         return seconds / tensors.nbytes_of(weights)
 
     def _smallest_sum(self, codec: FlatCodec) -> float:
-        """With a tile for each owner, the time is all the host's, and the links' latency."""
+        """The seconds of a sum with a tile for each owner: the host's time and the latency."""
         ranks = self._world.size
         with tensors.plain_ops():
             packer = packer_for(codec, tensors.cut(paddle.randn([TILE * ranks]), [TILE] * ranks))

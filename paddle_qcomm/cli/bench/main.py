@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -26,7 +27,7 @@ from .fleet_costs import FleetCosts
 from .prediction import Job, Prediction, predict
 from .report import STOCK, Report, Result
 
-_BAR = 30
+_BAR_WIDTH = 30
 
 
 def run_bench(
@@ -45,21 +46,19 @@ def run_bench(
     dist.init_parallel_env()
     transport = Transport.of()
     assert transport is not None
-    codecs, sizes = _agreed(codecs, sizes, dtype, job, [json, plot], transport)
+    codecs, sizes = _agree_on_options(codecs, sizes, dtype, job, [json, plot], transport)
     results, total = [], len(sizes) * (1 + len(codecs))
     for mib in sizes:
         for result in _measure(codecs, mib, dtype, transport):
             results.append(result)
             if transport.rank == 0:  # Whole lines, since fleetrun shows a log and no terminal.
-                bar = "#" * (_BAR * len(results) // total)
-                print(f"[{bar:{_BAR}}] {result.codec}, {mib} MiB", flush=True)
+                bar = "#" * (_BAR_WIDTH * len(results) // total)
+                print(f"[{bar:{_BAR_WIDTH}}] {result.codec}, {mib} MiB", flush=True)
     weights = list(_measure_weights(sizes[-1], transport))
     prediction = _predict(job, codecs, dtype, weights, transport) if job else None
     if transport.rank == 0:
-        device = paddle.get_device().split(":")[0]
-        report = Report(
-            device, transport.backend, transport.size, dtype, results, weights, prediction
-        )
+        setup = paddle.get_device().split(":")[0], transport.backend, transport.size, dtype
+        report = Report(*setup, results, weights, prediction)
         report.show()
         if json:
             report.write_json(Path(json))
@@ -68,7 +67,7 @@ def run_bench(
     return 0
 
 
-def _agreed(
+def _agree_on_options(
     codecs: Sequence[str],
     sizes: Sequence[int],
     dtype: str,
@@ -76,7 +75,7 @@ def _agreed(
     outputs: Sequence[str | None],
     transport: Transport,
 ) -> tuple[list[str], list[int]]:
-    """Whatever would fail, on any rank, fails on all of them before the measuring."""
+    """The codecs and sizes to measure. Options that are bad on any rank raise on all of them."""
     everyone, sizes = AllRanks(transport), sorted(set(sizes))
     with everyone.doing("run this benchmark"):
         names = list(dict.fromkeys(map(canonical_name, codecs)))
@@ -107,19 +106,14 @@ def _measure(codecs: Sequence[str], mib: int, dtype: str, transport: Transport) 
     exact, work = values.astype("float32").clone(), values.clone()
     transport.all_reduce(exact, ReduceOp.SUM)
 
-    def timed(codec: str) -> float:
-        def call() -> None:
-            if codec == STOCK:
-                transport.all_reduce(work, ReduceOp.SUM)
-            else:
-                all_reduce(work, codec=codec)
-
+    def timed(call: Callable[[], object]) -> float:
         return seconds_for(call, transport, prepare=lambda: paddle.assign(values, work))
 
-    stock = timed(STOCK)
+    stock = timed(partial(transport.all_reduce, work, ReduceOp.SUM))
     yield Result(STOCK, mib, 8 * values.element_size(), stock, 1.0, relative_error(work, exact))
     for codec in codecs:
-        seconds, bits = timed(codec), min(get_codec(codec).bits, 8 * values.element_size())
+        seconds = timed(partial(all_reduce, work, codec=codec))
+        bits = min(get_codec(codec).bits, 8 * values.element_size())
         yield Result(codec, mib, bits, seconds, stock / seconds, relative_error(work, exact))
 
 
@@ -150,7 +144,7 @@ def _predict(
 
 
 def _like_gradients(mib: int, dtype: str, rank: int) -> np.ndarray:
-    """Rows and columns differ in size, as in a transformer, and in the same way on all ranks."""
+    """Values whose rows and columns differ in size as in a transformer, alike on all ranks."""
     shape = (mib << 20) // (4 if dtype == "float32" else 2) // 1024, 1024
     shared = np.random.default_rng(0)
     values = np.random.default_rng([1, rank]).standard_normal(shape, np.float32)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 from rich.console import Console
@@ -12,14 +13,12 @@ from rich.table import Column, Table
 from ...compression.tuner import pays
 from .cost_model import CodecCost, Fleet, Sync, compressed_sync, stock_sync
 
-_TOLERANCE = 1.2
-"""The model may be off by this much."""
+_TOLERANCE = 1.2  # The model may be off by this factor.
 
 
 class Job(NamedTuple):
     params: float
-    step_seconds: float
-    """Without qcomm."""
+    step_seconds: float  # Without qcomm.
 
 
 @dataclass(frozen=True)
@@ -39,8 +38,7 @@ class Prediction:
     step_seconds: float
     compute_seconds: float
     fleet: Fleet
-    steps: list[Step]
-    """Stock's comes first."""
+    steps: list[Step]  # Stock's comes first.
 
     def show(self, usable: Collection[str]) -> None:
         title = f"Predicted step of {self.params:.3g} bf16 weights, sharded with split_param"
@@ -54,7 +52,7 @@ class Prediction:
         print(self.verdict(usable), flush=True)
 
     def verdict(self, usable: Collection[str]) -> str:
-        """It names the fastest of the `usable` codecs."""
+        """The sentences under the table, which name the fastest of the `usable` codecs."""
         stock, *others = self.steps
         sync = stock.seconds - self.compute_seconds
         text = f"Of your step's {self.step_seconds:g} s, about {sync:.3g} s is sync."
@@ -95,23 +93,19 @@ def predict(
     lossless_bits: float | None,
     stock_name: str,
 ) -> Prediction:
-    """Without `lossless_bits`, weights travel as in stock."""
+    """Predict a step with each codec. Without `lossless_bits`, weights travel as in stock."""
     stock = stock_sync(fleet, job.params, gradient_bytes)
     compute = max(0.0, job.step_seconds - stock.seconds)
     if stock.seconds > _TOLERANCE * job.step_seconds:
         compute = job.step_seconds
 
     def step(name: str, sync: Sync, with_stock_weights: Sync) -> Step:
-        gains = [
-            (compute + stock.seconds) / (compute + ours.seconds)
-            for ours in (sync, with_stock_weights)
-        ]
-        return Step(name, *sync, compute + sync.seconds, *gains)
+        before, after = compute + stock.seconds, compute + sync.seconds
+        gain_with_stock_weights = before / (compute + with_stock_weights.seconds)
+        return Step(name, *sync, after, before / after, gain_with_stock_weights)
 
     steps = [step(stock_name, stock, stock)]
     for name, cost in codecs.items():
-        problem = fleet, job.params, gradient_bytes, cost
-        steps.append(
-            step(name, compressed_sync(*problem, lossless_bits), compressed_sync(*problem, None))
-        )
+        sync_with = partial(compressed_sync, fleet, job.params, gradient_bytes, cost)
+        steps.append(step(name, sync_with(lossless_bits), sync_with(None)))
     return Prediction(*job, compute, fleet, steps)

@@ -44,9 +44,7 @@ class Report:
     def recommendation(self) -> tuple[str, str]:
         """A value for `--qcomm`, and why. It goes by the largest size, as gradients are large."""
         mib = max(result.mib for result in self.results)
-        useful = [
-            result for result in self.results if result.mib == mib and pays(1, result.speed_up)
-        ]
+        useful = [one for one in self.results if one.mib == mib and pays(1, one.speed_up)]
         useful.sort(key=lambda one: one.seconds)
         safe = next((result for result in useful if result.error <= _HARMLESS_ERROR), None)
         coarse = next((result for result in useful if result.error <= _USABLE_ERROR), None)
@@ -66,9 +64,8 @@ class Report:
         Console().print(_table(self.weights, "Sharding's bf16 weights, at a learning rate of 1e-5"))
         print("Recommended: --qcomm {}. {}".format(*self.recommendation()), flush=True)
         if self.prediction:
-            self.prediction.show(
-                self._codecs_within(_HARMLESS_ERROR) or self._codecs_within(_USABLE_ERROR)
-            )
+            usable = self._codecs_within(_HARMLESS_ERROR) or self._codecs_within(_USABLE_ERROR)
+            self.prediction.show(usable)
 
     def _codecs_within(self, error: float) -> set[str]:
         return {result.codec for result in self.results if result.error <= error} - {STOCK}

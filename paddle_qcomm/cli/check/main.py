@@ -65,12 +65,12 @@ def run_check(source: str, mib: int, timeout: int) -> int:
     if transport is None:
         with report.stage("the codecs"):
             for codec in codecs:
-                _note(report, round_trip_trial(codec), None)
+                _report_trial(report, round_trip_trial(codec), None)
         report.fact("overlap", "not tried, nor is any step: they need two ranks or more")
     else:
         with report.stage("the collectives"):
             for trial in trials_on_ranks(codecs, config, transport):
-                _note(report, trial, transport)
+                _report_trial(report, trial, transport)
         for codec in codecs:
             _try_steps(report, codec, config, transport)
         with report.stage("weight updates"):
@@ -131,11 +131,11 @@ def _try_steps(report: CheckReport, codec: FlatCodec, config: Config, transport:
     with report.stage(f"data-parallel steps with {codec.name}"):
         steps = DataParallelSteps(codec, config, transport)
         for trial in steps.run():
-            _note(report, trial, transport)
+            _report_trial(report, trial, transport)
         report.fact("sync", steps.sync_line)
         report.fact("overlap", f"{codec.name}: {steps.overlap}")
     with report.stage(f"a sharded step with {codec.name}"):
-        _note(report, sharded_step(codec, config, transport), transport)
+        _report_trial(report, sharded_step(codec, config, transport), transport)
 
 
 def _try_weights(report: CheckReport, config: Config, mib: int, transport: Transport) -> None:
@@ -149,16 +149,15 @@ def _try_weights(report: CheckReport, config: Config, mib: int, transport: Trans
         config.model_copy(update={"codec": "none", "rules": (), "weights": name})
         for name in (way, "none")
     )
-    _note(report, weights_trial(ours, transport), transport)
+    _report_trial(report, weights_trial(ours, transport), transport)
     (seconds, bits), (stock_seconds, _) = (
         WeightUpdates(settings, mib << 19, transport).measure() for settings in (ours, stock)
     )
     times = f"{seconds * 1e3:.1f} ms, Paddle's {stock_seconds * 1e3:.1f}"
     report.result("speed", f"bf16 weights: {bits:.2f} bits each with {way}, which takes {times}")
     if not pays(seconds, stock_seconds):
-        report.result(
-            "warning", f"`weights: {way}` does not pay on this link. Try `weights: none`."
-        )
+        warning = f"`weights: {way}` does not pay on this link. Try `weights: none`."
+        report.result("warning", warning)
 
 
 def _describe_ccl(transport: Transport | None) -> str:
@@ -172,8 +171,8 @@ def _describe_ccl(transport: Transport | None) -> str:
     )
 
 
-def _note(report: CheckReport, trial: Trial, transport: Transport | None) -> None:
-    """A trial that failed on one rank has failed on all."""
+def _report_trial(report: CheckReport, trial: Trial, transport: Transport | None) -> None:
+    """Report a trial, as failed on all ranks if it failed on one."""
     name, result, problem = trial
     if transport is not None:
         problem = by_rank(gather_json(problem, transport), transport.group.ranks)
@@ -195,19 +194,14 @@ def _report_speed(
     report.result("speed", f"{dtype}: {_describe_break_even(codec, config, dtype, transport)}")
     if transport is None:
         return
-    setting = setting_for(codec, config) | config.model_dump(
-        include={"bucket_mb", "hierarchy"}, exclude_unset=True
-    )
+    setting = setting_for(codec, config, "bucket_mb", "hierarchy")
     stock = seconds_for(lambda: transport.all_reduce(values.clone(), ReduceOp.SUM), transport)
     ours = seconds_for(lambda: all_reduce(values.clone(), codec=setting), transport)
     times = f"{ours * 1e3:.1f} ms, Paddle's {stock * 1e3:.1f}"
     report.result("speed", f"{dtype}: an all-reduce of {len(values):,} values takes {times}")
     if not pays(ours, stock):
-        report.result(
-            "warning",
-            f"{dtype}: {codec.name} on this device is too slow to pay on this link. "
-            "Train without it.",
-        )
+        warning = f"{codec.name} on this device is too slow to pay on this link. Train without it."
+        report.result("warning", f"{dtype}: {warning}")
 
 
 def _describe_break_even(

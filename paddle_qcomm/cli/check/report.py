@@ -10,12 +10,11 @@ from contextlib import contextmanager
 from pathlib import Path
 
 _STDERR = 2
-_TO_PRINT = 1.0
-"""Seconds."""
+_SECONDS_TO_PRINT = 1.0
 
 
 class CheckReport:
-    """Facts and progress are printed at once, and everything in one block at the end."""
+    """Prints facts and progress at once, and everything in one block at the end."""
 
     def __init__(self, rank: int, timeout: float) -> None:
         self._timeout, self._rank = timeout, rank
@@ -35,7 +34,7 @@ class CheckReport:
 
     @contextmanager
     def stage(self, name: str) -> Iterator[None]:
-        """A stage that raises or hangs fails the check."""
+        """A block that fails the check if it raises or hangs."""
         self._say("running", name)
         try:
             with self.time_limit(name):
@@ -49,7 +48,7 @@ class CheckReport:
 
     @contextmanager
     def time_limit(self, name: str) -> Iterator[None]:
-        """Past it, the process ends with the report so far and a traceback."""
+        """A block that, if it hangs, ends the process with the report so far and a traceback."""
 
         def on_hang() -> None:
             self.result("FAILED", f"{name}: no end after {self._timeout:g} s (see --timeout)")
@@ -59,7 +58,8 @@ class CheckReport:
         timer.daemon = True
         timer.start()
         # Unlike the timer it needs no GIL, which a call that hangs may hold.
-        faulthandler.dump_traceback_later(self._timeout + _TO_PRINT, file=_STDERR, exit=True)
+        seconds = self._timeout + _SECONDS_TO_PRINT
+        faulthandler.dump_traceback_later(seconds, file=_STDERR, exit=True)
         try:
             yield
         finally:
@@ -67,7 +67,7 @@ class CheckReport:
             timer.cancel()
 
     def show(self) -> None:
-        """A failure is shown on every rank, since the launcher shows only some ranks' output."""
+        """Print the block. A failure shows on all ranks, as the launcher hides some ranks' logs."""
         if self._rank and not self.failures:
             return
         passed = sum(topic == "ok" for topic, _ in self._results)
@@ -83,11 +83,9 @@ class CheckReport:
 
 def _our_frames(error: Exception) -> str:
     """The way to an error through this package, without the paths of the user's machine."""
-    package = Path(__file__).parents[2]
-    frames = [
-        (Path(frame.filename), frame.lineno) for frame in traceback.extract_tb(error.__traceback__)
-    ]
-    ours = [(file, line) for file, line in frames[1:] if file.is_relative_to(package)]
+    package, stack = Path(__file__).parents[2], traceback.extract_tb(error.__traceback__)
+    frames = [(Path(frame.filename), frame.lineno) for frame in stack[1:]]
+    ours = [(file, line) for file, line in frames if file.is_relative_to(package)]
     return " > ".join(f"{file.relative_to(package)}:{line}" for file, line in ours[-6:])
 
 

@@ -20,14 +20,14 @@ from ...sync.factory import Job, make_strategy
 from ...sync.grad_sync import GradSync
 from .trials import Trial, compared, loss_on_cpu, setting_for
 
+# Each layer fills the smallest bucket that overlap makes.
 _LAYERS, _WIDTH, _BATCH = 4, 512, 33
-"""Each layer fills the smallest bucket that overlap makes."""
-_SKIPPED = 1
-"""In the middle, so that the rank without it has sent some buckets early, but not all."""
+# A middle layer, so that the rank without it has sent some buckets early, but not all.
+_SKIPPED_LAYER = 1
 
 
 class _Model(nn.Layer):
-    """A layer's gradient depends only on the batch, so NumPy can compute that of every rank."""
+    """Layers whose gradients depend only on the batch, so NumPy can compute every rank's."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -40,14 +40,14 @@ class _Model(nn.Layer):
     def forward(self, rank: int, step: int, skips: bool = False) -> Tensor:
         loss = paddle.zeros([])
         for layer, weight in enumerate(self.weights):
-            if not (skips and layer == _SKIPPED):
+            if not (skips and layer == _SKIPPED_LAYER):
                 inputs, targets = map(paddle.to_tensor, _batch(rank, step, layer))
                 loss = loss + (paddle.matmul(inputs, weight) * targets).sum()
         return loss
 
 
 class DataParallelSteps:
-    """Overlap plans its buckets in a first step, and uses them from the second on."""
+    """Three steps of a `GradSync`. Overlap plans its buckets in the first, and then uses them."""
 
     def __init__(self, codec: FlatCodec, config: Config, transport: Transport) -> None:
         self._codec, self._transport, self._model = codec, transport, _Model()
@@ -67,25 +67,21 @@ class DataParallelSteps:
             yield self._step(sync, 2, name, skipper=self._transport.size - 1)[0]
 
     def _step(self, sync: GradSync, step: int, name: str, skipper: int = -1) -> tuple[Trial, int]:
-        """Also returns how many gradients left during the backward pass."""
+        """Run one step. Returns its trial, and how many gradients left in the backward pass."""
         weights, transport = list(self._model.weights), self._transport
         for weight in weights:
             weight.clear_gradient(False)
         self._model(transport.rank, step, transport.rank == skipper).backward()
         # One value stands in for a gradient that is on its way.
-        early = sum(
-            weight.grad is not None and weight.grad.shape != weight.shape for weight in weights
-        )
+        early = sum(one.grad is not None and one.grad.shape != one.shape for one in weights)
         sync.wait()
-        got = [
-            paddle.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights
-        ]
+        got = [paddle.zeros_like(one) if one.grad is None else one.grad for one in weights]
         expected = _averages(transport.size, step, skipper)
         return _judged(name, self._codec, got, expected, transport), early
 
 
 def sharded_step(codec: FlatCodec, config: Config, transport: Transport) -> Trial:
-    """Paddle's own optimizer for stage 1 reduces, updates and broadcasts, as in a Trainer."""
+    """Try a step in which Paddle's optimizer for stage 1 reduces, updates and broadcasts."""
     model, group = _Model(), transport.group
     weights, topology = model.parameters(), Topology(sharding=group.nranks, sharding_group=group)
     with stage_1_over(group, paddle.optimizer.SGD(1.0, weights)) as (optimizer, groups):
@@ -103,10 +99,9 @@ def sharded_step(codec: FlatCodec, config: Config, transport: Transport) -> Tria
 
 
 def _config_for(codec: FlatCodec, config: Config) -> Config:
-    """Without the rules, which name another model's parameters, and without a warm-up."""
-    keys = {"bucket_mb", "error_feedback", "hierarchy", "overlap"}
-    kept = config.model_dump(include=keys, exclude_unset=True)
-    return to_config({**kept, **setting_for(codec, config)})
+    """The config for our model: without a warm-up, and without rules, which name another's."""
+    kept = "bucket_mb", "error_feedback", "hierarchy", "overlap"
+    return to_config(setting_for(codec, config, *kept))
 
 
 def _why_no_overlap(sync_line: str, config: Config) -> str:
@@ -122,7 +117,7 @@ def _what_overlap_did(early: int) -> str:
 
 
 def _batch(rank: int, step: int, layer: int) -> tuple[np.ndarray, np.ndarray]:
-    """Small odd numbers: a GPU's TF32 multiplies them exactly, and no gradient is zero."""
+    """Inputs and targets of small odd numbers: TF32 multiplies them exactly, and none gives 0."""
     draws = np.random.default_rng([rank, step, layer]).integers(-2, 2, (2, _BATCH, _WIDTH))
     inputs, targets = (2 * draws + 1).astype(np.float32)
     return inputs, targets / 32
@@ -132,7 +127,7 @@ def _averages(ranks: int, step: int, skipper: int = -1) -> list[np.ndarray]:
     totals = np.zeros((_LAYERS, _WIDTH, _WIDTH))
     for rank in range(ranks):
         for layer in range(_LAYERS):
-            if (rank, layer) != (skipper, _SKIPPED):
+            if (rank, layer) != (skipper, _SKIPPED_LAYER):
                 inputs, targets = _batch(rank, step, layer)
                 totals[layer] += inputs.T @ targets
     return list(totals / ranks)
@@ -145,7 +140,7 @@ def _judged(
     expected: Sequence[np.ndarray],
     transport: Transport,
 ) -> Trial:
-    """By the worst layer. A value is quantized twice, and carries the last step's residual."""
+    """Judge by the worst layer. A value is quantized twice, and carries the last residual."""
     name = f"{name} with {codec.name}"
     trial = compared(name, got, expected, 2.5 * loss_on_cpu(codec) + 1e-5)
     return trial.expecting(same_on_all_ranks(got, transport), "ranks differ")

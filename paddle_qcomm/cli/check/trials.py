@@ -15,6 +15,7 @@ from ...collectives.public import all_reduce, reduce
 from ...comm.exact import exact_broadcast
 from ...comm.flags import all_ranks, any_rank, same_on_all_ranks
 from ...comm.transport import Transport
+from ...compression.protection.weight_error import round_trip
 from ...config import Config
 from ...config.names import WITH_A_BUDGET
 from ...paddle_compat import tensors
@@ -28,18 +29,20 @@ class Trial(NamedTuple):
     problem: str
 
     def expecting(self, is_so: object, problem: str) -> Trial:
-        """Failed with `problem` unless that is so. An earlier problem stays."""
+        """This trial, failed with `problem` unless that is so. An earlier problem stays."""
         return self if is_so or self.problem else Trial(self.name, self.result, problem)
 
 
-def setting_for(codec: FlatCodec, config: Config) -> dict[str, object]:
-    return {"codec": codec.name, **({"bits": config.bits} if codec.name in WITH_A_BUDGET else {})}
+def setting_for(codec: FlatCodec, config: Config, *kept: str) -> dict[str, object]:
+    """A config for one of `config`'s codecs, with those of the `kept` keys that it sets."""
+    bits = {"bits": config.bits} if codec.name in WITH_A_BUDGET else {}
+    return {"codec": codec.name, **bits, **config.model_dump(include=set(kept), exclude_unset=True)}
 
 
 def round_trip_trial(codec: FlatCodec) -> Trial:
-    """The device must lose about as much as the CPU does."""
+    """Try whether a codec loses about as much on the device as on the CPU."""
     values = _values(0)
-    restored = codec.decode(codec.encode(paddle.to_tensor(values)), values.shape)
+    restored = round_trip(codec, paddle.to_tensor(values))
     return _compared(f"{codec.name} round trip", restored, values, 1.2 * loss_on_cpu(codec) + 1e-6)
 
 
@@ -100,11 +103,8 @@ def _values(rank: int) -> np.ndarray:
 
 
 def loss_on_cpu(codec: FlatCodec) -> float:
-    values = _values(0)
     with tensors.cpu_as_default():
-        return relative_error(
-            codec.decode(codec.encode(paddle.to_tensor(values)), values.shape), values
-        )
+        return relative_error(round_trip(codec, paddle.to_tensor(values := _values(0))), values)
 
 
 def relative_error(got: Tensor, expected: Tensor | np.ndarray) -> float:
@@ -122,9 +122,8 @@ def _compared(name: str, got: Tensor, expected: np.ndarray, limit: float) -> Tri
 def compared(
     name: str, got: Sequence[Tensor], expected: Sequence[np.ndarray], limit: float
 ) -> Trial:
-    """By the worst of the tensors."""
+    """A trial that judges by the worst of the tensors."""
     error = np.max(list(map(relative_error, got, expected)))  # Python's max could drop a NaN.
     problem = f"error {error:.3g}, where {limit:.3g} is the most to expect"
-    return Trial(
-        name, f"error {error:.2g}" if error else "exact", "" if error <= limit else problem
-    )
+    trial = Trial(name, f"error {error:.2g}" if error else "exact", "")
+    return trial.expecting(error <= limit, problem)

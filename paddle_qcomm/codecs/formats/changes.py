@@ -122,7 +122,7 @@ def _tasks(
     ]
 
 
-def try_out(device_of: Tensor) -> None:
+def check_round_trip(device_of: Tensor) -> None:
     """Compiles the kernels now, and keeps a fault in a driver or compiler away from the weights."""
     positions = np.arange(2 * CHANGES_TILE + 5)
     old = (positions * 7).astype(np.uint16)

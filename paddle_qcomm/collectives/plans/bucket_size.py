@@ -23,32 +23,30 @@ SMALL_BUCKET_MB = 25.0
 """The size on Gloo, and wherever it must be fixed, unless the config names one."""
 # A device finishes a small bucket faster than Python can issue its calls.
 _DEVICE_MB, _SHARE_MB = 256, 64
+# On a host of 8, one bucket then holds a whole buffer of `split_param`.
 _OWNERS_SHARE_MB = 96
-"""On a host of 8, one bucket then holds a whole buffer of `split_param`."""
 # Gloo's calls block, so only small chunks let kernels and wire overlap. Larger groups make more
 # calls for each chunk, and need larger chunks to pay for them.
 _GLOO_BYTES_PER_RANK = 1 << 19
 _SMALLEST_MB = 1 / 8
 # What a sum holds at its peak, at most. A test measures it on each route.
+# In a bucket's payloads: those that are encoded, sent and received.
 _PAYLOADS = 8
-"""In a bucket's payloads: those that are encoded, sent and received."""
-_TEMPORARIES = 6
-"""In fp32 buckets, if the codec runs as Paddle ops."""
-_HOST_BUCKETS, _HOST_TEMPORARIES = 5.5, 2
-"""In a host's fp32 buckets, for the sums inside it."""
+_TEMPORARIES = 6  # In fp32 buckets, if the codec runs as Paddle ops.
+_HOST_BUCKETS, _HOST_TEMPORARIES = 5.5, 2  # In a host's fp32 buckets, for the sums inside it.
 
 
 class BucketSize(NamedTuple):
     """What one rank encodes at once, in MiB of fp32."""
 
     full_mb: float
-    """Where memory is plentiful."""
+    """The size where memory is plentiful."""
     mb: float
-    """Within the budget."""
+    """The size within the budget."""
 
 
 def chosen_bucket_mb(config: Config, transport: Transport) -> float | None:
-    """None where the config leaves the size to a device's default."""
+    """The size that the config or Gloo fixes. None where it is left to a device's default."""
     return config.bucket_mb or (SMALL_BUCKET_MB if transport.blocks else None)
 
 
@@ -61,7 +59,7 @@ def bucket_mb_for(
 
 
 def fixed_bucket_mb(config: Config, transport: Transport, shares: int = 1) -> float:
-    """For work whose result depends on the size, and that memory therefore must not change."""
+    """The size for work whose result depends on it, and that memory therefore must not change."""
     return chosen_bucket_mb(config, transport) or SMALL_BUCKET_MB / shares
 
 
@@ -75,7 +73,7 @@ def bucket_size_for(
     to_owners: bool = False,
     stays_in_flight: bool = False,
 ) -> BucketSize:
-    """For one sum. All ranks find the same, whichever host they are on."""
+    """The size of one sum's buckets. All ranks find the same, whichever host they are on."""
     codec, shares = packer.codec, hosts.group_count if hosts else 1
     if chosen_bucket_mb(config, transport) or not isinstance(codec, TileCodec):
         return BucketSize(*[fixed_bucket_mb(config, transport, shares)] * 2)
@@ -100,7 +98,7 @@ def buckets_held(packer: Packer, shares: int, stays_in_flight: bool) -> float:
 
 
 def halved_until(size: float, most: float) -> float:
-    """So that budgets that differ a little share their plans."""
+    """The size, halved until it is at most `most`, so that similar budgets share their plans."""
     while size > most:
         size /= 2
     return size
@@ -111,7 +109,7 @@ def bucket_tiles(bucket_mb: float) -> int:
 
 
 def chunk_tiles_for(codec: FlatCodec, transport: Transport, bucket_mb: float, ranks: int) -> int:
-    """For a sum between that many ranks."""
+    """The tiles in a chunk of a sum between that many ranks."""
     if not transport.blocks:
         return bucket_tiles(bucket_mb)
     nbytes = _GLOO_BYTES_PER_RANK * (2 if transport.shares_cores else 1)

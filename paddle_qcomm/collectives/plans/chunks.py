@@ -48,7 +48,7 @@ class Tiles:
             first, index = end, index + 1
 
     def pieces_in(self, runs: Iterable[Run]) -> list[TileRange]:
-        """Runs that touch count as one."""
+        """The pieces that these runs cover. Runs that touch count as one."""
         joined: list[Run] = []
         for first, stop in runs:
             if joined and joined[-1][1] == first:
@@ -57,13 +57,13 @@ class Tiles:
         return [piece for run in joined for piece in self.pieces(*run)]
 
     def runs(self, most: int, multiple_of: int = 1) -> list[Run]:
-        """As few as will do, all of one size but the last."""
+        """Cut all tiles into as few runs as will do, all of one size but the last."""
         size = round_up(divide_up(self.total, divide_up(self.total, most)), multiple_of)
         return [(first, min(first + size, self.total)) for first in range(0, self.total, size)]
 
 
 def split(first: int, stop: int, count: int) -> list[Run]:
-    """Into runs whose sizes differ by at most one."""
+    """Cut a run into `count` runs, whose sizes differ by at most one."""
     cuts = [first + (stop - first) * number // max(count, 1) for number in range(count + 1)]
     return list(zip(cuts, cuts[1:]))
 
@@ -91,7 +91,7 @@ def plan_chunks(
     own_shard: int,
     part_tiles: int | None = None,
 ) -> list[Chunk]:
-    """With `part_tiles`, each chunk of `max_tiles` travels in parts of about that many."""
+    """Cut tensors into chunks of `max_tiles`, each in parts of about `part_tiles` if given."""
     tiles, chunks = Tiles(matrices), []
     for first, stop in tiles.runs(max_tiles, shards):
         parts = divide_up(stop - first, part_tiles) if part_tiles else 1
@@ -114,7 +114,7 @@ def plan_mapped_chunks(
     shards: int,
     own_shard: int,
 ) -> list[Chunk]:
-    """For the tiles from `first` on, whose sizes `layout` gives. Shards are equal in bytes."""
+    """The chunks of the tiles from `first` on, which `layout` sizes. Shards are equal in bytes."""
     count = max(1, divide_up(int(layout[-1]), max_bytes)) * shards
     cuts = np.searchsorted(layout, np.arange(count) * layout[-1] // count).tolist()
     cuts.append(len(layout) - 1)

@@ -20,7 +20,7 @@ _MOST_PADDING = 1.5
 @dataclass(frozen=True)
 class HostBucket:
     shares: list[list[TileRange]]
-    """By inter-host group, each laid out in fp32."""
+    """Each inter-host group's pieces, laid out in fp32."""
     counts: list[int]
     """The values in each share, as whole tiles."""
     side_by_side: list[TileRange] | None
@@ -37,7 +37,7 @@ class OwnedBucket(HostBucket):
     broadcast: list[int]
     """The groups that carry the values of a rank on this host that is in no group."""
     leaving_tiles: int
-    """Those whose owner is on another host."""
+    """The number of tiles whose owner is on another host."""
     is_relayed: bool
     """The route of this rank's inter-host group, which is the same for all buckets of a sum."""
 
@@ -51,10 +51,11 @@ def plan_for_all(
     shards: int,
     carrier: FlatCodec | None,
 ) -> list[HostBucket]:
-    """`carrier` is the format inside the host. None if its ranks do not all have a share.
+    """The buckets of a sum that all ranks need.
 
-    With `part_tiles`, a bucket travels in parts. A part takes about that many tiles of each share,
-    from all of the `shards` that the share has between the hosts.
+    `carrier` is the format inside the host, or None if its ranks do not all have a share. With
+    `part_tiles`, a bucket travels in parts. A part takes about that many tiles of each share, from
+    all of the `shards` that the share has between the hosts.
     """
     tiles, buckets = Tiles(matrices), []
     for first, stop in tiles.runs(share_tiles * groups, groups):
@@ -83,7 +84,7 @@ def plan_for_owners(
     chains: bool,
     has_feedback: bool,
 ) -> list[OwnedBucket]:
-    """`members` are the ranks on each host. An owner's values take its own inter-host group."""
+    """The buckets of a sum to owners, each by its own inter-host group. `members` is by host."""
     tiles, buckets, groups = Tiles(matrices), [], min(map(len, members))
     host_of = {member: host for host, ranks in enumerate(members) for member in ranks}
     neighbors = members[host_of[rank]]

@@ -15,19 +15,17 @@ from ...comm.flags import largest
 from ...comm.transport import Transport
 from ...log import say
 from ...paddle_compat import memory
-from .chunks import plan_chunks
+from .chunks import divide_up, plan_chunks
 from .hosts import plan_for_all, plan_for_owners
 from .owners import plan_rounds, plan_shares
 
-_AT_FIRST, _FOR_SINGLE_CALLS = 1 / 1024, 1 / 256
-"""Shares of the smallest device."""
-_IF_UNKNOWN = 64 << 20
+_AT_FIRST, _FOR_SINGLE_CALLS = 1 / 1024, 1 / 256  # Shares of the smallest device.
+_BYTES_IF_UNKNOWN = 64 << 20
+# Shares of the spare memory, and of what the copy leaves of it. Half stays free for a batch that
+# is larger than the first ones, and for the allocator's gaps.
 _FOR_THE_COPY, _FOR_BUCKETS = 1 / 3, 1 / 4
-"""Shares of the spare memory, and of what the copy leaves of it. Half stays free for a batch that
-is larger than the first ones, and for the allocator's gaps."""
 _FIRST_CHECK, _MOST_STEPS_BETWEEN_CHECKS = 2, 128
-_UNIT = 1 << 10
-"""Sizes travel in these, to fit an int32."""
+_UNIT = 1 << 10  # Sizes travel in these, to fit an int32.
 
 
 class Budget:
@@ -41,7 +39,7 @@ class Budget:
         self._is_chosen = self._was_used = False
 
     def note_use(self) -> None:
-        """Only steps in which a group's ranks meet count. DiLoCo's islands may differ in others."""
+        """Count this step, as the group's ranks meet in it. In others, islands may differ."""
         self._was_used = True
 
     def limit_for(self, wanted: int) -> int:
@@ -66,7 +64,7 @@ class Budget:
         return was_used and steps >= _FIRST_CHECK and is_round
 
     def revise(self, spare: int | None, copy: int) -> list[str]:
-        """Takes the fullest rank's spare bytes and the largest copy's. Returns what to log."""
+        """Adapt to the fullest rank's spare bytes and the largest copy's. Returns what to log."""
         assert self.nbytes is not None and self._least is not None
         before, kept_copy = (self.nbytes if self._is_chosen else None), self.keeps_copy is not False
         if spare is None:
@@ -97,7 +95,7 @@ class Budget:
 
 
 class Budgets:
-    """One channel's budgets, by group."""
+    """One strategy's budgets, by group."""
 
     def __init__(self) -> None:
         self._groups: dict[tuple[int, ...], tuple[Transport, Budget]] = {}
@@ -106,7 +104,7 @@ class Budgets:
         """Frees what no longer fits, or was cut for another budget."""
 
     def of(self, transport: Transport) -> Budget:
-        """At the first call for a group, all its ranks must take part."""
+        """The group's budget. At the first call for a group, all its ranks must take part."""
         if transport.blocks:
             return Budget(None)
         if (ranks := tuple(transport.group.ranks)) not in self._groups:
@@ -114,20 +112,19 @@ class Budgets:
         return self._groups[ranks][1]
 
     def admits_copy(self, own_bytes: int, of_all_ranks: int, transport: Transport) -> bool:
-        """For each of a step's weights that could travel losslessly."""
+        """Whether a copy of one more of this step's weights fits, so that it travels losslessly."""
         self._copy_bytes_in_step += own_bytes
         return self.of(transport).admits_copy(of_all_ranks)
 
     def end_step(self) -> None:
-        """After each optimizer step. At steps 2, 4, 8 and so on, ranks compare their memory."""
+        """Count an optimizer step. At steps 2, 4, 8 and so on, ranks compare their memory."""
         self._copy_bytes = max(self._copy_bytes, self._copy_bytes_in_step)
         self._copy_bytes_in_step = 0
         due = [(group, budget) for group, budget in self._groups.values() if budget.end_step()]
         for transport, budget in due:
             before = budget.nbytes
-            for line in budget.revise(
-                *_least_and_most(memory.spare(), self._copy_bytes, transport)
-            ):
+            spare, copy = _least_and_most(memory.spare_bytes(), self._copy_bytes, transport)
+            for line in budget.revise(spare, copy):
                 if transport.rank == 0:
                     say(line)
             if budget.nbytes != before:
@@ -137,7 +134,7 @@ class Budgets:
 
 
 def budget_for_single_calls(transport: Transport) -> Budget:
-    """They know of no steps, so it never grows. At the first call, all ranks must take part."""
+    """The fixed budget of calls that know no steps. At the first, all ranks must take part."""
     if transport.blocks:
         return Budget(None)
     if transport.agreed.bytes_for_single_calls is None:
@@ -147,17 +144,17 @@ def budget_for_single_calls(transport: Transport) -> Budget:
 
 def _share_of_device(share: float, transport: Transport) -> int:
     smallest, _ = _least_and_most(memory.capacity(), 0, transport)
-    return _IF_UNKNOWN if smallest is None else int(smallest * share)
+    return _BYTES_IF_UNKNOWN if smallest is None else int(smallest * share)
 
 
 def _least_and_most(free: int | None, needed: int, transport: Transport) -> tuple[int | None, int]:
-    """Of these bytes over the ranks. One rank that does not know its memory speaks for all."""
+    """The least `free` and the most `needed` over the ranks. One `free` of None speaks for all."""
     negated = 1 if free is None else -(free // _UNIT)
-    negated, units = largest([negated, -(-needed // _UNIT)], transport)
+    negated, units = largest([negated, divide_up(needed, _UNIT)], transport)
     return None if negated > 0 else -negated * _UNIT, units * _UNIT
 
 
 def _forget_plans() -> None:
-    """Those for a large model's first, small buckets take much of the host's memory."""
+    """Drop the cached plans. Those for a large model's first, small buckets take much memory."""
     for plans in (plan_chunks, plan_shares, plan_rounds, plan_for_all, plan_for_owners):
         plans.cache_clear()

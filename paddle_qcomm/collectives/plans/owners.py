@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from typing import Any
 
 from ...codecs.base import FlatCodec
 from ...codecs.pieces import Matrix, TileRange
@@ -44,10 +45,10 @@ def plan_shares(
     is_relayed: bool | None,
     max_tiles: int,
 ) -> list[Shares]:
-    """`owners` are in rising order. With `chains`, relayed rounds overlap.
+    """For each round, the pieces that each rank sums. `owners` are in rising order.
 
-    `is_relayed` is for a part of a larger sum, whose route is already chosen. Neither the route
-    nor the rank that sums a tile depends on `max_tiles`.
+    With `chains`, relayed rounds overlap. `is_relayed` is for a part of a larger sum, whose route
+    is already chosen. Neither the route nor the rank that sums a tile depends on `max_tiles`.
     """
     tiles = Tiles(matrices)
     runs = runs_by_owner(tiles, owners, ranks)
@@ -59,7 +60,7 @@ def plan_shares(
         return [Shares([list(tiles.pieces(*run)) for run in row], None) for row in zip(*by_owner)]
     plans = []
     for root, (first, stop) in enumerate(runs):
-        rounds = max(divide_up(stop - first, max_tiles), _links(stop - first, ranks, chains))
+        rounds = max(divide_up(stop - first, max_tiles), _chain_rounds(stop - first, ranks, chains))
         for shares in shards_in_parts(first, stop, ranks - 1, rounds):
             if any(pieces := [list(tiles.pieces(*share)) for share in shares]):
                 plans.append(Shares([*pieces[:root], [], *pieces[root:]], root))
@@ -73,7 +74,7 @@ def relay_pays(loads: Sequence[int], chains: bool) -> bool:
     steps, and in each of them no link carries more than one copy. In a chain, the first step adds
     to the time only once.
     """
-    relayed = sum(load + load / _links(load, len(loads), chains) for load in loads)
+    relayed = sum(load + load / _chain_rounds(load, len(loads), chains) for load in loads)
     return not is_balanced(loads) and (len(loads) - 1) * max(loads) > relayed
 
 
@@ -82,27 +83,15 @@ def is_balanced(loads: Sequence[int]) -> bool:
     return (len(loads) - 1) * max(loads) <= 1.1 * sum(loads)
 
 
-def _links(tiles: int, ranks: int, chains: bool) -> int:
-    """The rounds of one owner's chain."""
+def _chain_rounds(tiles: int, ranks: int, chains: bool) -> int:
     most = tiles // (_FEWEST_TILES_IN_A_SHARE * (ranks - 1))
     return max(1, min(_CHAIN_ROUNDS, most)) if chains else 1
 
 
 @lru_cache(maxsize=1024)
-def plan_rounds(
-    matrices: tuple[Matrix, ...],
-    owners: tuple[int, ...],
-    ranks: int,
-    chains: bool,
-    is_relayed: bool | None,
-    max_tiles: int,
-    codec: FlatCodec,
-    rank: int,
-) -> list[Round]:
-    return [
-        round_of(shares, codec, rank)
-        for shares in plan_shares(matrices, owners, ranks, chains, is_relayed, max_tiles)
-    ]
+def plan_rounds(codec: FlatCodec, rank: int, *problem: Any) -> list[Round]:
+    """This rank's rounds for the shares that `plan_shares(*problem)` gives."""
+    return [round_of(shares, codec, rank) for shares in plan_shares(*problem)]
 
 
 def round_of(shares: Shares, codec: FlatCodec, rank: int) -> Round:
@@ -110,20 +99,20 @@ def round_of(shares: Shares, codec: FlatCodec, rank: int) -> Round:
     root, ranks = shares.root, len(placed)
     # An owner's own values never travel, and so stay exact.
     owner = rank if root is None else root
-    slots = _without(owner, [max(nbytes, FILLER) for nbytes in widest])
+    slots = _with_filler_at(owner, [max(nbytes, FILLER) for nbytes in widest])
     pieces, start = [], 0
     for peer, slot in enumerate(slots):
         if peer != owner:
             pieces += [replace(piece, offset=start + piece.offset) for piece in placed[peer]]
         start += slot
     nothing, own = (FILLER,) * ranks, max(widest[rank], FILLER)
-    sizes = Sizes(nothing if rank == root else slots, _without(owner, [own] * ranks), widest)
+    sizes = Sizes(nothing if rank == root else slots, _with_filler_at(owner, [own] * ranks), widest)
     if root is None:
         return Round(None, pieces, placed[rank], sizes, None)
     relay = Sizes(
         tuple(own if peer == root else FILLER for peer in range(ranks)),
         slots if rank == root else nothing,
-        tuple(max(slots) * (peer == root) for peer in range(ranks)),
+        tuple(max(slots) if peer == root else 0 for peer in range(ranks)),
     )
     return Round(root, pieces, placed[rank], sizes, relay)
 
@@ -133,5 +122,5 @@ def runs_by_owner(tiles: Tiles, owners: Sequence[int], ranks: int) -> list[Run]:
     return list(zip(cuts, cuts[1:]))
 
 
-def _without(rank: int, sizes: Sequence[int]) -> tuple[int, ...]:
+def _with_filler_at(rank: int, sizes: Sequence[int]) -> tuple[int, ...]:
     return (*sizes[:rank], FILLER, *sizes[rank + 1 :])

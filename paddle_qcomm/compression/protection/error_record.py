@@ -15,23 +15,22 @@ from ...paddle_compat import tensors
 from .ladder import Ladder
 from .weight_error import MOST_RELIEF, Estimate
 
+# In syncs. Gradients change their shape fastest at the start.
 _FIRST_INTERVAL, _LONGEST_INTERVAL = 10, 100
-"""In syncs. Gradients change their shape fastest at the start."""
-_QUIET_SYNCS = 20
-"""For how long an alarm waits after a false one."""
+_QUIET_SYNCS = 20  # How long an alarm waits after a false one.
+# A large error counts this much less at each later sample, and must fall to this share of a limit
+# before a parameter gets the coarser codec again.
 _FADING, _TO_STEP_DOWN = 0.8, 0.8
-"""A large error counts this much less at each later sample, and must fall to this share of a limit
-before a parameter gets the coarser codec again."""
+# A small batch overstates an error, so a parameter that has just got a finer codec is measured
+# in up to this many further syncs in a row.
 _MOST_CONFIRMATIONS = 3
-"""A small batch overstates an error, so a parameter that has just got a finer codec is measured
-in up to this many further syncs in a row."""
+# A tile raises an alarm if its root mean square passes this many times the sampled peak.
 GUARDED_PEAKS = 2.0
-"""A tile raises an alarm if its root mean square passes this many times the sampled peak."""
 
 
 @dataclass
 class ErrorRecord:
-    """For one parameter and codec. Errors are by rung, and times are counts of syncs."""
+    """The errors of one parameter in one codec, by rung. Times are counts of syncs."""
 
     errors: list[float]
     """A running mean, to report."""
@@ -44,15 +43,15 @@ class ErrorRecord:
     misses: int = 0
     """The samples in a row that found only zeros."""
     confirmations: int = 0
-    """Those since the last sample, if another is due."""
+    """The confirming samples since the last regular one, if another is due."""
     due: int = 0
     quiet_until: int = 0
     is_alarmed: bool = False
     is_agreed: bool = field(default=False, compare=False)
-    """False until the ranks have compared it, since some may have had no state to load."""
+    """Whether the ranks have compared it, which they must, as some may have loaded no state."""
 
     def note(self, found: Estimate, ladder: Ladder, now: int) -> None:
-        """Takes the ranks' mean estimate."""
+        """Choose the rung and the next sample's time, given the ranks' mean estimate."""
         if found.peak == math.inf:  # It stays due, as a loss scaler skips this step.
             return
         was_alarmed, self.is_alarmed, rung = self.is_alarmed, False, self.rung
@@ -91,7 +90,7 @@ def interval_after(earlier_samples: int) -> int:
 
 
 def agree_on_records(records: Sequence[ErrorRecord], now: int, transport: Transport) -> None:
-    """The largest of each field, so a rank without a state takes the others'."""
+    """Set each field to its largest over the ranks, so one without a state takes the others'."""
     if not records:
         return
     mine = []
@@ -113,7 +112,7 @@ def agree_on_records(records: Sequence[ErrorRecord], now: int, transport: Transp
 def mean_over_ranks(
     estimates: Sequence[Estimate], ladders: Sequence[Ladder], transport: Transport
 ) -> list[tuple[Estimate, Ladder]]:
-    """Of the ranks that have an estimate. Errors add in squares.
+    """The mean estimates of the ranks that have one. Errors add in squares.
 
     The limits travel too, since a codec that rounds at random gives each rank slightly other ones.
     """

@@ -11,13 +11,13 @@ import numpy as np
 from ...codecs.base import FlatCodec
 from ...codecs.catalog import get_codec
 from ...paddle_compat import tensors
+from .weight_error import round_trip
 
 _HARMLESS = 0.04
 """A per-weight error that adds under 0.2% to the variance that a batch gives a gradient."""
+# A coarse codec may lose that much more than on values of one size.
 _TIMES_THE_USUAL = 2.5
-"""A coarse codec may lose that much more than on values of one size."""
-BF16_ERROR = 0.0017
-"""It needs no measuring, since each value keeps its own exponent."""
+BF16_ERROR = 0.0017  # It needs no measuring, since each value keeps its own exponent.
 
 
 class Ladder(NamedTuple):
@@ -25,14 +25,14 @@ class Ladder(NamedTuple):
 
     codecs: tuple[FlatCodec, ...]
     limits: tuple[float, ...]
-    """For all but the last, which takes any tensor."""
+    """The error that each codec may have, but for the last, which takes any tensor."""
 
     @property
     def measured(self) -> tuple[FlatCodec, ...]:
         return self.codecs[:-1] or self.codecs
 
     def rung_for(self, errors: Sequence[float], share: float = 1.0) -> int:
-        """The coarsest whose error is within that share of its limit."""
+        """The number of the coarsest codec whose error is within that share of its limit."""
         fits = [error <= share * limit for error, limit in zip(errors, self.limits)]
         return [*fits, True].index(True)
 
@@ -42,7 +42,7 @@ class Ladder(NamedTuple):
 
 @cache
 def ladder_for(codec: FlatCodec, is_fixed: bool = False) -> Ladder:
-    """`is_fixed` is for a codec that a rule has named, which nothing stands in for."""
+    """A codec's ladder. If it `is_fixed`, as by a rule, nothing stands in for it."""
     if is_fixed or codec.bits >= 16:
         return Ladder((codec,), ())
     usual = _usual_error(codec)
@@ -53,8 +53,7 @@ def ladder_for(codec: FlatCodec, is_fixed: bool = False) -> Ladder:
 
 
 def _usual_error(codec: FlatCodec) -> float:
-    """On Gaussian values. It is rounded, since all ranks must find the same."""
+    """The codec's error on Gaussian values. It is rounded, since all ranks must find the same."""
     values = np.random.default_rng(0).standard_normal(1 << 14).astype(np.float32)
-    payload = codec.encode(tensors.to_device(values))
-    lost = tensors.to_host(codec.decode(payload, values.shape)) - values
+    lost = tensors.to_host(round_trip(codec, tensors.to_device(values))) - values
     return float(f"{np.linalg.norm(lost) / np.linalg.norm(values):.2g}")

@@ -32,7 +32,7 @@ from .summary import Protected
 from .weight_error import Estimate, Profile, estimate
 
 ALARMS = 32
-"""Parameters share this many flags, so that ranks with different parts of a model can compare."""
+"""The number of flags that parameters share, so ranks with different model parts can compare."""
 
 Sample = tuple[Parameter, Optional[Tensor], int]
 """A parameter, this rank's contiguous values for it if it has any, and where they start in it."""
@@ -44,24 +44,24 @@ class Protection:
     def __init__(self, policy: Policy, device_of: Tensor, loss_scale: Callable[[], float]) -> None:
         self._policy, self._device_of, self._loss_scale = policy, device_of, loss_scale
         self._records: dict[tuple[str, str], ErrorRecord] = {}
-        """By the policy's codec and the parameter's name."""
+        """The records, by the policy's codec and the parameter's name."""
         self._profiles: dict[str, Profile] = {}
-        """This rank's own. They sway only its estimates, which the ranks then average."""
+        """This rank's own profiles. They sway only its estimates, which the ranks then average."""
         self._by_name = {weight.name: weight for weight in policy.parameters}
         self._flags = {name: number % ALARMS for number, name in enumerate(self._by_name)}
         self._finer: dict[tuple[str, str], FlatCodec | None] = {}
         self._limits: dict[str, int] = {}
         self._just_measured: set[str] = set()
-        """In this sync. They need no guard."""
+        """The parameters that were measured in this sync, and so need no guard."""
         self._clock = 0
         self._changed: set[str] = set()
         self._has_news = False
         self.version = 0
-        """While it stays the same, so does what `applied` gives."""
+        """A number that changes whenever what `applied` gives does."""
         self.is_fresh = True
         """Whether nothing has been sampled since the start or a load."""
         self.has_guards = not GUARDED_FORMATS.keys().isdisjoint(policy.config.candidates)
-        """By the config, which ranks with different parts of a model have in common."""
+        """Whether tiles raise alarms. It goes by the config, which all ranks have in common."""
         self._alarms: Tensor | None = None
         self.unread: Tensor | None = None
         """Flags that stay on the device until the ranks have something else to agree on."""
@@ -96,15 +96,13 @@ class Protection:
         self._sample(found, transport, measure)
 
     def follow(self, leader: Protection, names: Iterable[str], transport: Transport) -> None:
-        """For a second sum of the same gradients: take the errors that its ranks have found."""
+        """Take the errors that a first sum's ranks have found, for a second of the same values."""
 
         def look_up(name: str, turn: int) -> Estimate:
             record = leader._records.get((self._policy.routes[name].codec.name, name))
-            return (
-                Estimate(record.held, record.peak)
-                if record and record.samples
-                else Estimate([], 0.0)
-            )
+            if record and record.samples:
+                return Estimate(record.held, record.peak)
+            return Estimate([], 0.0)
 
         self._sample(names, transport, look_up)
 
@@ -131,7 +129,7 @@ class Protection:
     def alarms(self) -> Tensor:
         """The flags that the guards set from now on."""
         if self._alarms is None:
-            self._alarms = tensors.zeros(ALARMS, paddle.int32, self._device_of)
+            self._alarms = self._no_alarms()
         return self._alarms
 
     def sealed_alarms(self) -> Tensor:
@@ -142,14 +140,13 @@ class Protection:
 
     def alarms_of_last_sync(self) -> Tensor:
         """The sealed flags, and none of the sums that may be under way."""
-        return (
-            tensors.zeros(ALARMS, paddle.int32, self._device_of)
-            if self.unread is None
-            else self.unread
-        )
+        return self._no_alarms() if self.unread is None else self.unread
+
+    def _no_alarms(self) -> Tensor:
+        return tensors.zeros(ALARMS, paddle.int32, self._device_of)
 
     def answer_alarms(self, flags: Sequence[int], in_syncs: int = 1) -> None:
-        """Takes the largest of `unread` over the ranks, and makes those parameters due."""
+        """Make the alarmed parameters due, given the largest of `unread` over the ranks."""
         self.unread = None
         for (_, name), record in self._records.items() if any(flags) else ():
             if flags[self._flags[name]]:
@@ -157,7 +154,7 @@ class Protection:
                 record.is_alarmed = True
 
     def end_sync(self, steps: int = 1) -> None:
-        """`steps` is for a sync that stands for several."""
+        """Move the clock on, by more than one step for a sync that stands for several."""
         self._clock, self._just_measured = self._clock + steps, set()
 
     def take_changed(self) -> set[str]:
@@ -170,9 +167,6 @@ class Protection:
         has_news, self._has_news = self._has_news, False
         return has_news
 
-    def has_due(self, parameters: Iterable[Parameter]) -> bool:
-        return any(self.is_due(parameter.name) for parameter in parameters)
-
     def errors(self) -> dict[str, float]:
         """The per-weight error of each parameter that has been measured, as it travels now."""
         return {
@@ -182,7 +176,7 @@ class Protection:
         }
 
     def worst(self) -> tuple[float, str]:
-        """The largest of those, and whose it is."""
+        """The largest per-weight error, and whose it is."""
         return max(((error, name) for name, error in self.errors().items()), default=(0.0, ""))
 
     def protected(self) -> list[Protected]:
@@ -214,7 +208,7 @@ class Protection:
         return {"version": STATE_VERSION, "records": records, "profiles": profiles, **alarms}
 
     def set_state_dict(self, state: ProtectionState | None) -> None:
-        """Without a record, as in an earlier release's state, a parameter is measured anew."""
+        """Resume. A parameter without a record, as in an older state, is measured anew."""
         self._records, self._finer, self._limits, self._clock = {}, {}, {}, 0
         self._alarms, self.unread = (
             tensors.to_device(np.isin(range(ALARMS), raised).astype(np.int32), self._device_of)
@@ -282,10 +276,8 @@ class Protection:
 
     def _put_into_effect(self, name: str, record: ErrorRecord) -> None:
         ladder = self._ladder(name)
-        key, finer = (
-            (ladder.codecs[0].name, name),
-            ladder.codecs[record.rung] if record.rung else None,
-        )
+        key = ladder.codecs[0].name, name
+        finer = ladder.codecs[record.rung] if record.rung else None
         if self._finer.get(key) is not finer:
             self._finer[key], self.version = finer, self.version + 1
             self._changed.add(name)
@@ -295,5 +287,5 @@ class Protection:
 
 
 def saved_protection(state: object) -> ProtectionState | None:
-    """None for a state that an earlier release has saved."""
+    """The checked state. None for one that an earlier release has saved."""
     return None if state is None else validated(ProtectionState, state, "the protection")

@@ -19,11 +19,11 @@ class Protected(NamedTuple):
     """The per-weight error that the coarse codec would give it."""
     fine: str
     extra_bytes: int
-    """In each payload of the whole parameter."""
+    """What the fine codec adds to each payload of the whole parameter."""
 
 
 def describe_protected(protected: Sequence[Protected], what: str, usual_bytes: int) -> str:
-    """`what` is the kind of traffic, which without protection has payloads of `usual_bytes`."""
+    """The line for one kind of traffic, whose payloads would take `usual_bytes` unprotected."""
     worst = sorted(protected, key=lambda one: -one.error)
     names = [f"{one.name} ({one.error:.2g}, now {one.fine})" for one in worst[:_MOST_NAMES]]
     more = f" and {len(worst) - len(names)} more" if len(worst) > len(names) else ""

@@ -21,18 +21,17 @@ from ...codecs.pieces import Matrix, TileRange
 from ...kernels.formats import TILE
 from ...paddle_compat import tensors
 
+# A larger tensor is measured on one band of its rows, and on another the next time. The size is
+# fixed and small, since no result may depend on a device's memory.
 _BAND_VALUES = 1 << 16
-"""A larger tensor is measured on one band of its rows, and on another the next time. The size is
-fixed and small, since no result may depend on a device's memory."""
-_FEWEST_IN_A_LINE = 8
-"""Fewer values say too little about the size of a row or column."""
+_FEWEST_IN_A_LINE = 8  # Fewer values say too little about the size of a row or column.
+# Of one value's error to its size. A size that is small by chance must not decide the mean.
 _LARGEST_RATIO = 5.0
-"""Of one value's error to its size. A size that is small by chance must not decide the mean."""
 _FEWEST_SMALL_VALUES = 12
 _TINY = 1e-30
 _SAMPLES_IN_A_PROFILE, _LEVELS_IN_AN_OCTAVE = 4, 4
+# Earlier samples lower an error by at most this factor, so a real change shows at once.
 MOST_RELIEF = 4.0
-"""Earlier samples lower an error by at most this factor, so a real change shows at once."""
 
 
 class Profile(NamedTuple):
@@ -45,11 +44,11 @@ class Profile(NamedTuple):
 
 class Estimate(NamedTuple):
     errors: list[float]
-    """For each codec. Empty if the values are all zero, or not all finite."""
+    """Each codec's per-weight error. Empty if the values are all zero, or not all finite."""
     peak: float
     """The largest magnitude, or inf if a value is not finite."""
     profile: Profile | None = None
-    """To pass to the next estimate of the same values."""
+    """What to pass to the next estimate of the same values."""
 
 
 def estimate(
@@ -61,9 +60,9 @@ def estimate(
     turn: int = 0,
     profile: Profile | None = None,
 ) -> Estimate:
-    """Of contiguous values that start at `first` in a tensor of that shape, and travel as `matrix`.
+    """Estimate each codec's error on contiguous values that travel as `matrix`.
 
-    It waits for the device. Callers count `turn` up.
+    They start at `first` in a tensor of `shape`. It waits for the device. Callers count `turn` up.
     """
     flat, count = values.reshape([-1]), tensors.count_of(values)
     width = matrix.width if matrix.rows > 1 else _row_width(shape)
@@ -84,15 +83,15 @@ def estimate(
     else:
         band = TileRange(0, matrix, 0, 1, *_band(np.ones(count, bool), _BAND_VALUES, turn))
     own = band.read(flat)
-    arrived = [_round_trip(codec.for_piece(band), own) for codec in codecs]
+    arrived = [round_trip(codec.for_piece(band), own) for codec in codecs]
     if min(is_used[top : top + height].sum(), width) >= _FEWEST_IN_A_LINE:
         # A tile that spans rows mixes their sizes, and otherwise those of the columns.
         by_row = width < TILE and height == rows and matrix.rows == 1
-        errors, profile = _in_matrix(own, arrived, height, peak, by_row, profile)
+        errors, profile = _errors_in_matrix(own, arrived, height, peak, by_row, profile)
     else:
         exact = tensors.to_host(own).astype(np.float64)
         lost = (tensors.to_host(result) - exact for result in arrived)
-        errors = [_in_vector(exact, part, codec) for part, codec in zip(lost, codecs)]
+        errors = [_error_in_vector(exact, part, codec) for part, codec in zip(lost, codecs)]
     if all(map(math.isfinite, errors)):
         return Estimate(errors, peak, profile)
     return Estimate([], 0.0 if np.isfinite(tensors.to_host(own)).all() else math.inf)
@@ -110,13 +109,13 @@ def _band(is_used: np.ndarray, most: int, turn: int) -> tuple[int, int]:
 
 
 def _row_width(shape: Sequence[int]) -> int:
-    """A convolution has a row for each output channel, and stacked matrices keep their rows."""
+    """A row's values. A convolution has a row for each output channel, and stacks keep theirs."""
     sizes = [size for size in shape if size > 1] or [1]
     return sizes[-1] if len(sizes) < 3 or sizes[-1] >= 16 else math.prod(sizes[1:])
 
 
 def _row_peaks(flat: Tensor, rows: int) -> np.ndarray:
-    """The largest magnitudes. A NaN may be missed, and then shows in the errors or not at all."""
+    """Each row's largest magnitude. A NaN may be missed, and then shows in the errors or not."""
     table = flat.reshape([rows, -1])
     # Not every device has the norm for 16 bits, and an fp32 copy of all would be large.
     height = rows if flat.dtype == paddle.float32 else max(1, 4 * _BAND_VALUES // table.shape[1])
@@ -125,11 +124,11 @@ def _row_peaks(flat: Tensor, rows: int) -> np.ndarray:
     return tensors.to_host(paddle.concat(peaks)).reshape(-1)
 
 
-def _round_trip(codec: FlatCodec, values: Tensor) -> Tensor:
+def round_trip(codec: FlatCodec, values: Tensor) -> Tensor:
     return codec.decode(codec.encode(values), values.shape)
 
 
-def _in_matrix(
+def _errors_in_matrix(
     values: Tensor,
     arrived: Sequence[Tensor],
     height: int,
@@ -137,7 +136,7 @@ def _in_matrix(
     by_row: bool,
     profile: Profile | None,
 ) -> tuple[list[float], Profile | None]:
-    """Rows, columns and rows again, so that a few large rows do not decide the columns' sizes."""
+    # Rows, columns and rows again, so that a few large rows do not decide the columns' sizes.
     unit = 1 / max(peak, _TINY)
     squares = (values * unit).reshape([height, -1])
     squares.multiply_(squares)
@@ -176,8 +175,8 @@ def _with_earlier(
     return mean.astype(np.float32), Profile(levels.round().clip(0, 255).astype(np.uint8), samples)
 
 
-def _in_vector(values: np.ndarray, lost: np.ndarray, codec: FlatCodec) -> float:
-    """Gaussian values are as dense near zero as one over their size."""
+def _error_in_vector(values: np.ndarray, lost: np.ndarray, codec: FlatCodec) -> float:
+    # Gaussian values are as dense near zero as one over their size.
     if not (is_value := values != 0).any():
         return math.nan
     tiles = np.flatnonzero(is_value) // TILE

@@ -28,7 +28,7 @@ class InFlightGradient(ABC):
 
     @property
     @abstractmethod
-    def late(self) -> Tensor | None:
+    def late_gradient(self) -> Tensor | None:
         """What the parameter has been given since. Ask after `remove_marker`."""
 
     @abstractmethod
@@ -37,7 +37,7 @@ class InFlightGradient(ABC):
     def end(self) -> None:
         self.remove_marker()
         if not self.was_cleared:
-            if (late := self.late) is not None:
+            if (late := self.late_gradient) is not None:
                 self.gradient.add_(late)
             self._give_back()
 
@@ -63,7 +63,7 @@ class _PlainGradient(InFlightGradient):
         self._undo.enter_context(swapped(self._tensor, "clear_gradient", self._clear))
 
     @property
-    def late(self) -> Tensor | None:
+    def late_gradient(self) -> Tensor | None:
         return self._tensor.grad
 
     def remove_marker(self) -> None:
@@ -99,7 +99,7 @@ class _MasterGradient(InFlightGradient):
         self._tensor.main_grad = self._marker = _AbsentMaster(self, self._tensor)
 
     @property
-    def late(self) -> Tensor | None:
+    def late_gradient(self) -> Tensor | None:
         return self._tensor.main_grad
 
     def remove_marker(self) -> None:

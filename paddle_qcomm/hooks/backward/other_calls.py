@@ -9,7 +9,7 @@ from typing import Any
 import paddle
 from paddle.distributed import collective
 
-from ..optimizers import preceded
+from ..optimizers import preceded_by
 from ..swap import SharedHook
 
 _SEND_NOTHING = "_", "rank", "size", "name", "eager_connect"
@@ -21,10 +21,10 @@ def _install() -> Iterator[None]:
     collectives = [name for name in vars(core.ProcessGroup) if not name.startswith(_SEND_NOTHING)]
     with ExitStack() as stack:
         for name in collectives:
-            stack.enter_context(preceded(core.ProcessGroup, name, _notice_collective))
-        stack.enter_context(preceded(core.EagerReducer, "prepare_for_backward", _notice_reducer))
+            stack.enter_context(preceded_by(core.ProcessGroup, name, _notice_collective))
+        stack.enter_context(preceded_by(core.EagerReducer, "prepare_for_backward", _notice_reducer))
         for module in (paddle.device, paddle.device.cuda):
-            stack.enter_context(preceded(module, "synchronize", _notice_wait))
+            stack.enter_context(preceded_by(module, "synchronize", _notice_wait))
         yield
 
 

@@ -15,7 +15,7 @@ import paddle
 from paddle import Tensor, nn
 
 from ...paddle_compat.layers import gradient_of
-from ...paddle_compat.optimizers import nested, sharding_optimizer_in
+from ...paddle_compat.optimizers import nested_optimizers, sharding_optimizer_in
 from ...paddle_compat.sharding_buffers import (
     Gradient,
     fused_members,
@@ -48,7 +48,9 @@ class Adapter(NamedTuple):
 
 def adapter_for(model: nn.Layer, optimizer: Any) -> Adapter:
     kinds = {
-        kind.__name__ for wrapper in (model, *nested(optimizer)) for kind in type(wrapper).__mro__
+        kind.__name__
+        for wrapper in (model, *nested_optimizers(optimizer))
+        for kind in type(wrapper).__mro__
     }
     for kind, adapter in _ADAPTERS.items():
         if kind in kinds:

@@ -23,6 +23,7 @@ from ...compression.parameters import Parameter
 from ...compression.protection.protection import ALARMS
 from ...compression.slices import groups_of
 from ...hooks.backward.end import BACKWARD_END
+from ...hooks.backward.other_calls import OTHER_CALLS
 from ...hooks.swap import swapped
 from ...kernels.formats import TILE
 from ...paddle_compat import tensors
@@ -45,7 +46,7 @@ class _Agreement(NamedTuple):
     is_new_step: bool
     steps_to_take_back: int
     had_other_calls: bool
-    has_rival: bool
+    has_later_model: bool
     overlap_report: list[int]
     votes: list[int]
 
@@ -72,16 +73,16 @@ class Averager:
         self._undo, self._topology = undo, topology
         self.is_accumulating = False
         self._ran_backward: bool | None = None
-        """Since the last sync. None until a backward pass has been seen at all."""
+        """Whether a backward pass has run since the last sync. None until one has run at all."""
         self._is_in_backward = self._is_syncing = False
         self._overlap: Overlap | None = None
         self._background: Background | None = None
+        # On a device, a bucket's steps inside the host run beside the next bucket's link.
         self._unfinished = InFlight()
-        """On a device, a bucket's steps inside the host run beside the next bucket's link."""
         self._boundary = boundary or StepBoundary((), is_watching=False)
         self._other_calls: OtherCalls | None = None
-        self._had_other_calls = self._has_rival = False
-        """`_has_rival` is whether any rank had a later model at the last sync."""
+        self._had_other_calls = False
+        self._had_later_model = False  # On any rank, at the last sync.
         self._samples_next = False
         """Whether the next sync measures a gradient in a bucket, before that may travel."""
         self._has_lossy_bucket = any(codec.name != "none" for codec in self._policy.codecs)
@@ -98,7 +99,7 @@ class Averager:
 
     @property
     def why_no_overlap(self) -> str:
-        """Empty also where the config or the model's size leaves nothing to overlap."""
+        """The reason not to overlap. Empty also if the config or the model leaves nothing to."""
         if self._other_calls and not self._other_calls.is_newest:
             return "a later model on the same ranks overlaps"
         return self._why_no_overlap if self._could_overlap else ""
@@ -116,17 +117,17 @@ class Averager:
 
     @property
     def _any_rank_may_send(self) -> bool:
-        """It is the same on all ranks."""
-        return not (self._policy.is_tuning or self._has_rival)
+        """Whether buckets may start on any rank. All ranks find the same."""
+        return not (self._policy.is_tuning or self._had_later_model)
 
     def meet_before_sums(self, meeting_of: Callable[[Transport], Callable[[], None]]) -> None:
-        """On Gloo, whose own calls give up on a rank after 30 s. All ranks call it."""
+        """Hold a meeting before each sum on Gloo, which gives up after 30 s. All ranks call it."""
         if self.transport and self.transport.blocks:
             groups = dict.fromkeys([self.transport, self.channel.transport])
             self._meetings = {group: meeting_of(group) for group in groups}
 
     def average(self, votes: Sequence[int] = (), is_new: bool | None = None) -> list[int]:
-        """Returns the largest of each vote, which travels with the ranks' other flags.
+        """Average the gradients. Returns the largest of each vote, which travels with the flags.
 
         A caller that knows whether this rank has new gradients spares us comparing their values.
         """
@@ -211,7 +212,7 @@ class Averager:
         self._undo.callback(self._background.close)
         if order:
             self._other_calls = OtherCalls(self._background, self._before_other_call)
-            self._undo.enter_context(self._other_calls.watching())
+            self._undo.enter_context(OTHER_CALLS.listening(self._other_calls))
             # Before another model's listener starts a collective.
             self._undo.enter_context(BACKWARD_END.listening(self._on_backward_end, goes_first=True))
 
@@ -262,7 +263,7 @@ class Averager:
             self._background.submit(self._unfinished.wait)
 
     def _join(self) -> None:
-        """All ranks call it after the same buckets, so their calls stay in one order."""
+        """Wait for the buckets. All ranks call it after the same ones, so calls stay in order."""
         assert self._background is not None
         if not self._unfinished.is_completed():
             self._background.submit(self._unfinished.wait)
@@ -291,9 +292,9 @@ class Averager:
         ran_backward = bool(self._ran_backward or is_new)
         if is_new is None:
             is_new = self._ran_backward is not False or _NEW_MAXIMUM in uses
-        has_rival = self._other_calls is not None and not self._other_calls.is_newest
+        has_later_model = self._other_calls is not None and not self._other_calls.is_newest
         steps = self._boundary.has_ended(ran_backward), self._boundary.steps_to_take_back
-        facts = [is_new, *steps, self._had_other_calls, has_rival]
+        facts = [is_new, *steps, self._had_other_calls, has_later_model]
         protection = self.channel.protection
         on_device = [protection.alarms_of_last_sync()] if protection.has_guards else []
         on_device += [] if feedback.unread is None else [feedback.unread]
@@ -304,7 +305,7 @@ class Averager:
             is_new_step=bool(next(flags)),
             steps_to_take_back=next(flags),
             had_other_calls=bool(next(flags)),
-            has_rival=bool(next(flags)),
+            has_later_model=bool(next(flags)),
             overlap_report=list(islice(flags, len(report))),
             votes=list(islice(flags, len(votes))),
         )
@@ -313,7 +314,7 @@ class Averager:
             protection.answer_alarms(list(islice(flags, ALARMS)), 1 if self._overlap else 0)
         if feedback.unread is not None:
             feedback.end_check(any(flags))
-        self._has_rival = agreed.has_rival
+        self._had_later_model = agreed.has_later_model
         if self._overlap and not agreed.may_be_new:
             self._overlap.skip_sync()
         return agreed
@@ -323,13 +324,9 @@ class Averager:
         with channel.timed():
             self._sample(used, started=report[0] if report else 0)
             left = self._finish_buckets(used, report)
-            parts = [
-                (weight, self.channel.slice_of(weight, weight.dense_gradient())) for weight in left
-            ]
-            averaged = [part for weight, part in parts if weight.name not in self._maxima]
-            maxima = [
-                replace(part, codec=None) for weight, part in parts if weight.name in self._maxima
-            ]
+            parts = [(one.name, channel.slice_of(one, one.dense_gradient())) for one in left]
+            averaged = [part for name, part in parts if name not in self._maxima]
+            maxima = [replace(part, codec=None) for name, part in parts if name in self._maxima]
             channel.all_reduce(channel.pack(groups_of(averaged)), wire, ReduceOp.AVG)
             channel.all_reduce(channel.pack(groups_of(maxima)), wire, ReduceOp.MAX)
             for tensor in sparse:
@@ -344,7 +341,8 @@ class Averager:
         if channel.protection.has_guards:
             channel.protection.sealed_alarms()
         if self._overlap:
-            self._samples_next = any(map(channel.protection.has_due, self._overlap.buckets))
+            names = (weight.name for bucket in self._overlap.buckets for weight in bucket)
+            self._samples_next = any(map(channel.protection.is_due, names))
 
     def _sample(self, used: list[Parameter], started: int) -> None:
         """Measure the gradients that are due, unless some rank has started their bucket."""
@@ -357,7 +355,7 @@ class Averager:
             self.channel.sample(samples, self.transport)
 
     def _finish_buckets(self, used: list[Parameter], report: list[int]) -> list[Parameter]:
-        """Returns the parameters that are still to be averaged."""
+        """Complete the buckets' sums, and return the parameters that are still to be averaged."""
         if self._overlap is None or self._background is None:
             return used
         try:

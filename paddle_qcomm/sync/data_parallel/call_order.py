@@ -10,8 +10,7 @@ start only in the first pass, and only until that pass makes another call.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 from paddle import nn
@@ -34,7 +33,7 @@ def hidden_calls_in(model: nn.Layer) -> str:
 
 
 class CallOrder:
-    """The announcements, on the buckets' own communicator."""
+    """Announces each bucket to the other ranks, on the buckets' own communicator."""
 
     def __init__(self, background: Background) -> None:
         self._background = background
@@ -59,19 +58,14 @@ class OtherCalls:
         self._ranks = set(self._transport.group.ranks)
         self.in_this_pass = self.has_stock_reducer = self._has_leveled = False
 
-    @contextmanager
-    def watching(self) -> Iterator[None]:
-        with OTHER_CALLS.listening(self):
-            yield
-
     @property
     def allows_buckets(self) -> bool:
         return not (self.in_this_pass or self.has_stock_reducer) and self.is_newest
 
     @property
     def is_newest(self) -> bool:
-        """Of the syncs between the same ranks. One pass may serve all, so only one overlaps."""
-        rivals = (other for other in OTHER_CALLS.listeners[::-1] if self._shares(other._ranks))
+        """Whether it is its ranks' newest sync. One pass may serve all, so only one overlaps."""
+        rivals = (one for one in OTHER_CALLS.listeners[::-1] if self._shares_two_of(one._ranks))
         return next(rivals, self) is self
 
     def end_pass(self) -> None:
@@ -83,7 +77,7 @@ class OtherCalls:
         if any(other._carries_buckets(process_group) for other in OTHER_CALLS.listeners):
             return
         ranks = ranks_in(process_group)
-        if ranks is None or self._shares(ranks):
+        if ranks is None or self._shares_two_of(ranks):
             self.in_this_pass = self._has_leveled = True
             self._level(ranks is not None and ranks >= self._ranks)
 
@@ -98,6 +92,6 @@ class OtherCalls:
         transports = [self._transport, *([hosts.inside, hosts.between] if hosts else [])]
         return any(one and one.group.process_group is process_group for one in transports)
 
-    def _shares(self, ranks: set[int]) -> bool:
-        """It takes two ranks to call two communicators in different orders."""
+    def _shares_two_of(self, ranks: set[int]) -> bool:
+        """Whether two of these are ours: it takes two to call communicators in different orders."""
         return len(ranks & self._ranks) > 1

@@ -7,11 +7,13 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from paddle import Tensor, nn
 
 from ...compression.parameters import Parameter
 from ...hooks.optimizers import OPTIMIZER_EVENTS
+from ...paddle_compat.layers import is_never_synced
 
 STEPS_WITHOUT_A_COUNT = 3
 """How many optimizer steps DiLoCo lets pass without `sync.step()`."""
@@ -24,7 +26,7 @@ _REMEDIES = (
 
 
 class LoopGuard:
-    """It talks to no other rank, so it cannot hang where only some ranks make the mistake.
+    """Watches a loop on this rank alone, so it cannot hang where only some make the mistake.
 
     `needs_wait` is false for a rank that has no one to average with in each step. `on_sharing` is
     called when `is_shared` may have changed.
@@ -44,7 +46,7 @@ class LoopGuard:
         # A Trainer calls wait() in each step, so a batch that it drops is no sign of a mistake.
         self._warns_of_clearing, self._remedy = not in_trainer, _REMEDIES[in_trainer]
         self._warns_of_local_steps = True
-        self._unhooked = list(parameters) if needs_wait else []
+        self._unhooked = [weight.tensor for weight in parameters] if needs_wait else []
         self._hooks = ExitStack()
         self._unaveraged: dict[int, bool] = {}
         """For each such gradient, whether a backward pass outside `no_sync()` added to it."""
@@ -84,7 +86,7 @@ class LoopGuard:
 
     @contextmanager
     def averaging(self) -> Iterator[None]:
-        """Inside, we clear sparse gradients and make them anew by backward passes of our own."""
+        """A block in which we clear sparse gradients, and make them anew by backward passes."""
         self._forget_gradients()
         yield
         self._forget_gradients()
@@ -128,11 +130,7 @@ class LoopGuard:
                 other._unaveraged.pop(key, None)
 
     def _hook_trainable(self) -> None:
-        """Paddle takes no hook on a frozen parameter, which may be unfrozen later."""
-        for weight in (weight.tensor for weight in self._unhooked if weight.is_trainable):
-            hook = functools.partial(self._on_gradient, id(weight))
-            self._hooks.callback(weight.register_hook(hook).remove)
-        self._unhooked = [weight for weight in self._unhooked if weight.tensor.stop_gradient]
+        self._unhooked = hook_trainable(self._unhooked, self._on_gradient, self._hooks)
 
     def _on_gradient(self, key: int, gradient: Tensor) -> None:
         self._unaveraged[key] = self._unaveraged.get(key, False) or not self._is_in_no_sync
@@ -157,7 +155,7 @@ class LoopGuard:
             )
 
     def _warn_if_added(self, weights: Sequence[Tensor]) -> None:
-        """No error, since the loop may average such a gradient by itself."""
+        """Warn of weights that joined the model late. The loop may average those by itself."""
         # Names too, since ids are reused. The model is walked once for each new stranger.
         if not (new := {(id(weight), weight.name) for weight in weights} - self._strangers):
             return
@@ -167,7 +165,7 @@ class LoopGuard:
             for name, weight in self._model.named_parameters()
             if (id(weight), weight.name) in new
             and all(weight.shape)
-            and not getattr(weight, "no_sync", False)
+            and not is_never_synced(weight)
             and not any(id(weight) in guard._by_id for guard in _open_guards())
         ]
         if added:
@@ -178,6 +176,16 @@ class LoopGuard:
                 "`no_sync = True` on a parameter that is each rank's own.",
                 stacklevel=2,
             )
+
+
+def hook_trainable(
+    weights: list[Tensor], hook: Callable[..., Any], undo: ExitStack
+) -> list[Tensor]:
+    """Call `hook(id(weight), gradient)`. Returns the frozen weights, which take no hook yet."""
+    for weight in weights:
+        if not weight.stop_gradient:
+            undo.callback(weight.register_hook(functools.partial(hook, id(weight))).remove)
+    return [weight for weight in weights if weight.stop_gradient]
 
 
 def _open_guards() -> list[LoopGuard]:

@@ -24,10 +24,8 @@ from ...paddle_compat import tensors
 from .call_order import CallOrder
 from .sparse import make_dense
 
-_BUCKETS = 8
-"""A small model gets at least this many."""
-_TAPER = 8
-"""How many times smaller the last bucket may be."""
+_BUCKETS = 8  # A small model gets at least this many.
+_TAPER = 8  # How many times smaller the last bucket may be.
 _FEWEST_VALUES = 1 << 18
 
 Send = Callable[[int, Sequence[Parameter], Sequence[Tensor]], None]
@@ -35,7 +33,7 @@ Send = Callable[[int, Sequence[Parameter], Sequence[Tensor]], None]
 
 
 class _Seen(NamedTuple):
-    """Of one parameter in one step. Between ranks, the largest of each counts."""
+    """What a rank has seen of one parameter in one step. The largest of each field counts."""
 
     contributions: int
     turn: int
@@ -47,7 +45,7 @@ class _Seen(NamedTuple):
 
 
 def bucket_values(parameters: Sequence[Parameter], most: int) -> int:
-    """0 if one bucket would hold them all."""
+    """The values in a bucket. 0 if one bucket would hold them all."""
     total = sum(weight.count for weight in parameters)
     size = min(most, max(_FEWEST_VALUES, total // _BUCKETS))
     return size if total > size else 0
@@ -70,7 +68,7 @@ def _tapered(parameters: Sequence[Parameter], size: int, most: int) -> list[list
 
 
 class Overlap:
-    """With `order`, ranks tell each other of each bucket that they start by themselves."""
+    """Plans and starts the buckets. With `order`, ranks announce those that they start."""
 
     def __init__(
         self, parameters: Sequence[Parameter], most: int, send: Send, order: CallOrder | None
@@ -83,7 +81,7 @@ class Overlap:
         self._agreed: dict[str, _Seen] = {}
         self._is_off = False
         self.is_on_trial = True
-        """In the first step, which sends nothing early and compares the gradients' values too."""
+        """Whether this is the first step, which sends nothing early and compares values too."""
         self._in_flight: dict[str, InFlightGradient] = {}
         self._reset()
 
@@ -98,7 +96,7 @@ class Overlap:
         self._is_level = False
 
     def before_contribution(self, parameter: Parameter, counts: bool, may_send: bool) -> None:
-        """Paddle's removable hook runs before the sum, so it shows that the previous one is in."""
+        """Note that the previous contribution is in. Paddle's removable hook precedes the sum."""
         if counts:
             self.note_arrival(may_send)
             self._arriving = parameter
@@ -137,7 +135,7 @@ class Overlap:
             self._in_flight[self._arriving.name].remove_marker()
 
     def turn_off(self, reason: str) -> None:
-        """From the next call of `learn` on. All ranks call it in the same step."""
+        """Stop overlapping from the next `learn` on. All ranks call it in the same step."""
         if not self._is_off:
             self._is_off = True
             warnings.warn(
@@ -153,10 +151,8 @@ class Overlap:
         """What `catch_up` needs the largest of, over the ranks."""
         for detached in self._in_flight.values():
             detached.remove_marker()
-        return [
-            self._started,
-            *(fact for weight in self._parameters for fact in self._seen(weight)),
-        ]
+        facts = (fact for weight in self._parameters for fact in self._seen(weight))
+        return [self._started, *facts]
 
     def catch_up(self, report: Sequence[int]) -> set[str]:
         """Start what another rank has started. Returns the names that will need no other sum."""
@@ -200,13 +196,11 @@ class Overlap:
         if expected != self._expected:
             members = [weight for weight in self._parameters if weight.name in expected]
             members.sort(key=lambda one: self._agreed[one.name].turn or math.inf)
-            self._expected, self.buckets = (
-                expected,
-                _tapered(members, self._bucket_size, self._most),
-            )
+            self._expected = expected
+            self.buckets = _tapered(members, self._bucket_size, self._most)
 
     def skip_sync(self) -> None:
-        """After `report`, if no rank has anything to average."""
+        """Take back a `report`, after which no rank had anything to average."""
         self._is_level = False
 
     def reattach_gradients(self) -> None:
@@ -216,7 +210,7 @@ class Overlap:
         self._reset()
 
     def store_copies(self) -> None:
-        """After their sums have arrived."""
+        """Put the copies that were sent into their gradients, once their sums have arrived."""
         for parameter, average in self._copies:
             if not self._agreed[parameter.name].was_cleared:
                 paddle.assign(average, parameter.dense_gradient())
@@ -242,34 +236,31 @@ class Overlap:
     def _copy(self, parameter: Parameter) -> Tensor:
         _densify(parameter)
         own = parameter.gradient
-        copy = _zeros_for(parameter) if own is None else tensors.copy_of(own)
+        copy = parameter.zero_gradient() if own is None else tensors.copy_of(own)
         self._copies.append((parameter, copy))
         return copy
 
     def _stand_in(self, parameter: Parameter) -> Tensor:
-        """If others have cleared what they sent, this rank's gradient is for a later sum."""
+        """What a late rank sends: zeros if others have cleared theirs, as its own comes later."""
         was_cleared = self._agreed[parameter.name].was_cleared
-        return _zeros_for(parameter) if was_cleared else parameter.dense_gradient()
+        return parameter.zero_gradient() if was_cleared else parameter.dense_gradient()
 
     def _seen(self, parameter: Parameter) -> _Seen:
         name = parameter.name
         detached, stamp = self._in_flight.get(name), self._stamps.get(name)
+        has_new_stamp = not detached and stamp is not None and stamp != _stamp(parameter)
         return _Seen(
             self._counts[name],
             self._turns.get(name, 0),
-            was_changed=not detached
-            and (
-                (stamp is not None and stamp != _stamp(parameter))
-                or self._has_other_values(parameter)
-            ),
-            is_late=detached is not None and detached.late is not None,
+            was_changed=has_new_stamp or (not detached and self._has_other_values(parameter)),
+            is_late=detached is not None and detached.late_gradient is not None,
             is_in_flight=self.is_in_flight(parameter),
             was_cleared=detached is not None and detached.was_cleared,
             was_changed_in_flight=detached is not None and detached.was_changed,
         )
 
     def _has_other_values(self, parameter: Parameter) -> bool:
-        """Than after its last hook. A custom op's writes leave no other trace."""
+        """Whether a gradient has changed since its last hook. Custom ops leave no other trace."""
         if parameter.name not in self._fingerprints:
             return False
         then, now = self._fingerprints[parameter.name], _fingerprint(parameter)
@@ -289,18 +280,13 @@ def _fingerprint(parameter: Parameter) -> Tensor | None:
         return gradient.sum(dtype="float32")
 
 
-def _zeros_for(parameter: Parameter) -> Tensor:
-    is_master = hasattr(parameter.tensor, "main_grad")
-    return paddle.zeros_like(parameter.tensor, "float32" if is_master else None)
-
-
 def _densify(parameter: Parameter) -> None:
     if parameter.gradient is not None and parameter.gradient.is_selected_rows():
         make_dense(parameter.tensor)
 
 
 def _stamp(parameter: Parameter) -> tuple[int, int] | None:
-    """Changes when an op writes to the gradient. None if there is no dense one."""
+    """A value that changes when an op writes to the gradient. None if there is no dense one."""
     gradient = parameter.gradient
     if gradient is None or gradient.is_selected_rows():
         return None

@@ -19,7 +19,6 @@ import weakref
 from collections.abc import Sequence
 from contextlib import ExitStack
 from enum import Enum, auto
-from functools import partial
 from typing import Any
 
 from paddle import Tensor
@@ -35,6 +34,7 @@ from ..agreement import first_difference
 from ..factory import Job, data_parallel_part, make_strategy
 from ..own_state import StateLoader
 from ..report import RunReport
+from .loop_guard import hook_trainable
 
 
 class _Further(Enum):
@@ -50,13 +50,12 @@ class Reducer:
 
     def __init__(self, wrapper: Any, config: ConfigLike) -> None:
         model, group = inside_wrapper(wrapper), wrapper.group
-        self.strategy = data_parallel_part(
-            make_strategy(Job("DataParallel", model, group=group), config)
-        )
+        job = Job("DataParallel", model, group=group)
+        self.strategy = data_parallel_part(make_strategy(job, config))
         self.report, undo = RunReport(self.strategy), self.strategy.undo
         self.loader = StateLoader(self.strategy)
         self._idle = ExitStack()
-        """Open while backward passes start no bucket."""
+        """Holds `no_sync()` open while backward passes start no bucket."""
         self._idle.enter_context(self.strategy.no_sync())
         self._unhooked = [parameter.tensor for parameter in self.strategy.parameters]
         self._ids = set(map(id, self._unhooked))
@@ -64,9 +63,9 @@ class Reducer:
         self._reached: set[int] = set()
         """The ids of the parameters that the running pass has reached."""
         self._unreached: set[int] = set()
-        """Those that are trainable, and that no pass has reached since the last forward pass."""
+        """The ids of the trainable ones that no pass has reached since the last forward pass."""
         self._unaveraged: set[int] = set()
-        """Those with a gradient from a further pass that stayed local."""
+        """The ids of those with a gradient from a further pass that stayed local."""
         self._has_cleared_unaveraged = False
         undo.enter_context(BACKWARD_END.listening(self._on_backward_end))
         undo.enter_context(STEP_STARTS.listening(self._on_step_start))
@@ -80,14 +79,10 @@ class Reducer:
         self._outputs.watch(outputs)
         self._unreached = {id(one.tensor) for one in self.strategy.parameters if one.is_trainable}
         self._idle.close()
-        # Paddle takes no hook on a frozen parameter, which may be unfrozen later.
-        for weight in (weight for weight in self._unhooked if not weight.stop_gradient):
-            hook = weight.register_hook(partial(self._on_gradient, id(weight)))
-            self.strategy.undo.callback(hook.remove)
-        self._unhooked = [weight for weight in self._unhooked if weight.stop_gradient]
+        self._unhooked = hook_trainable(self._unhooked, self._on_gradient, self.strategy.undo)
 
     def before_update(self, weights: Sequence[Tensor]) -> None:
-        """Too late to give a parameter a gradient, so `_on_step_start` does the work."""
+        """Does nothing: it is too late to give a parameter a gradient. See `_on_step_start`."""
 
     def before_clearing(self, weight: Tensor) -> None:
         if id(weight) in self._unaveraged:
@@ -121,7 +116,7 @@ class Reducer:
         self._average(is_new=None, is_stepping=False)
 
     def _average(self, is_new: bool | None, is_stepping: bool) -> bool:
-        """Returns whether all ranks are at their optimizer's step."""
+        """Average and vote. Returns whether all ranks are at their optimizer's step."""
         could_go_on = is_new is not None and self._outputs.may_be_reached
         has_work_left = bool(self._unreached) or self._outputs.has_unreached_forward
         votes = [could_go_on, not (could_go_on and has_work_left), is_stepping, not is_stepping]
@@ -144,7 +139,7 @@ class Reducer:
         return not some_do_not_step
 
     def _refuse_different_weights(self) -> None:
-        """A loop may have discarded such a gradient, or used it without any optimizer."""
+        """Raise if weights differ. A cleared local gradient may have been applied by hand."""
         assert self.strategy.transport is not None
         trained = [weight for weight in self.strategy.parameters if weight.is_trainable]
         if difference := first_difference(trained, self.strategy.transport):

@@ -37,6 +37,6 @@ def average_sparse(weight: Tensor, channel: Channel) -> None:
 
 
 def make_dense(weight: Tensor) -> None:
-    """For when another rank's gradient is dense. Paddle's sum of both kinds is."""
+    """Make a sparse gradient dense, by adding a dense one of zeros."""
     with paddle.set_grad_enabled(True):
         (weight * 1.0).backward(paddle.zeros_like(weight))

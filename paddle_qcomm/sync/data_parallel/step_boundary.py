@@ -37,7 +37,7 @@ class StepBoundary:
 
     @property
     def steps_to_take_back(self) -> int:
-        """Those that a first clearing has shown to be parts of one step."""
+        """The counted steps that a first clearing has shown to be parts of one."""
         return self._presumed if self._has_seen_end else 0
 
     def has_ended(self, ran_backward: bool) -> bool:
@@ -79,7 +79,6 @@ class StepBoundary:
 
     @cached_property
     def _expects_optimizer(self) -> bool:
-        """Asked only if a second sync comes before the first step has ended."""
-        return any(
-            not self._ids.isdisjoint(map(id, parameters_in(one))) for one in live_optimizers()
-        )
+        """Whether an optimizer has these weights. Only a second sync in the first step asks."""
+        weights = (weight for one in live_optimizers() for weight in parameters_in(one))
+        return not self._ids.isdisjoint(map(id, weights))

@@ -27,7 +27,7 @@ from .step_boundary import StepBoundary
 
 
 class DataParallelStrategy(Strategy):
-    """`transport` is None for a rank that averages with no other."""
+    """Averages whole gradients. `transport` is None for a rank that averages with no other."""
 
     def __init__(
         self,
@@ -54,16 +54,17 @@ class DataParallelStrategy(Strategy):
             )
             self.undo = undo.pop_all()
         self.meet_before_sums = self._averager.meet_before_sums
-        self.guard = LoopGuard(model, self.parameters, bool(transport), in_trainer, self._hold)
+        needs_wait = bool(transport)
+        self.guard = LoopGuard(model, self.parameters, needs_wait, in_trainer, self._follow_guard)
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         try:
             with swapped(self.guard, "is_accumulating", True):
-                self._hold()
+                self._follow_guard()
                 yield
         finally:
-            self._hold()
+            self._follow_guard()
 
     @contextmanager
     def micro_batch(self, is_last: bool) -> Iterator[None]:
@@ -86,7 +87,7 @@ class DataParallelStrategy(Strategy):
             self.channel.end_step()
 
     def average(self, votes: Sequence[int] = (), is_new: bool | None = None) -> list[int]:
-        """As `Averager.average`."""
+        """Run `Averager.average`, the first time after comparing the ranks' states."""
         if self.transport and not self._is_agreed:
             agree_on_state(self.channel.policy, self.transport)
             self._is_agreed = True
@@ -96,9 +97,6 @@ class DataParallelStrategy(Strategy):
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
         super().set_state_dict(state)
         self._boundary.end()
-
-    def after_update(self) -> None:
-        pass
 
     def describe(self) -> str:
         if self.transport is None:
@@ -110,6 +108,6 @@ class DataParallelStrategy(Strategy):
             return f"{line}, no overlap ({why_not})"
         return f"{line}, overlap" if self._averager.may_overlap else line
 
-    def _hold(self) -> None:
+    def _follow_guard(self) -> None:
         # Overlap takes gradients off their parameters, where another GradSync would miss them.
         self._averager.is_accumulating = self.guard.is_accumulating or self.guard.is_shared

@@ -6,9 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from paddle import Tensor
 
-from ...codecs.pieces import Matrix
 from ...collectives.background import Work
-from ...collectives.calls import choose_codec
 from ...compression.outer_channel import OuterChannel
 from ...compression.slices import GradientSlice, runs_of
 from ...paddle_compat import tensors
@@ -29,9 +27,7 @@ class MoveAverage:
         return self._sampled(moves)
 
     def _sampled(self, moves: Mapping[str, Tensor]) -> Work:
-        due = [
-            (self._parameters[key], move, self._shards[key].start) for key, move in moves.items()
-        ]
+        due = [(self._parameters[at], move, self._shards[at].start) for at, move in moves.items()]
         self._channel.sample(due, self._channel.transport)
         parts = [part for name, move in moves.items() for part in self._slices(name, move)]
         return self._channel.average_for(parts)
@@ -44,10 +40,4 @@ class MoveAverage:
         route, key = policy.routes[name], policy.slice_of(parameter, parameter.tensor).key
         for first, last, matrix in runs_of(route.matrix, shard.start, shard.stop):
             values = run_of(move, first - shard.start, last - first)
-            codec = choose_codec(route.codec, values, matrix)
-            if codec is route.codec:
-                yield GradientSlice(
-                    f"{key} {first}", values, codec, matrix, route.feedback, 0, name
-                )
-            else:
-                yield GradientSlice(f"{key} {first}", values, codec, Matrix.flat(values))
+            yield route.slice_of(f"{key} {first}", name, values, matrix)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from dataclasses import replace
 
-from ...collectives.hierarchy import arranged
+from ...collectives.hierarchy import make_host_groups
 from ...comm.flags import gather_json, name_ranks
 from ...comm.groups import ranks_by_host, subgroup
 from ...comm.roll_call import RollCall
@@ -15,7 +15,7 @@ from ...paddle_compat.topology import Topology
 
 
 class Islands:
-    """A replica is the ranks that update the model once: one rank, or a sharding group."""
+    """Groups the replicas into islands. A replica is one rank, or a sharding group."""
 
     def __init__(self, world: Transport, settings: DiLoCo, topology: Topology) -> None:
         self.world, self._timeout, is_sharded = world, settings.timeout, topology.sharding > 1
@@ -24,7 +24,7 @@ class Islands:
         if is_sharded:
             groups = gather_json(topology.sharding_group.ranks, world)
         self.replicas = [list(ranks) for ranks in sorted(set(map(tuple, groups)))]
-        """The ranks of each, in the order of `peers`."""
+        """The ranks of each replica, in the order of `peers`."""
         self.ranks = _ranks_by_island(world, settings.island, self.replicas)
         self.number = next(at for at, ranks in enumerate(self.ranks) if world.rank in ranks)
         self.peers = Transport(topology.data_group) if is_sharded else world
@@ -44,7 +44,7 @@ class Islands:
             return transport  # The route between hosts does that already.
         view = copy.copy(transport)
         units = "hosts" if self.members == self._hosts else "islands"
-        islands = replace(arranged(transport, self.members), units=units)
+        islands = replace(make_host_groups(transport, self.members), units=units)
         view.agreed = replace(transport.agreed, hosts=islands)
         return view
 

@@ -27,8 +27,8 @@ from ...paddle_compat.optimizer_shards import OptimizerShard
 from ...serialization.schemas import DiLoCoState, Layout
 from .average import MoveAverage
 from .islands import Islands
+from .outer_values import OuterValues
 from .replica import Replica
-from .store import Store
 
 
 class _PendingFragment(NamedTuple):
@@ -36,7 +36,7 @@ class _PendingFragment(NamedTuple):
 
     due: int
     names: list[str]
-    """Also of the weights that the replica's other ranks update."""
+    """The names of its weights, also of those that the replica's other ranks update."""
     averages: dict[str, Tensor]
     departures: dict[str, Tensor]
     """This rank's weights when it left."""
@@ -49,7 +49,7 @@ class OuterLoop:
         parameters, peers, settings = replica.parameters, islands.peers, config.diloco
         self.given_settings = settings
         self.saved_settings: dict[str, Any] = {}
-        """Those of the run that this one resumes."""
+        """The settings of the run that this one resumes."""
         self._fragments = _fragments(parameters, settings.fragments)
         self.channel = OuterChannel(Policy(config, parameters, set(), Layout.DILOCO))
         self._why_waiting = ""
@@ -59,14 +59,15 @@ class OuterLoop:
         if not self._background:
             self.channel.open(islands.crossing(peers))
         self.roll_call = islands.roll_call(islands.world)
-        self._anchors, self._momenta = (Store(replica.shards, settings.offload) for _ in range(2))
+        self._anchors = OuterValues(replica.shards, settings.offload)
+        self._momenta = OuterValues(replica.shards, settings.offload)
         self._average = MoveAverage(self.channel, replica)
         self._gradient_bytes = sum(map(_gradient_bytes, replica.shards.values()))
         self._pending: _PendingFragment | None = None
         self.start_anew()
 
     def prepare_streaming(self) -> None:
-        """If the settings ask for it, and it is not ready yet. All ranks call it."""
+        """Set up the background's sums, if the settings newly ask for them. All ranks call it."""
         islands = self.islands
         if self._background or not self._settings.steps_in_flight:
             return
@@ -116,7 +117,7 @@ class OuterLoop:
             return checksum_of(weights) != checksum_of(self._anchors.kept.values())
 
     def fingerprint(self) -> int:
-        """Of all that peers must have in common."""
+        """A checksum of all that peers must have in common."""
         position = [self.steps, self.started_at, self._pending and self._pending.due]
         return checksum_of([*self._anchors.kept.values()], str(position).encode())
 
@@ -130,7 +131,7 @@ class OuterLoop:
         return f"{describe(self.channel, 'diloco')}, {text}"
 
     def step(self) -> None:
-        """After each local step, also one that the loss scaler skipped."""
+        """Count a local step, also one that the loss scaler skipped, and sync what is due."""
         self.steps += 1
         peers = self.islands.peers.size
         self.channel.end_local_step(self._gradient_bytes, peers, self.is_warming_up)
@@ -143,12 +144,10 @@ class OuterLoop:
                 self._take_anchors()
 
     def finish(self) -> None:
-        """A plain average: a momentum step is sized for a whole round, and none would follow."""
+        """End with a plain average. A momentum step is sized for a round, and none would follow."""
         with self.working():
             self._finish_sync()
-            if moved := [
-                weight for weight in self.replica.parameters if weight.name in self._moved
-            ]:
+            if moved := [one for one in self.replica.parameters if one.name in self._moved]:
                 self._sync_now(moved, is_plain=True)
 
     def close(self) -> None:
@@ -156,10 +155,7 @@ class OuterLoop:
             self._background.close()
 
     def state_dict(self) -> dict[str, Any]:
-        def copies(values: Mapping[str, Tensor]) -> dict[str, Tensor]:
-            return {name: tensors.on_host(value) for name, value in values.items()}
-
-        pending = self._pending or _PendingFragment(0, [], {}, {})
+        pending, shards = self._pending or _PendingFragment(0, [], {}, {}), self.replica.shards
         with self.working():
             self._await_sum(pending)
             if self.is_warming_up:  # All ranks share these weights, and a new island needs them.
@@ -172,19 +168,19 @@ class OuterLoop:
                 "ranks": self.islands.world.size,
                 "island_number": self.islands.number,
                 "sharding": self.replica.sharding,
-                "offsets": self._offsets(),
+                "offsets": {name: shard.start for name, shard in shards.items() if shard.start},
                 "moved": sorted(self._moved),
-                "anchors": self._anchors.state_dict(),
-                "momenta": self._momenta.state_dict(),
+                "anchors": _on_host(self._anchors.kept),
+                "momenta": _on_host(self._momenta.kept),
                 "due": pending.due,
                 "in_flight": pending.names,
-                "averages": copies(pending.averages),
-                "departures": copies(pending.departures),
+                "averages": _on_host(pending.averages),
+                "departures": _on_host(pending.departures),
                 "replica": self.replica.state_dict(),
             }
 
     def set_state_dict(self, state: DiLoCoState) -> None:
-        """It calls no other rank. The replica's ranks must then share their weights."""
+        """Resume, without calling another rank. The replica's ranks must then share weights."""
 
         def loaded(saved: Mapping[str, Any]) -> dict[str, Tensor]:
             return {
@@ -212,22 +208,14 @@ class OuterLoop:
             yield
 
     def _refuse_other_shards(self, state: DiLoCoState) -> None:
-        if state.sharding != self.replica.sharding:
-            then, now = (
-                sharding or "the whole model"
-                for sharding in (state.sharding, self.replica.sharding)
-            )
+        then, now = (one or "the whole model" for one in (state.sharding, self.replica.sharding))
+        if then != now:
             raise ValueError(f"DiLoCo's state is for {then}, and this rank updates {now}")
-        saved = {
-            (name, state.offsets.get(name, 0), *anchor.shape)
-            for name, anchor in state.anchors.items()
-        }
+        offsets, anchors = state.offsets, state.anchors.items()
+        saved = {(name, offsets.get(name, 0), *anchor.shape) for name, anchor in anchors}
         own = {(name, shard.start, *shard.shape) for name, shard in self.replica.shards.items()}
         if odd := saved ^ own:
             raise ValueError(f"DiLoCo's state is for other trainable weights: see {min(odd)[0]}")
-
-    def _offsets(self) -> dict[str, int]:
-        return {name: shard.start for name, shard in self.replica.shards.items() if shard.start}
 
     def _take_anchors(self) -> None:
         for name in self.replica.shards:
@@ -239,9 +227,9 @@ class OuterLoop:
         self._pending = None
 
     def _sync_what_is_due(self, steps: int) -> None:
-        """`steps` counts from the start of the first round."""
+        """Sync the fragments whose turn it is, `steps` after the start of the first round."""
         settings = self._settings
-        self._moved.update(weight.name for weight in self.replica.parameters)
+        self._moved.update(self.replica.names)
         if self._pending and self._pending.due <= self.steps:
             self._finish_sync()
         for number, fragment in enumerate(self._fragments, 1):
@@ -256,7 +244,7 @@ class OuterLoop:
                 self._sync_now(fragment, is_plain=False)
 
     def _meet(self) -> None:
-        """Before a sum, whose own timeout may be too short, and names no rank."""
+        """Wait for all ranks before a sum, whose own timeout may be too short and names none."""
         self.channel.protection.end_sync(self._settings.local_steps // len(self._fragments))
         occasion = f"DiLoCo's outer step after {self.steps} steps"
         if self._thread_roll_call:
@@ -297,7 +285,7 @@ class OuterLoop:
             self._apply(pending, is_plain=False)
 
     def _await_sum(self, pending: _PendingFragment) -> bool:
-        """Whether it is finite, which is the same on all peers."""
+        """Wait for the sum, and return whether it is finite, which is the same on all peers."""
         if self._background:
             self._background.join()
         is_finite = all(map(tensors.all_finite, pending.averages.values()))
@@ -338,8 +326,12 @@ class OuterLoop:
         )
         for name in self.replica.shards:
             self.replica.set_weights(name, self._anchors[name])
-        self.replica.share({weight.name for weight in self.replica.parameters})
+        self.replica.share(self.replica.names)
         self.replica.clear_non_finite_moments()
+
+
+def _on_host(values: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensors.on_host(value) for name, value in values.items()}
 
 
 def _gradient_bytes(shard: OptimizerShard) -> int:

@@ -17,15 +17,16 @@ from ...serialization.schemas import ReplicaState
 
 
 class Replica:
-    """Of a rank that updates the whole model. `parameters` are the trainable ones."""
+    """The replica of a rank that updates the whole model. `parameters` are the trainable ones."""
 
     sharding = ""
     """How the ranks share the model. A saved state fits only the same way."""
 
     def __init__(self, parameters: Sequence[Parameter], optimizer: Any, scaler: Any) -> None:
         self.parameters, self._optimizer, self._scaler = parameters, optimizer, scaler
+        self.names = {weight.name for weight in parameters}
         self.shards = {weight.name: OptimizerShard.whole(weight.tensor) for weight in parameters}
-        """By name, what this rank updates of each weight."""
+        """What this rank updates of each weight, by name."""
 
     def finish_transfers(self) -> None:
         """Finish the transfers of weights between the replica's ranks. They all call it."""
@@ -53,7 +54,7 @@ class Replica:
         paddle.assign(values.astype(weight.dtype).reshape(weight.shape), weight)
 
     def clear_non_finite_moments(self) -> None:
-        """Or the next local step would spoil the weights again."""
+        """Zero the optimizer's non-finite state, or the next step would spoil the weights again."""
         for value in self._optimizer.state_dict().values():
             if isinstance(value, Tensor) and not tensors.all_finite(value):
                 value.zero_()
@@ -104,7 +105,7 @@ def run_of(tensor: Tensor, start: int, size: int) -> Tensor:
 
 
 def _renamed(key: str, names: Mapping[str, str]) -> str:
-    """Paddle's keys start with a generated name, which another run may give to another weight."""
+    """An optimizer's key with its generated name replaced, which another run may give elsewhere."""
     prefix = key
     while prefix := prefix.rpartition("_")[0]:
         if prefix in names:

@@ -17,8 +17,7 @@ from ...serialization.schemas import DiLoCoState, validated
 from ..report import say_once
 from .outer_loop import OuterLoop
 
-_CHUNK_BYTES = 1 << 24
-"""Few enough to cross a slow link within Gloo's timeout."""
+_CHUNK_BYTES = 1 << 24  # Few enough to cross a slow link within Gloo's timeout.
 
 
 class Status(NamedTuple):
@@ -38,7 +37,7 @@ class Plan(NamedTuple):
 
 
 def make_plan(outer: OuterLoop, origin: str) -> Plan:
-    """All ranks call it, and get the same."""
+    """Decide where each rank starts from. All ranks call it, and get the same."""
     islands, mine = outer.islands, Status(outer.steps, outer.fingerprint(), origin)
     outer.roll_call.meet("the start of DiLoCo")
     told = [Status(*status) for status in gather_json(mine, islands.world)]
@@ -69,7 +68,7 @@ def make_plan(outer: OuterLoop, origin: str) -> Plan:
 
 
 def saved_state(state: Mapping[str, Any]) -> DiLoCoState:
-    """From a strategy's state. A Trainer's file had the settings before DiLoCo's own state did."""
+    """DiLoCo's part of a strategy's state. Older files have its settings only in the config."""
     outer, config = state["diloco"], state.get("config")
     if isinstance(outer, Mapping) and isinstance(config, Mapping) and config.get("diloco"):
         outer = {"settings": config["diloco"], **outer}
@@ -77,7 +76,7 @@ def saved_state(state: Mapping[str, Any]) -> DiLoCoState:
 
 
 def agree_on_settings(outer: OuterLoop) -> None:
-    """All ranks take the saved settings, also those that have loaded no state."""
+    """Give all ranks the saved settings, also those that have loaded no state."""
     world, given = outer.islands.world, outer.given_settings
     told = gather_json([outer.saved_settings, given.model_dump(exclude_unset=True)], world)
     if not (saved := next((saved for saved, _ in told if saved), None)):
@@ -116,7 +115,7 @@ def start_from_first_rank(outer: OuterLoop) -> None:
 
 
 def broadcast_bytes(data: bytes, root: int, transport: Transport, keep: bool) -> bytes:
-    """Returns nothing on a rank that does not `keep` them."""
+    """Send the root's bytes to all ranks. A rank that does not `keep` them gets none back."""
     size, chunks = gather_json(len(data), transport)[root], []
     for start in range(0, size, _CHUNK_BYTES):
         count = min(_CHUNK_BYTES, size - start)

@@ -16,7 +16,6 @@ from ...config import Config
 from ...hooks.loss_scale import track_loss_scale
 from ...hooks.sharding.gradient_adapters import adapter_for
 from ...hooks.wrappers import around_updates
-from ...paddle_compat import tensors
 from ...paddle_compat.layers import is_expert
 from ...paddle_compat.topology import Topology
 from ...serialization.schemas import Layout
@@ -30,7 +29,7 @@ from .strategy import DiLoCoStrategy, island_config
 
 
 class ShardedDiLoCo(DiLoCoStrategy):
-    """For a Trainer. `sharded` and `optimizer` are as Paddle's sharding has wrapped them."""
+    """Sharded DiLoCo for a Trainer. `sharded` and `optimizer` are as Paddle has wrapped them."""
 
     _inner_kind: Callable[..., ShardedStrategy] = ShardedStrategy
 
@@ -58,7 +57,7 @@ class ShardedDiLoCo(DiLoCoStrategy):
             super().__init__(inner, OuterLoop(config, replica, islands))
             self.follow_warm_up()
             if scaler is not None:
-                self._track(scaler)
+                self._track_scaler(scaler)
             on_error.pop_all()
 
     def describe(self) -> str:
@@ -76,8 +75,8 @@ class ShardedDiLoCo(DiLoCoStrategy):
         islands = self.outer.islands
         self._sharding.data_transport = islands.peers if self.outer.is_warming_up else islands.own
 
-    def _track(self, scaler: Any) -> None:
-        """Fleet's scaler would ask all ranks for an overflow, in every step."""
+    def _track_scaler(self, scaler: Any) -> None:
+        """Follow the loss scale, and ask only the island for overflows. Fleet's would ask all."""
         islands, island = self.outer.islands, self._sharding.transport
         if len(islands.ranks) < len(islands.replicas):
             island = subgroup(islands.world, islands.ranks[islands.number]) or island
@@ -92,7 +91,7 @@ class ShardedDiLoCo(DiLoCoStrategy):
 
 
 class SelfDrivenShardedDiLoCo(ShardedDiLoCo):
-    """For a loop without a Trainer, in which Paddle's own calls drive the sync inside an island."""
+    """Sharded DiLoCo without a Trainer, where Paddle's own calls drive an island's sync."""
 
     _inner_kind = SelfDrivenSharding
 
@@ -106,14 +105,12 @@ class SelfDrivenShardedDiLoCo(ShardedDiLoCo):
         return super().state_dict()
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The sharding group shares its weights now, since a forward pass comes next."""
+        """Resume, and share the weights in the sharding group, as a forward pass comes next."""
         replica = self.outer.replica
-        with tensors.plain_ops():
-            replica.finish_transfers()
+        replica.finish_transfers()
         with AllRanks(self._sharding.transport).doing("resume"):
             super().set_state_dict(state)
-        with tensors.plain_ops():
-            replica.share({weight.name for weight in replica.parameters})
+        replica.share(replica.names)
 
     def finish(self) -> None:
         super().finish()

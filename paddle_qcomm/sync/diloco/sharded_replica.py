@@ -7,8 +7,9 @@ from typing import Any
 
 from ...comm.flags import gather_json, largest
 from ...comm.transport import Transport
+from ...paddle_compat import tensors
 from ...paddle_compat.optimizer_shards import own_shards
-from ...paddle_compat.optimizers import nested
+from ...paddle_compat.optimizers import nested_optimizers
 from ..sharded.strategy import ShardedStrategy
 from .replica import Replica, run_of
 
@@ -18,7 +19,7 @@ class ShardedReplica(Replica):
         self, inner: ShardedStrategy, optimizer: Any, scaler: Any, world: Transport
     ) -> None:
         parameters = [weight for weight in inner.channel.policy.parameters if weight.is_trainable]
-        *_, innermost = nested(optimizer)  # Its wrappers filter a state by names that they know.
+        *_, innermost = nested_optimizers(optimizer)  # Wrappers drop state that they do not know.
         super().__init__(parameters, innermost, scaler)
         self._weight_sync, self._group = inner.weights, inner.transport
         self.sharding = f"shard {self._group.rank} of {self._group.size} under {inner.layout}"
@@ -34,10 +35,12 @@ class ShardedReplica(Replica):
                 "options, and their optimizers the same parameters in the same order."
             )
 
+    @tensors.plain_ops()
     def finish_transfers(self) -> None:
         self._weight_sync.make_exact()
         self.on_any_rank(False)  # It ends after the transfers that Paddle has overlapped.
 
+    @tensors.plain_ops()
     def share(self, names: Collection[str]) -> None:
         for parameter in (weight for weight in self.parameters if weight.name in names):
             for owner, runs in enumerate(self._runs_by_owner):

@@ -19,7 +19,7 @@ from .outer_loop import OuterLoop
 
 
 class DiLoCoStrategy(Strategy):
-    """`inner` syncs inside the island. A subclass drives it, and runs the warm-up."""
+    """Runs `outer` around the island's `inner` sync. A subclass drives that, and the warm-up."""
 
     skips_steps_alone = True
 
@@ -45,7 +45,7 @@ class DiLoCoStrategy(Strategy):
             yield
 
     def before_update(self) -> None:
-        """A loop may call it for each micro-batch, so it counts no step."""
+        """Sync inside the island. A loop may call it for each micro-batch, so it counts no step."""
         self.agree_on_state(has_gradients=True)
         self.before_inner_update()
         self.follow_warm_up()
@@ -125,12 +125,11 @@ class DiLoCoStrategy(Strategy):
         self._origin, self._is_agreed = origin, False
 
     def agree_on_state(self, has_gradients: bool = False, has_updated: bool = False) -> None:
-        """At the first step, since only then is it sure that all has been loaded."""
+        """Give all ranks states that fit. Only at the first step is all sure to be loaded."""
         if self._is_agreed:
             return
         outer, replica = self.outer, self.outer.replica
-        with tensors.plain_ops():
-            replica.finish_transfers()
+        replica.finish_transfers()
         if not (outer.steps or has_updated):
             outer.start_anew()
         plan = resume.make_plan(outer, self._origin)
@@ -143,8 +142,7 @@ class DiLoCoStrategy(Strategy):
             resume.announce_joining(plan.joining)
             self._send_state(plan.source, is_joining)
             self._has_stale_gradients = is_joining and has_gradients
-        with tensors.plain_ops():
-            replica.share({weight.name for weight in replica.parameters})
+        replica.share(replica.names)
         self.channel.protection.compare_again()
         self._is_agreed, self._origin = True, f"island {outer.islands.number}"
         self.follow_warm_up()
@@ -161,7 +159,7 @@ class DiLoCoStrategy(Strategy):
             self.start_from(unpack(data, "numpy"))
 
     def drop_stale_gradients(self) -> None:
-        """They were computed before this rank took the anchor."""
+        """Zero the gradients that were computed before this rank took the anchor."""
         if self._has_stale_gradients:
             self._has_stale_gradients = False
             with tensors.plain_ops():
@@ -169,15 +167,13 @@ class DiLoCoStrategy(Strategy):
                     _zero_gradient(weight)
 
     def follow_warm_up(self) -> None:
-        """The inner sync is exact for as long as the warm-up lasts."""
-        policy = self._inner.channel.policy
-        policy.step = (
-            0 if self.outer.is_warming_up else max(policy.step, policy.config.warmup_steps)
-        )
+        """Keep the inner sync exact for as long as the warm-up lasts."""
+        policy, is_exact = self._inner.channel.policy, self.outer.is_warming_up
+        policy.step = 0 if is_exact else max(policy.step, policy.config.warmup_steps)
 
 
 def island_config(config: Config) -> Config:
-    """For the gradients inside an island. The config's own codec and rules are the outer step's."""
+    """The config inside an island. The given one's codec and rules are the outer step's."""
     assert config.diloco is not None
     changes = {"codec": config.diloco.island_codec, "rules": (), "error_feedback": None}
     return config.model_copy(update=changes)

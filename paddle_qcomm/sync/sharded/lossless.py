@@ -8,20 +8,33 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
+from ...codecs import backends
 from ...codecs.formats import changes
 from ...codecs.views import Views
+from ...collectives.plans.bucket_size import bucket_mb_for, chosen_bucket_mb, halved_until
 from ...comm.transport import Transport
 from ...paddle_compat import tensors
-from .weight_slices import WeightSlice, WeightSlices, values_per_lossless_slice
+from .weight_slices import WeightSlice, WeightSlices, in_whole_tiles, values_for
 from .weight_transfer import Key, Passes, WeightTransfer
+
+_FEWEST_VALUES = 1 << 14
+_BYTES_FOR_EACH_OWNER, _BYTES_AS_OPS = 12, 160
+"""What the rounds in flight hold for each value of a slice, at most, and Paddle ops beside that."""
 
 
 class LosslessTransfer(WeightTransfer):
-    """An owner keeps a copy of what it last sent, and never trusts it: ranks compare checksums."""
+    """Sends changes from an owner's copy of what it last sent, if the ranks' checksums match."""
 
     def values_per_slice(self, transport: Transport) -> int:
-        channel, budget = self.channel, self.channel.budgets.of(transport)
-        return values_per_lossless_slice(channel.config, transport, budget, channel.device_of)
+        """As many values as the budget allows. Any number gives the same bits."""
+        config, budget = self.channel.config, self.channel.budgets.of(transport)
+        most = values_for(bucket_mb_for(config, transport), transport)
+        if chosen_bucket_mb(config, transport) or budget.nbytes is None:
+            return most
+        budget.note_use()
+        value_bytes = _BYTES_FOR_EACH_OWNER * (transport.size + 1)
+        value_bytes += 0 if backends.kernels_for(self.channel.device_of) else _BYTES_AS_OPS
+        return in_whole_tiles(halved_until(most, max(budget.nbytes / value_bytes, _FEWEST_VALUES)))
 
     def payloads(self, slices: WeightSlices, transport: Transport) -> Passes:
         values, own = slices.values(), slices.own
@@ -38,10 +51,8 @@ class LosslessTransfer(WeightTransfer):
         by_tile = dict(zip(own, measured))
         is_same, sizes = self.agree_on_checksums(checksums, mine, transport)
         for number in np.flatnonzero(~is_same):
-            part = slices[number]
-            by_tile[number] = changes.whole_sizes(
-                part.stop - part.start, part.tensor.element_size()
-            )
+            count, tensor = slices[number].count, slices[number].tensor
+            by_tile[number] = changes.whole_sizes(count, tensor.element_size())
             sizes[number] = changes.payload_bytes(by_tile[number])
         starts = np.concatenate([[0], *(by_tile[number] for number in own)]).cumsum(dtype=np.int64)
         changes.upload(starts, slices[0].tensor)

@@ -37,13 +37,13 @@ class QuantizedTransfer(WeightTransfer):
         self._codec, self._policy = codec, channel.policy
         self._protection = WeightProtection(codec, channel.meter)
         self._updates = 0
-        """Since the start or a checkpoint. The first is sent whole, as a resumed run must."""
+        """The updates since the start or a checkpoint. The first is sent whole, as on a resume."""
         self._known: dict[Transport, dict[Key, WeightSlice]] = {}
         """All ranks' slices that have travelled since then."""
         self._shared: dict[Key, tuple[WeightSlice, Tensor, int]] = {}
         """This rank's slices that now hold the shared weights, and where their checksums lie."""
         self._exact: dict[Key, WeightSlice] = {}
-        """Those that hold the exact weights for an update."""
+        """This rank's slices that hold the exact weights for an update."""
         self._as_sent: dict[Key, Tensor | None] = {}
         """A second copy of the shared weights, only for slices that other code has edited."""
 
@@ -122,8 +122,8 @@ class QuantizedTransfer(WeightTransfer):
     def _agree_on_codecs(
         self, slices: WeightSlices, values: Views, copies: dict[int, Tensor], transport: Transport
     ) -> list[FlatCodec | None]:
-        """None for a slice that travels whole: if ranks hold different weights, or one that is not
-        finite, or if its codec would not make it smaller."""
+        """Each slice's codec. None for one that travels whole: if ranks hold different weights or
+        one that is not finite, or if its codec would not make it smaller."""
         if self._updates < 2 or self._policy.is_warming_up:
             return [None] * len(slices)
         held = filter(len, [values.only(slices.others), list(copies.values())])
@@ -146,9 +146,8 @@ class QuantizedTransfer(WeightTransfer):
                 mine[at, 1:] = self._protection.choose(slices[at], self._updates, difference)
         is_same, numbers = self.agree_on_checksums(checksums, mine.reshape(-1), transport)
         rows = np.reshape(numbers, mine.shape).tolist()
-        codecs = self._protection.adopt(
-            slices, [Choice(*row[1:]) for row in rows], not transport.rank
-        )
+        choices = [Choice(*row[1:]) for row in rows]
+        codecs = self._protection.adopt(slices, choices, speaks=not transport.rank)
         return [
             codec if same and not row[0] and _shrinks(part, codec) else None
             for part, codec, same, row in zip(slices, codecs, is_same.tolist(), rows)
@@ -204,7 +203,7 @@ def _whole(index: int, count: int, offset: int) -> TileRange:
 def _shrinks(part: WeightSlice, codec: FlatCodec) -> bool:
     """Whether the codec may round it, and makes it smaller."""
     is_exact = part.span is not None and part.span.is_exact
-    return not is_exact and codec.nbytes(part.stop - part.start) < part.nbytes
+    return not is_exact and codec.nbytes(part.count) < part.nbytes
 
 
 def _difference(exact: Tensor, shared: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from ...comm.transport import Transport
 from ...config import Config
 from ...hooks.backward.end import BACKWARD_END
 from ...hooks.backward.forward_outputs import ForwardOutputs
-from ...hooks.optimizers import STEP_STARTS, preceded
+from ...hooks.optimizers import STEP_STARTS, preceded_by
 from ...hooks.swap import swapped
 from ...hooks.wrappers import around_updates
 from ...paddle_compat.sharding_buffers import Gradient
@@ -24,12 +24,7 @@ _SYNCED: WeakSet[nn.Layer] = WeakSet()
 
 class SelfDrivenSharding(ShardedStrategy):
     def __init__(
-        self,
-        model: nn.Layer,
-        sharded: nn.Layer,
-        optimizer: Any,
-        config: Config,
-        topology: Topology,
+        self, model: nn.Layer, sharded: nn.Layer, optimizer: Any, config: Config, topology: Topology
     ) -> None:
         if model in _SYNCED:
             raise ValueError(
@@ -48,7 +43,7 @@ class SelfDrivenSharding(ShardedStrategy):
         watch = model.register_forward_post_hook(lambda _, __, made: self._outputs.watch(made))
         self.undo.callback(watch.remove)
         self.undo.enter_context(STEP_STARTS.listening(lambda optimizer: self.wait()))
-        self.undo.enter_context(preceded(optimizer, "clear_grad", lambda *_, **__: self.wait()))
+        self.undo.enter_context(preceded_by(optimizer, "clear_grad", lambda *_, **__: self.wait()))
         self.undo.enter_context(BACKWARD_END.listening(self._on_backward_end))
         self.undo.enter_context(around_updates(optimizer, self._update))
 

@@ -15,7 +15,7 @@ from ...paddle_compat.sharding_buffers import Gradient
 
 
 class Shards:
-    """Rank i owns the i-th shard. It holds no tensor, since Paddle may free the buffer."""
+    """A buffer's slices, with rank i owning shard i. It holds no tensor, as Paddle may free it."""
 
     def __init__(
         self,
@@ -25,7 +25,7 @@ class Shards:
         rank: int,
         protection: Protection,
     ) -> None:
-        """`whole` says how each of the gradients would travel uncut."""
+        """Cut the gradients, of which `whole` says how each would travel uncut."""
         flat, unset = gradients[0].buffer.reshape([-1]), Tensor()
         size = gradients[0].buffer.shape[0] // ranks
         self._parts: list[GradientSlice] = []

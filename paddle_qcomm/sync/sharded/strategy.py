@@ -29,6 +29,7 @@ from ...hooks.manual_all_reduce import redirect_data_all_reduce
 from ...hooks.optimizers import before_each_update
 from ...hooks.sharding.gradient_adapters import adapter_for
 from ...paddle_compat import tensors
+from ...paddle_compat.layers import is_never_synced
 from ...paddle_compat.sharding_buffers import Gradient
 from ...paddle_compat.topology import Topology
 from ...serialization.schemas import STATE_VERSION, WeightTrafficState, validated
@@ -42,14 +43,14 @@ _STEPS_BETWEEN_ALARMS = 10
 
 
 class ShardedStrategy(Strategy):
-    """Paddle still decides when to sum, over which group, and who owns the result."""
+    """Sends sharding's sums. Paddle still decides when, over which group, and who owns them."""
 
     makes_many_sums = True
 
     def __init__(
         self, model: nn.Layer, sharded: nn.Layer, optimizer: Any, config: Config, topology: Topology
     ) -> None:
-        """`sharded` and `optimizer` are as Paddle's sharding has wrapped them."""
+        """Take over the calls of `sharded` and `optimizer`, as Paddle has wrapped them."""
         if config.diloco:
             raise ValueError("`diloco` needs a Trainer or GradSync, which count the local steps")
         self._adapter = adapter_for(sharded, optimizer)
@@ -72,7 +73,7 @@ class ShardedStrategy(Strategy):
             self.channel.open(self.data_transport)
         self.weights = WeightSync(self.add_channel("weights"), self._adapter.gathers_layers)
         self._replica_protection = self.channel.new_protection()
-        """For the second sum, between sharding groups that may each have chosen otherwise."""
+        """The protection of the sum between sharding groups, whose own choices may differ."""
         self._has_read_alarms = False
         self._steps_ahead: int | None = None
         """How many more steps the furthest rank counts than this one, once they have compared."""
@@ -83,7 +84,7 @@ class ShardedStrategy(Strategy):
         self._in_flight = InFlight()
         self._cut_buffers: dict[Hashable, Shards] = {}
         self._cut_at = 0
-        """The protection's version that those are for."""
+        """The protection's version for which those buffers were cut."""
         self._unchecked: list[Tensor] = []
         self._received: dict[str, GradientSlice] = {}
         self._remembers_received = False
@@ -118,9 +119,8 @@ class ShardedStrategy(Strategy):
         self.weights.make_exact()
 
     def state_dict(self) -> dict[str, Any]:
-        sent = {
-            key: getattr(self.weights.channel.stats, key) for key in ("bytes_sent", "stock_bytes")
-        }
+        stats = self.weights.channel.stats
+        sent = {"bytes_sent": stats.bytes_sent, "stock_bytes": stats.stock_bytes}
         return {
             **super().state_dict(),
             "weights": {"version": STATE_VERSION, **sent},
@@ -137,17 +137,17 @@ class ShardedStrategy(Strategy):
             self.weights.channel.meter.resume(saved.model_dump())
 
     def average_over_data_group_later(self, weights: Sequence[Tensor]) -> None:
-        """For modes in which Paddle all-reduces by hand over that group, after the sharded sums."""
+        """Take over the all-reduce by hand that some modes make after the sharded sums."""
         if self.data_transport:
             self._remembers_received, group = True, self.data_transport.group
-            shared = [weight for weight in weights if not getattr(weight, "no_sync", False)]
+            shared = [weight for weight in weights if not is_never_synced(weight)]
             self.undo.enter_context(redirect_data_all_reduce(group, shared, self._average_received))
 
     def before_sum(self, gradients: Iterable[Gradient], group: Any) -> None:
-        """Called as Paddle asks for each sum."""
+        """Take note of a sum that Paddle asks for."""
 
-    def _prepare(self, gradients: Sequence[Gradient], group: Any) -> None:
-        """Before a gradient's first sum: measure those that are due."""
+    def _sample_due(self, gradients: Sequence[Gradient], group: Any) -> None:
+        """Measure the gradients that are due, before their first sum."""
         self.before_sum(gradients, group)
         is_due, parameters = self.channel.protection.is_due, self._by_id
         due = [
@@ -163,20 +163,17 @@ class ShardedStrategy(Strategy):
     def reduce(
         self, gradients: Sequence[tuple[Gradient, int]], group: Any, op: Any, sync_op: bool
     ) -> Any:
-        """Each gradient comes with its owner's rank in the group."""
-        self._prepare([gradient for gradient, _ in gradients], group)
+        """Sum gradients on their owners. Each comes with its owner's rank in the group."""
+        self._sample_due([gradient for gradient, _ in gradients], group)
         with self._working():
-            owned = [
-                (gradient, replace(self._part(gradient), owner=owner))
-                for gradient, owner in gradients
-            ]
+            owned = [(found, replace(self._part(found), owner=at)) for found, at in gradients]
             return self._reduce_to_owners(owned, group, op, sync_op)
 
     def reduce_soon(
         self, gradients: Sequence[tuple[Gradient, int]], group: Any, op: Any, sync_op: bool
     ) -> Any:
         """`reduce`, held until all owners have about as much, so that all links work at once."""
-        self._prepare([gradient for gradient, _ in gradients], group)
+        self._sample_due([gradient for gradient, _ in gradients], group)
         if (group, op, sync_op) != self._held_call:
             self._send_held()
         self._held_call, loads = (group, op, sync_op), [0] * group.nranks
@@ -197,8 +194,8 @@ class ShardedStrategy(Strategy):
     def reduce_scatter(
         self, gradients: Sequence[Gradient], group: Any, op: Any, sync_op: bool, copies: int = 1
     ) -> Any:
-        """Rank i owns the i-th shard of the buffer. Stock would send `copies` times as much."""
-        self._prepare(gradients, group)
+        """Sum the buffer's i-th shard on rank i. Stock would send `copies` times as much."""
+        self._sample_due(gradients, group)
         with self._working():
             transport = self.channel.transport_for(group)
             shards, buffer = self._shards(gradients, transport)
@@ -210,20 +207,19 @@ class ShardedStrategy(Strategy):
         self, gradients: Sequence[Gradient], group: Any, op: Any, own_shard_only: bool = False
     ) -> None:
         if group.ranks == self.transport.group.ranks:
-            self._prepare(gradients, group)
+            self._sample_due(gradients, group)
         self._send_held(now=True)
         with self._working():
             self.wait()
+            transport = self.channel.transport_for(group)
             if not own_shard_only:
                 parts = [self._part(gradient) for gradient in gradients]
-                self._all_reduce(parts, self.channel.transport_for(group), op)
+                self._all_reduce(parts, transport, op)
                 for gradient, part in zip(gradients, parts):
                     self._remember(gradient, part)
                 return
             shards, buffer = self._shards(gradients, self.transport)
-            self._all_reduce(
-                [part for _, part in shards.own(buffer)], self.channel.transport_for(group), op
-            )
+            self._all_reduce([part for _, part in shards.own(buffer)], transport, op)
             unsent = shards.values_of_others * buffer.element_size()
             self.channel.note_stock_all_reduce(unsent, group.nranks)
 
@@ -251,11 +247,7 @@ class ShardedStrategy(Strategy):
 
     def before_update(self) -> None:
         """Agree on the gradients that combine by MAX. `_store_maxima` then applies them."""
-        maxima = [
-            maximum
-            for maximum in self._policy.maxima.values()
-            if maximum.parameter.tensor.trainable
-        ]
+        maxima = [one for one in self._policy.maxima.values() if one.parameter.tensor.trainable]
         with tensors.plain_ops():
             for maximum in maxima:
                 if maximum.value is None:
@@ -266,7 +258,7 @@ class ShardedStrategy(Strategy):
                 reduce_in_buckets(values, ReduceOp.MAX, transport, self._bucket_mb)
 
     def _store_maxima(self) -> None:
-        """Just before the update, since until then Paddle sums and scales these gradients too."""
+        """Store the maxima just before the update. Until then, Paddle sums and scales them too."""
         with tensors.plain_ops():
             for maximum in self._policy.maxima.values():
                 value, gradient = maximum.value, maximum.parameter.gradient
@@ -304,7 +296,7 @@ class ShardedStrategy(Strategy):
             self._replica_protection.answer_alarms(flags)
 
     def _read_alarms(self) -> None:
-        """If the weights have not carried them. A device is waited for only now and then."""
+        """Compare the alarms, unless the weights carried them. A device is rarely waited for."""
         deciders = self._deciders
         if self._steps_ahead is None:  # A rank may have had no state to load.
             with tensors.plain_ops():
@@ -317,7 +309,7 @@ class ShardedStrategy(Strategy):
         self._has_read_alarms = False
 
     def end_feedback_check(self, group: Transport | None) -> None:
-        """Only its owner sees a sum that is not finite, and an expert's may be in any group."""
+        """Agree whether all sums were finite. Only owners see them, an expert's in any group."""
         if self._policy.has_feedback:
             feedback = self.channel.feedback
             mine = paddle.zeros([], "int32") if feedback.unread is None else feedback.unread
@@ -337,7 +329,7 @@ class ShardedStrategy(Strategy):
         return self._policy.slice_of(parameter, buffer)
 
     def _shards(self, gradients: Sequence[Gradient], transport: Transport) -> tuple[Shards, Tensor]:
-        """For gradients in one buffer. Returns also a view of our own, as `_part` takes."""
+        """The shards of gradients in one buffer, and a view of it of our own, as `_part` takes."""
         flat = gradients[0].buffer.reshape([-1])
         buffer = tensors.narrow(flat, 0, flat.shape[0])
         places = tuple((id(gradient.parameter), gradient.offset) for gradient in gradients)
@@ -346,10 +338,8 @@ class ShardedStrategy(Strategy):
             self._cut_at, self._cut_buffers = protection.version, {}
         key = places, buffer.shape[0], buffer.dtype, transport, self._policy.phase
         if key not in self._cut_buffers:
-            whole = list(map(self._part, gradients))
-            self._cut_buffers[key] = Shards(
-                gradients, whole, transport.size, transport.rank, protection
-            )
+            whole, ranks = list(map(self._part, gradients)), transport.size
+            self._cut_buffers[key] = Shards(gradients, whole, ranks, transport.rank, protection)
         return self._cut_buffers[key], buffer
 
     def _reduce_to_owners(
@@ -371,10 +361,8 @@ class ShardedStrategy(Strategy):
         sync_op: bool,
         stock_bytes: int,
     ) -> Any:
-        sums, tasks = (
-            self.channel.pack(groups, transport.rank),
-            None if sync_op else self._in_flight,
-        )
+        sums = self.channel.pack(groups, kept_by=transport.rank)
+        tasks = None if sync_op else self._in_flight
         self.channel.reduce_to_owners(sums, transport, op, tasks, stock_bytes)
         for gradient, part in own:
             self._unchecked.append(part.values)
@@ -384,7 +372,7 @@ class ShardedStrategy(Strategy):
         return self
 
     def _remember(self, gradient: Gradient, part: GradientSlice) -> None:
-        if self._remembers_received and not getattr(gradient.parameter, "no_sync", False):
+        if self._remembers_received and not is_never_synced(gradient.parameter):
             self._received[part.key] = part
 
     def _all_reduce(self, parts: Sequence[GradientSlice], transport: Transport, op: Any) -> None:

@@ -27,7 +27,7 @@ _MILLIONTHS = 1e6
 
 
 class Choice(NamedTuple):
-    """Of one slice, as whole numbers that ranks can exchange. Errors are in millionths."""
+    """One slice's rung and errors, as whole numbers to exchange. Errors are in millionths."""
 
     rung: int = 0
     error: int = 0
@@ -40,7 +40,7 @@ class WeightProtection:
     def __init__(self, codec: FlatCodec, meter: StepMeter) -> None:
         self._ladder, self._meter = ladder_for(codec), meter
         self._own: dict[Key, tuple[Choice, int, int]] = {}
-        """With the number of samples so far, and the update at which the next is due."""
+        """This rank's choices, with their samples so far and the update that the next is due at."""
         self._agreed: dict[Key, tuple[WeightSlice, Choice]] = {}
         self._announced: set[str] = set()
 
@@ -48,13 +48,13 @@ class WeightProtection:
         self._own = {}
 
     def choose(self, part: WeightSlice, update: int, difference: Callable[[], Tensor]) -> Choice:
-        """For a slice of this rank's own. `difference` makes the fp32 values that would travel."""
+        """Choose for a slice of this rank's. `difference` makes the values that would travel."""
         choice, samples, due = self._own.get(part.key, (Choice(), 0, 0))
         if update < due or part.span is None:
             return choice
         parameter, first = part.span.parameter, part.start - part.span.start
         # Not the padding after the parameter.
-        if (count := min(part.stop - part.start, parameter.count - first)) > 0:
+        if (count := min(part.count, parameter.count - first)) > 0:
             values, ladder = tensors.narrow(difference(), 0, count), self._ladder
             shape, flat = parameter.tensor.shape, Matrix(1, count)
             if errors := estimate(values, shape, flat, ladder.measured, first, samples).errors:
@@ -72,9 +72,8 @@ class WeightProtection:
     ) -> list[FlatCodec]:
         """Takes the owners' choices, and returns each slice's codec."""
         new = {part.key: (part, choice) for part, choice in zip(parts, choices) if part.span}
-        if any(
-            self._agreed.get(key, (None, None))[1] != choice for key, (_, choice) in new.items()
-        ):
+        known = self._agreed
+        if any(key not in known or known[key][1] != choice for key, (_, choice) in new.items()):
             self._agreed |= new
             self._report(speaks)
         return [self._ladder.codecs[choice.rung] for choice in choices]
@@ -84,11 +83,9 @@ class WeightProtection:
         protected: dict[str, Protected] = {}
         for part, choice in sorted(self._agreed.values(), key=lambda pair: pair[1].coarse_error):
             assert part.span is not None
-            name, count = part.span.parameter.name, part.stop - part.start
-            worst, usual_bytes = (
-                max(worst, (choice.error, name)),
-                usual_bytes + coarse.nbytes(count),
-            )
+            name, count = part.span.parameter.name, part.count
+            worst = max(worst, (choice.error, name))
+            usual_bytes += coarse.nbytes(count)
             if choice.rung:
                 fine = self._ladder.codecs[choice.rung]
                 extra = min(fine.nbytes(count), part.nbytes) - coarse.nbytes(count)

@@ -9,10 +9,11 @@ import numpy as np
 from paddle import Tensor
 
 from ...collectives.gather import Pass, Payloads
+from ...collectives.plans.bucket_size import fixed_bucket_mb
 from ...comm.flags import largest_of
 from ...comm.transport import Transport
 from ...compression.channel import Channel
-from .weight_slices import WeightSlices, values_per_slice
+from .weight_slices import WeightSlices, values_for
 
 Key = tuple[int, int, int]
 """Names a `WeightSlice`."""
@@ -25,7 +26,7 @@ class WeightTransfer(ABC):
     def __init__(self, channel: Channel) -> None:
         self.channel = channel
         self.copies: dict[Key, Tensor] = {}
-        """One for each slice that this rank owns."""
+        """A copy of each slice that this rank owns."""
         self.flags_for: Callable[[Transport], Tensor | None] = lambda transport: None
         """Gives another's flags that travel with the checksums, which spares them a wait."""
         self.on_flags: Callable[[Sequence[int]], None] = lambda flags: None
@@ -35,7 +36,8 @@ class WeightTransfer(ABC):
         """The size of each slice's payload, and its passes. All ranks of the group call it."""
 
     def values_per_slice(self, transport: Transport) -> int:
-        return values_per_slice(self.channel.config, transport)
+        """A fixed number of values, since a slice is quantized or sent whole as one."""
+        return values_for(fixed_bucket_mb(self.channel.config, transport), transport)
 
     def send(self, slices: WeightSlices, transport: Transport) -> None:
         rounds = slices[0].tensor, self.values_per_slice(transport), sum(slices.sizes)

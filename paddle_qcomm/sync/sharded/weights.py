@@ -28,16 +28,15 @@ from .weight_transfer import WeightTransfer
 Stock = Callable[[], Any]
 """Makes Paddle's own call, and returns its task."""
 _Key = tuple[Any, ...]
-"""Of a set of weights that travel together. It starts with their transport."""
-_IDLE_STEPS = 8
-"""For how long the plan for a set of weights is kept after it last travelled."""
+"""Names a set of weights that travel together. It starts with their transport."""
+_IDLE_STEPS = 8  # How long the plan for a set of weights is kept after it last travelled.
 
 
 class _Request(NamedTuple):
     tensor: Tensor
     size: int
     owner: int | None
-    """None if rank i owns the i-th shard."""
+    """The rank that updates the tensor. None if rank i owns the i-th shard."""
 
     def shards(self, ranks: int) -> list[WeightSlice]:
         if self.owner is not None:
@@ -47,7 +46,7 @@ class _Request(NamedTuple):
 
 
 class WeightSync:
-    """`gathers_layers` is true in stage 3, where ranks keep no weights but their own."""
+    """Sends updated weights. `gathers_layers` is true in stage 3, where ranks keep only theirs."""
 
     def __init__(self, channel: Channel, gathers_layers: bool) -> None:
         self.channel, self._policy, self._config = channel, channel.policy, channel.config
@@ -67,12 +66,12 @@ class WeightSync:
                 )
         elif self._way != "none":
             with tensors.plain_ops():
-                changes.try_out(channel.device_of)
+                changes.check_round_trip(channel.device_of)
         self._exact = {id(tensor): tensor for tensor in self._policy.exact_weights}
         self._transports = {tuple(channel.transport.group.ranks): channel.transport}
         self._slices: dict[_Key, WeightSlices] = {}
         self._last_used: dict[_Key, int] = {}
-        """For each of those, `_steps` when it last travelled."""
+        """The value of `_steps` when each set of weights last travelled."""
         self._steps = 0
         self._budgets, channel.budgets.on_check = channel.budgets, self._follow_budgets
         self._is_copy_optional = self._codec is None and self._config.weights != LOSSLESS
@@ -111,7 +110,7 @@ class WeightSync:
         return self._request(_Request(tensor, tensors.count_of(tensor), owner), group, stock)
 
     def all_gather(self, buffer: Tensor, group: Any, stock: Stock) -> Any:
-        """In place. Rank i owns the i-th shard."""
+        """Gather a buffer in place, of which rank i owns the i-th shard."""
         count = buffer.shape[0] // group.nranks * group.nranks
         return self._request(_Request(buffer, count, None), group, stock)
 
@@ -170,7 +169,7 @@ class WeightSync:
         return Finished()
 
     def _has_memory_for(self, request: _Request, group: Any) -> bool:
-        """Unless the config asks for it, the copy is kept only where it fits."""
+        """Whether to keep a copy of these weights: if the config asks for it, or it fits."""
         if not self._is_copy_optional:
             return True
         own = request.size if request.owner == group.rank else 0
@@ -217,7 +216,7 @@ class WeightSync:
             self._transfer.forget_all_but(used)
 
     def _transport_for(self, group: Any) -> Transport:
-        """One for the same ranks, although stage 2 may spread its broadcasts over many groups."""
+        """The one transport for these ranks. Stage 2 may spread its broadcasts over many groups."""
         if (ranks := tuple(group.ranks)) not in self._transports:
             self._transports[ranks] = self.channel.transport_for(group)
         return self._transports[ranks]

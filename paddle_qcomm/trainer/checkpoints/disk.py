@@ -14,7 +14,7 @@ from .folders import our_files
 _HAS_NO_FLUSH = errno.EBADF, errno.EINVAL, errno.ENOSYS, errno.ENOTSUP
 """How a file system answers that has nothing to flush, as some do for a folder."""
 _NOT_OURS = errno.ENOENT, errno.ESTALE, errno.EACCES
-"""How it answers for another rank's lock or temporary file that is gone, or another user's file."""
+"""How one answers for another rank's lock or temporary file that is gone, or another user's."""
 
 
 def create_mark(file: Path) -> None:

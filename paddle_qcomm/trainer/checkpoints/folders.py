@@ -33,7 +33,7 @@ def is_spare(folder: Path) -> bool:
 
 
 def checkpoints_in(parent: Path, spares: bool = False) -> dict[int, Path]:
-    """By step, the checkpoints' folders or else their spares."""
+    """The checkpoints' folders by step, or else their spares."""
     return {
         step: folder
         for folder in parent.glob("checkpoint-*")
@@ -57,12 +57,12 @@ def unfinished_file(state: Path, previous_step: int) -> Path:
 
 
 def guard_file(folder: Path, previous_step: int) -> Path:
-    """No rank's own mark. It keeps a folder unfinished while the ranks' files are removed."""
+    """A mark of no rank's, which keeps a folder unfinished while the ranks' files are removed."""
     return unfinished_file(state_file(folder, 0, 0), previous_step)
 
 
 def our_files(folder: Path) -> dict[Path, tuple[int, int | None]]:
-    """For each: the world size, and for an unfinished one the step of the checkpoint before it."""
+    """Our files, each with its world size and, if unfinished, the previous checkpoint's step."""
     matches = {file: _OURS.fullmatch(file.name) for file in folder.glob("qcomm_rank*")}
     return {
         file: (int(found[1]), None if found[2] is None else int(found[2]))
@@ -72,5 +72,5 @@ def our_files(folder: Path) -> dict[Path, tuple[int, int | None]]:
 
 
 def unfinished_after(folder: Path) -> int | None:
-    """None if no save into this folder was cut short."""
+    """The step of the checkpoint before a save into this folder that was cut short, or None."""
     return max((step for _, step in our_files(folder).values() if step is not None), default=None)

@@ -26,17 +26,17 @@ _UNKNOWN = -1
 
 
 @dataclass
-class View:
+class DiskView:
     """What one rank was asked to resume from, and the steps that its disk holds."""
 
     is_asked: bool
     loads_its_own: bool
-    """Weights and optimizer state, as the first replica always does."""
+    """Whether it loads weights and optimizer state itself, as the first replica always does."""
     is_unified: bool
     named: int | None = None
     whole: list[int] = field(default_factory=list)
     described: list[int] = field(default_factory=list)
-    """Those with the Trainer's state, which only some hosts save."""
+    """The whole steps that have the Trainer's state, which only some hosts save."""
     unfinished: list[int] = field(default_factory=list)
     begun_after: list[int] = field(default_factory=list)
     """For each save that was cut short, the step of the checkpoint before it, or 0."""
@@ -59,12 +59,12 @@ class View:
 
 
 def agree_on_checkpoint(args: Any, wish: Any) -> Any:
-    """From the `resume_from_checkpoint` that each rank was given, the one that this rank takes."""
+    """The checkpoint that this rank takes, given each rank's `resume_from_checkpoint`."""
     everyone = AllRanks(Transport.of())
     put_back_spares(Path(args.output_dir or ""), everyone)
     wish = _after_putting_back(wish)
     view, folders = _look(args, wish)
-    views = [View(**told) for told in everyone.gather(asdict(view), "the start of training")]
+    views = [DiskView(**told) for told in everyone.gather(asdict(view), "the start of training")]
     asked, ranks = [other for other in views if other.is_asked], range(len(views))
     if not asked or resumes_through_pdc(args):
         return wish
@@ -96,14 +96,14 @@ def agree_on_checkpoint(args: Any, wish: Any) -> Any:
 
 
 def _after_putting_back(wish: Any) -> Any:
-    """The script may have found a spare, which has its old name again by now."""
+    """The wish, with a spare that the script has found under the name that it has again by now."""
     if wish and wish is not True and is_spare(folder := Path(wish)) and not folder.exists():
         return str(folder_for(folder.parent, step_of(folder) or 0))
     return wish
 
 
-def _names_only_weights(views: Sequence[View]) -> bool:
-    """Such a folder is no checkpoint of ours to judge, and the Trainer may well take it."""
+def _names_only_weights(views: Sequence[DiskView]) -> bool:
+    """Whether the named folder has only weights, which we leave to the Trainer to judge."""
     named = {view.named for view in views if view.named in view.whole}
     return (
         bool(named)
@@ -112,8 +112,8 @@ def _names_only_weights(views: Sequence[View]) -> bool:
     )
 
 
-def _look(args: Any, wish: Any) -> tuple[View, dict[int, Path]]:
-    view = View(bool(wish), loads_from_its_own_disk(args), loads_unified_checkpoints(args))
+def _look(args: Any, wish: Any) -> tuple[DiskView, dict[int, Path]]:
+    view = DiskView(bool(wish), loads_from_its_own_disk(args), loads_unified_checkpoints(args))
     folders: dict[int, Path] = {}
     try:
         view.named, folders = _candidates(Path(args.output_dir), wish)

@@ -36,8 +36,8 @@ from .folders import (
 from .rotation import rotate
 from .spares import drop_spare, set_aside
 
+# Ranks that wait for a slow disk keep meeting, since one long collective would time out.
 _SECONDS_BETWEEN_MEETINGS = 1.0
-"""Ranks that wait for a slow disk keep meeting, since one long collective would time out."""
 
 
 class Save:
@@ -183,11 +183,8 @@ class Saves:
     def _make_room(self, save: Save) -> bool:
         """Gets an earlier save of the same step out of the way. Returns whether there was one."""
         folder, everyone = save.folder, self._everyone
-        mine = (
-            save.step in self._used_steps and folder.exists(),
-            trainer_state_in(folder) is not None,
-            unfinished_after(folder) is not None,
-        )
+        is_used = save.step in self._used_steps and folder.exists()
+        mine = is_used, trainer_state_in(folder) is not None, unfinished_after(folder) is not None
         told = everyone.gather(mine, f"the checkpoint {folder}")
         was_used, is_described, is_unfinished = map(any, zip(*told))
         if not was_used:

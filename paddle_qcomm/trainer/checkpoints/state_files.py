@@ -16,14 +16,14 @@ from ...sync.strategy import Strategy
 from .folders import folder_for, our_files, saved_states, state_file
 
 
-class Checkpoints:
+class StateFiles:
     def __init__(self, trainer: Any, strategy: Strategy, world: Transport) -> None:
         self._trainer, self._strategy, self._world = trainer, strategy, world
         self._channel, self._policy = strategy.channel, strategy.channel.policy
         self.everyone = AllRanks(world, strategy.wait_for_all_ranks)
 
     def load(self, checkpoint: str) -> str:
-        """Raises on all ranks if a file is damaged or another rank's. Returns what has changed."""
+        """Resume, and return what has changed. All raise if a file is damaged or another rank's."""
         folder, changes = Path(checkpoint), ""
         if folder.name == "local_tempdir":  # The Trainer's stand-in on a host that was given none.
             folder = folder_for(self._trainer.args.output_dir, self._trainer.state.global_step)
@@ -61,7 +61,7 @@ class Checkpoints:
         return pack({**own_state(self._strategy), "config": self._config_in_effect()}, "none")
 
     def _file_to_load(self, folder: Path) -> tuple[Path, bool]:
-        """And whether this rank wrote it. The file may be missing."""
+        """The file to load, which may be missing, and whether this rank wrote it."""
         own = self._world.rank
         exact = state_file(folder, own, self._world.size)
         usable = [
@@ -74,9 +74,8 @@ class Checkpoints:
 
     def _announce_reset(self, folder: Path, file: Path) -> None:
         if self._channel.config.diloco:  # It says at its first step where the rank starts from.
-            warnings.warn(
-                f"qcomm finds no state for rank {self._world.rank} in {folder}", stacklevel=2
-            )
+            message = f"qcomm finds no state for rank {self._world.rank} in {folder}"
+            warnings.warn(message, stacklevel=2)
             return
         sizes = {ranks for ranks, _ in our_files(folder).values()} - {self._world.size}
         cause = f"the checkpoint is from {min(sizes)} ranks" if sizes else f"there is no {file}"
@@ -97,7 +96,7 @@ class Checkpoints:
 
 
 def warn_of_dropped_state(checkpoint: str | None) -> None:
-    """One rank has no state, but may meet the files of a run on more."""
+    """Warn that a job of one rank, which has no state, drops that of a run on more."""
     if checkpoint and (sizes := [ranks for ranks, _ in our_files(Path(checkpoint)).values()]):
         warnings.warn(
             f"qcomm's state is dropped, as the checkpoint is from {sizes[0]} ranks", stacklevel=2

@@ -12,7 +12,7 @@ from ...paddle_compat import tensors
 from ...paddle_compat.optimizer_shards import OptimizerShard
 
 
-class Store:
+class OuterValues:
     def __init__(self, shards: Mapping[str, OptimizerShard], offload: bool) -> None:
         self._shards, self.offload = shards, offload
         self.kept: dict[str, Tensor] = {}
@@ -21,20 +21,16 @@ class Store:
         return name in self.kept
 
     def __getitem__(self, name: str) -> Tensor:
-        """On the weight's device."""
+        """A weight's values, on its device."""
         kept = self.kept[name]
         return tensors.moved_to(kept, self._shards[name].weight.place) if self.offload else kept
 
     def __setitem__(self, name: str, values: Tensor) -> None:
         self.kept[name] = tensors.on_host(values) if self.offload else values
 
-    def state_dict(self) -> dict[str, Tensor]:
-        return {name: tensors.on_host(values) for name, values in self.kept.items()}
-
     def set_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.kept = {}
         for name, values in saved.items():
             array, weight = np.array(values), self._shards[name].weight
-            self.kept[name] = (
-                tensors.from_numpy(array) if self.offload else tensors.to_device(array, weight)
-            )
+            kept = tensors.from_numpy(array) if self.offload else tensors.to_device(array, weight)
+            self.kept[name] = kept
