@@ -100,7 +100,7 @@ class CountingDevice:
             (tensors, {"runs_on_numba": lambda _: False, "_finish_gpu_stream": self._wait}),
             (hierarchy, {"subgroup": self._subgroup}),
             (background, {"subgroup": self._subgroup}),
-            (changes, {"try_out": _nothing}),
+            (changes, {"check_round_trip": _nothing}),
         ]
         if protection := sys.modules.get("paddle_qcomm.compression.protection.protection"):
             # Only steady steps are counted, and these gradients have no values to measure.

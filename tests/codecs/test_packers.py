@@ -153,7 +153,7 @@ def test_a_round_trip_tells_what_encode_would_lose_and_changes_nothing(feedback)
         packer = new_packer(codec, 0, feedback)
         meant, arrived = map(flat, zip(*map(packer.round_trip, pieces)))
         payload = packer.encode(pieces, nbytes)
-        sent = flat(packer.total(piece, payload) for piece in pieces)
+        sent = flat(packer.decoded_sum(piece, payload) for piece in pieces)
     assert distance(arrived, sent) < 1e-3
     assert 0.05 < distance(arrived, meant) < 1.2 * ERROR_LIMITS["int4"]
 

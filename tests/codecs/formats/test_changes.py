@@ -84,7 +84,7 @@ def test_the_checksum_sees(edit):
 
 
 def test_kernels_that_decode_wrongly_fail_their_trial(monkeypatch):
-    changes.try_out(paddle.zeros([1]))
+    changes.check_round_trip(paddle.zeros([1]))
     monkeypatch.setattr(changes, "decode", lambda weights, payloads: None)
     with pytest.raises(RuntimeError, match="weights: none"):
-        changes.try_out(paddle.zeros([1]))
+        changes.check_round_trip(paddle.zeros([1]))
