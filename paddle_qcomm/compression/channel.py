@@ -83,14 +83,15 @@ class Channel:
         `is_in_stock` towards stock's bytes.
         """
         factor, observer = factor_for(op, transport.size), self.meter.observer(is_sample)
-        for packer, matrices, _, is_exact in sums:
+        for summands in sums:
+            packer = summands.packer
             sent = stock = ring_bytes(sum(map(tensors.nbytes_of, packer.values)), transport.size)
-            if is_exact:
+            if summands.is_exact:
                 bucket_mb = fixed_bucket_mb(self.config, transport)
                 reduce_in_buckets(packer.values, op, transport, bucket_mb)
             else:
                 how = factor, self.config, observer, tasks, self.budgets.of(transport)
-                sent = sum_to_all(packer, matrices, transport, *how)
+                sent = sum_to_all(packer, summands.matrices, transport, *how)
             self._count(sent, stock if is_in_stock else 0)
 
     def reduce_to_owners(

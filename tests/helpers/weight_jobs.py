@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+from unittest.mock import patch
 
 import numpy as np
 import paddle
@@ -13,6 +14,7 @@ from sharded_checks import mode, run
 
 from harness.jobs.fleets import MASTER_GRADIENTS
 from harness.ranks import RANK, digest, draws, gather
+from paddle_qcomm.sync.sharded import strategy
 
 STEPS = int(os.environ.get("WEIGHT_STEPS", "8"))
 CONSTANT = {"learning_rate": 1e-5, "lr_scheduler_type": "constant", "max_grad_norm": 0.0}
@@ -103,9 +105,10 @@ def all_bytes(trainer):
 
 
 def check_lossless(options, callbacks=lambda: [Events()]):
-    whole, ours = (
-        train({"weights": way}, options, None, callbacks()) for way in ("none", "lossless")
-    )
+    # With `weights: none`, a guard's alarm waits for some steps, and the gradients would differ.
+    with patch.object(strategy, "_STEPS_BETWEEN_ALARMS", 1):
+        whole = train({"weights": "none"}, options, None, callbacks())
+    ours = train({"weights": "lossless"}, options, None, callbacks())
     assert ours.losses == whole.losses and bits(ours) == bits(whole)
     assert all_bytes(ours) < 0.9 * all_bytes(whole)
     return ours

@@ -74,7 +74,8 @@ class ShardedStrategy(Strategy):
         self.weights = WeightSync(self.add_channel("weights"), self._adapter.gathers_layers)
         self._replica_protection = self.channel.new_protection()
         """The protection of the sum between sharding groups, whose own choices may differ."""
-        self._has_read_alarms = False
+        self._has_read_alarms = True
+        """False from the end of a step's sums until the ranks have compared their alarms."""
         self._steps_ahead: int | None = None
         """How many more steps the furthest rank counts than this one, once they have compared."""
         self.weights.carry_flags(self._alarms_for, self._answer_alarms)
@@ -247,6 +248,7 @@ class ShardedStrategy(Strategy):
 
     def before_update(self) -> None:
         """Agree on the gradients that combine by MAX. `_store_maxima` then applies them."""
+        self._has_read_alarms = False
         maxima = [one for one in self._policy.maxima.values() if one.parameter.tensor.trainable]
         with tensors.plain_ops():
             for maximum in maxima:
@@ -302,11 +304,14 @@ class ShardedStrategy(Strategy):
             with tensors.plain_ops():
                 self._steps_ahead = largest([self._policy.step], deciders)[0] - self._policy.step
         steps = self._policy.step + self._steps_ahead + 1
-        is_due = deciders.blocks or steps % _STEPS_BETWEEN_ALARMS == 0
+        # No result may depend on whether the weights have carried them, which the memory, `auto`'s
+        # times and Paddle's overlap decide.
+        could_be_carried = self.weights.may_be_ours and deciders.size == self.transport.size
+        is_due = deciders.blocks or could_be_carried or steps % _STEPS_BETWEEN_ALARMS == 0
         if is_due and (alarms := self._alarms_for(deciders)) is not None:
             with tensors.plain_ops():
                 self._answer_alarms(largest([], deciders, alarms))
-        self._has_read_alarms = False
+        self._has_read_alarms = True
 
     def end_feedback_check(self, group: Transport | None) -> None:
         """Agree whether all sums were finite. Only owners see them, an expert's in any group."""

@@ -144,6 +144,11 @@ class WeightSync:
             self._transfer.make_exact()
 
     @property
+    def may_be_ours(self) -> bool:
+        """Whether the config lets us send the updated weights, which waits for the device."""
+        return self._way != "none" and not self._gathers_layers
+
+    @property
     def keeps_shared_weights(self) -> bool:
         return self._codec is not None and not self._gathers_layers
 
