@@ -171,7 +171,7 @@ class GradientChannel(Channel):
                 else self.feedback.residual(key, matrix, scale, device_of)
                 for key, matrix, owner in zip(group.keys, group.matrices, group.owners)
             ]
-        for at, key in enumerate(group.keys if self.feedback else ()):
+        for at, key in enumerate(group.keys if self.feedback and group.codec else ()):
             if key in self.feedback:
                 self.feedback.pay_out(key, group.matrices[at], self.loss_scale(), group.values[at])
         return []

@@ -113,7 +113,8 @@ class Session:
         if overall.worst_error:
             logs["qcomm/worst_error"] = round(overall.worst_error, 6)
         if self._channel.config.diloco:  # Most intervals send nothing.
-            logs["qcomm/ratio"] = logs["qcomm/total_ratio"] = round(self._stats.ratio, 3)
+            logs["qcomm/ratio"] = round(self._stats.ratio, 3)
+            logs["qcomm/total_ratio"] = round(total_of(self._logged).ratio, 3)
             if not self._stats.error:
                 del logs["qcomm/error"]
         if self._channel.policy.tuner and recent.ratio > 1 and not recent.error:

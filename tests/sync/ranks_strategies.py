@@ -1,18 +1,23 @@
 """What every strategy must do, in a Trainer on the test device."""
 
 import functools
+import logging
 import sys
 
 import numpy as np
+import paddle
 import paddle.distributed as dist
 import pytest
+from paddlenlp.trainer import TrainerCallback
 from sharded_checks import SHORT, Given, mode, noise, run
 from support import WITH_FEEDBACK, relative_error
 
+import paddle_qcomm
 from harness.jobs.fleets import leave_fleet
-from harness.ranks import gather
+from harness.ranks import RANK, gather
 from paddle_qcomm.hooks.backward.end import BACKWARD_END
 from paddle_qcomm.hooks.optimizers import OPTIMIZER_EVENTS
+from paddle_qcomm.paddle_compat.frames import calling_trainer
 
 dist.init_parallel_env()
 pytestmark = pytest.mark.parametrize("backend", ["cuda"], indirect=True)
@@ -29,7 +34,7 @@ STRATEGIES = {
 each_strategy = pytest.mark.parametrize("name", STRATEGIES)
 
 
-def train(name, door="callback", resume=None, gradient=noise, **changes):
+def train(name, door="callback", resume=None, gradient=noise, callbacks=(), **changes):
     def make_model():
         model = Given(gradient)
         model.calls = 6 if resume else 0
@@ -38,7 +43,7 @@ def train(name, door="callback", resume=None, gradient=noise, **changes):
     config, options = STRATEGIES[name]
     options = {**options, "make_model": make_model, "max_steps": 5, "logging_steps": 5, **changes}
     leave_fleet()
-    return run(door, {**WITH_FEEDBACK, **config}, options, resume, sgd=1.0)
+    return run(door, {**WITH_FEEDBACK, **config}, options, resume, sgd=1.0, callbacks=callbacks)
 
 
 @functools.cache
@@ -63,7 +68,7 @@ def our_replacements():
 def is_ours(value):
     value = value.__func__ if type(value).__name__ == "method" else value
     if type(value).__name__ == "function":
-        return "paddle_qcomm" in value.__code__.co_filename.split("/")[-3:]
+        return value.__code__.co_filename.startswith(paddle_qcomm.__path__[0])
     return str(type(value).__module__).startswith("paddle_qcomm")
 
 
@@ -73,6 +78,27 @@ def test_it_trains_as_stock_does_on_fewer_bytes(name, backend):
     assert 1e-3 < relative_error(ours.weights, stock.weights) < 0.06
     assert len(set(gather(ours.weights.tobytes()))) == 1
     assert ours.watch.logs[-1]["qcomm/ratio"] > 7
+
+
+class SendsTokens(TrainerCallback):
+    channel = None
+
+    def on_step_begin(self, args, state, control, **kwargs):
+        strategy = calling_trainer(self)[0].callback_handler.callbacks[0]._session._strategy
+        self.channel = channel = self.channel or strategy.add_channel("experts")
+        with channel.timed():
+            tokens, codec = paddle.ones([1 << 20]), paddle_qcomm.get_codec("int8")
+            channel.all_gather(tokens, codec, channel.transport)[1].wait()
+
+
+@pytest.mark.parametrize(("name", "kinds"), [("diloco", ""), ("split_param", "weights and ")])
+def test_a_new_kind_of_traffic_is_logged_by_itself(name, kinds, backend, monkeypatch, caplog):
+    monkeypatch.setattr(logging.getLogger("paddle_qcomm"), "handlers", [caplog.handler])
+    log = train(name, callbacks=[sender := SendsTokens()]).watch.logs[-1]
+    assert log["qcomm/experts_ratio"] == pytest.approx(32 / 8.25, abs=0.001)
+    assert log["qcomm/total_ratio"] < 0.9 * unbroken(name).watch.logs[-1]["qcomm/ratio"]
+    assert sender.channel.stats.steps == 5 and sender.channel.stats.seconds > 0
+    assert RANK or f"; with the {kinds}experts, " in caplog.text
 
 
 @each_strategy
