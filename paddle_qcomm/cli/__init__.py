@@ -1,1 +1,1 @@
-"""The `qcomm` command: `run`, `check` and `bench`. It may use every other layer."""
+"""The `qcomm` command: `run`, `profile`, `check` and `bench`. It may use every other layer."""

@@ -68,9 +68,21 @@ def main(words: Sequence[str] | None = None) -> int:
     run.add_argument(
         "--qcomm", help="a config or `off`; else the script's `qcomm` argument, or int8"
     )
-    run.add_argument(
-        "script", nargs=argparse.PARSER, help="a script or `-- COMMAND`, and its arguments"
+    profile = commands.add_parser(
+        "profile",
+        help="see where a job's time goes, and what compression would gain",
+        description="Run a script, or `-- COMMAND`, with Paddle's own collectives. Then report "
+        "what each step waits for, and predict its time under each config worth trying.",
+        allow_abbrev=False,
     )
+    profile.add_argument("--steps", type=_steps, default=0, help="end the job after this many")
+    profile.add_argument("--json", metavar="FILE", help="also write the report here")
+    profile.add_argument("--plot", metavar="FILE", help="draw the step, as .png, .svg or .pdf")
+    profile.set_defaults(codec_file=None)
+    for command in (run, profile):
+        command.add_argument(
+            "script", nargs=argparse.PARSER, help="a script or `-- COMMAND`, and its arguments"
+        )
     for command in (check, bench, run):
         command.add_argument("--codec-file", help="a Python file that registers your own codec")
     options = parser.parse_args(words)
@@ -79,13 +91,16 @@ def main(words: Sequence[str] | None = None) -> int:
     try:
         if options.codec_file and not os.path.isfile(options.codec_file):
             raise ValueError(f"--codec-file {options.codec_file}: no such file")
-        if options.command == "run":
+        if options.command in ("run", "profile"):
+            from .profile.main import run_profile
             from .run.main import run as run_words
 
             given = list(sys.argv[1:] if words is None else words)
             # Whether argparse keeps a leading `--` depends on Python's version.
             ours = options.script[1:] if options.script[0] == "--" else options.script
             is_command = given[-len(ours) - 1] == "--"
+            if options.command == "profile":
+                return run_profile(ours, is_command, options.steps, options.json, options.plot)
             return run_words(ours, is_command, options.qcomm, options.codec_file)
         require_paddle()
         if options.codec_file:
@@ -109,6 +124,12 @@ def main(words: Sequence[str] | None = None) -> int:
 def _size(text: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= 4096:
         raise argparse.ArgumentTypeError("expected a whole number from 1 to 4096")
+    return int(text)
+
+
+def _steps(text: str) -> int:
+    if not text.isdecimal() or int(text) < 2:
+        raise argparse.ArgumentTypeError("expected a whole number of at least 2")
     return int(text)
 
 

@@ -1,12 +1,15 @@
-"""bf16 weights that change as in fine-tuning, for `qcomm check` and `qcomm bench`."""
+"""Weights that change as in fine-tuning, on which the commands try our weight transfers."""
 
 from __future__ import annotations
 
 import copy
+from collections.abc import Iterator, Sequence
 from functools import partial
+from itertools import accumulate, cycle, repeat
 
 import numpy as np
 import paddle
+from paddle import Tensor
 
 from ..comm.flags import same_on_all_ranks
 from ..comm.timing import seconds_for
@@ -24,22 +27,28 @@ _DEVIATION, _STEP = 0.02, 4e-6
 
 
 class WeightUpdates:
-    """Stands in for an optimizer: a rank knows all the masters, but writes only its own shard."""
+    """Stands in for an optimizer: a rank knows all the masters, but writes only its own shard.
 
-    def __init__(self, config: Config, count: int, transport: Transport) -> None:
+    With `samples`, the weights go back and forth between those two, and else they are made up.
+    """
+
+    def __init__(
+        self, config: Config, count: int, transport: Transport, samples: Sequence[Tensor] = ()
+    ) -> None:
         channel = Channel("weights", Policy(config, [], set()))
         channel.join(transport)
         self.sync, self._transport = WeightSync(channel, gathers_layers=False), transport
         count = max(1, count // transport.size) * transport.size
-        noise = np.random.default_rng(0).standard_normal((2, count), np.float32)
-        self._masters, self._step = map(paddle.to_tensor, (noise[0] * _DEVIATION, noise[1] * _STEP))
-        self.weights = self._masters.astype("bfloat16")
+        self._masters = cycle(samples) if samples else _drifting_masters(count)
+        self._dtype = samples[0].dtype if samples else paddle.bfloat16
+        self._exact = next(self._masters).astype(self._dtype)
+        self.weights = tensors.copy_of(self._exact)
 
     def update(self) -> None:
         self.sync.before_update()
-        self._masters = self._masters + self._step
-        own = self._transport.shard(self._masters, self._transport.rank).astype("bfloat16")
-        tensors.copy_into(self._transport.shard(self.weights, self._transport.rank), own)
+        self._exact = next(self._masters).astype(self._dtype)
+        shard = partial(self._transport.shard, rank=self._transport.rank)
+        tensors.copy_into(shard(self.weights), shard(self._exact))
 
     def send(self) -> None:
         group, weights = self._transport.group, self.weights
@@ -48,7 +57,7 @@ class WeightUpdates:
         self.sync.all_gather(weights, group, stock).wait()
 
     def error(self) -> float:
-        return relative_error(self.weights, self._masters.astype("bfloat16"))
+        return relative_error(self.weights, self._exact)
 
     def measure(self) -> tuple[float, float]:
         """The seconds of a transfer, and its bits for each weight."""
@@ -56,7 +65,14 @@ class WeightUpdates:
         self.send()
         self.sync.channel.end_step()  # Or each transfer would be timed, as a first step's is.
         before = copy.copy(stats := self.sync.channel.stats)
-        return seconds_for(self.send, self._transport, self.update), 16 / stats.since(before).ratio
+        seconds = seconds_for(self.send, self._transport, self.update)
+        return seconds, 8 * self.weights.element_size() / stats.since(before).ratio
+
+
+def _drifting_masters(count: int) -> Iterator[Tensor]:
+    noise = np.random.default_rng(0).standard_normal((2, count), np.float32)
+    masters, step = map(paddle.to_tensor, (noise[0] * _DEVIATION, noise[1] * _STEP))
+    return accumulate(repeat(step), initial=masters)
 
 
 def weights_trial(config: Config, transport: Transport) -> Trial:

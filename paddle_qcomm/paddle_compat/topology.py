@@ -19,7 +19,9 @@ class Topology:
     sep: int = 1
     data_group: Any = None
     sharding_group: Any = None
+    tensor_group: Any = None
     data_and_sep_group: Any = None
+    sep_group: Any = None
 
     @classmethod
     def current(cls) -> Topology:
@@ -28,7 +30,9 @@ class Topology:
         kinds = "data", "sharding", "model", "pipe", "sep"
         fields = [getattr(groups, f"get_{kind}_parallel_world_size")() for kind in kinds]
         fields += [groups.get_data_parallel_group(), groups.get_sharding_parallel_group()]
-        fields += [groups.get_dp_sep_parallel_group()] if fields[4] > 1 else []
+        fields.append(groups.get_model_parallel_group())
+        if fields[4] > 1:
+            fields += [groups.get_dp_sep_parallel_group(), groups.get_sep_parallel_group()]
         return cls(*fields)
 
     def beside(self, other: Topology) -> Topology:

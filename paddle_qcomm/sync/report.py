@@ -1,12 +1,16 @@
-"""The lines at the start and at the end of a run: what was sent, and what that gained."""
+"""The lines that a run logs: how it syncs, what it has sent, and what that has gained."""
 
 from __future__ import annotations
 
+import copy
+import logging
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
+from contextlib import ExitStack
 from itertools import zip_longest
 from statistics import fmean, median
+from typing import NamedTuple
 
 import paddle.distributed as dist
 from rich.filesize import decimal
@@ -14,78 +18,186 @@ from rich.filesize import decimal
 from ..comm.timing import seconds_per_byte
 from ..compression.meter import Stats, total_of
 from ..compression.tuner import pays
+from ..hooks.traffic import around_collectives
 from ..log import say
 from ..paddle_compat import tensors
 from .strategy import Strategy
+from .traffic import StepTraffic
+from .turns import Turns
 
 # The first steps compile kernels, and send the weights whole.
 _RECENT_STEPS, _FIRST_STEPS = 1000, 2
-_STEPS_BETWEEN_TIMINGS = 100
+_STEPS_BETWEEN_SAMPLES = 100
+_STEPS_TO_JUDGE, _SECONDS_TO_JUDGE = 50, 40.0
+_FIRST_PROGRESS_SECONDS, _MOST_PROGRESS_SECONDS = 30.0, 600.0
+_WORTH_NAMING = 0.01
+
+
+class _Account(NamedTuple):
+    """A channel's live statistics, which outlast it."""
+
+    kind: str
+    is_main: bool
+    stats: Stats
+    seconds_per_byte: float
+
+
+class _Estimate(NamedTuple):
+    """The seconds of a step, of its sync, and of the sync that stock Paddle would have."""
+
+    step: float
+    sync: float
+    stock_sync: float
 
 
 class RunReport:
-    """Logs a run's first and last lines. All ranks make it together, since it times the link."""
+    """Logs a run's lines, for all its models. All ranks add each together, which times its link."""
 
-    def __init__(self, strategy: Strategy) -> None:
-        self._strategy, self._channel = strategy, strategy.channel
-        self._seconds_per_byte, self._ticks = 0.0, 0
-        self._is_on_device = not tensors.runs_on_numba(self._channel.device_of)
-        if transport := vars(self._channel).get("transport"):
-            parameters = self._channel.policy.parameters
-            nbytes = 4 * sum(weight.count for weight in parameters if weight.is_trainable)
-            self._seconds_per_byte = seconds_per_byte(transport, nbytes)
+    def __init__(self, strategy: Strategy, logs_progress: bool = False) -> None:
+        self._open: dict[Strategy, float] = {}
+        """The strategies that still sync, each with the seconds that a byte takes on its link."""
+        self._accounts: dict[int, _Account] = {}
+        self._turns, self._sampling = Turns(), ExitStack()
+        self._sample, self._unchanged = StepTraffic(is_timed=False), Counter[str]()
+        """By kind, the bytes of a step that pass no channel."""
         self._steps: deque[tuple[float, list[Stats]]] = deque(maxlen=_RECENT_STEPS)
-        self._last = time.perf_counter(), strategy.stats()
+        self._is_on_device = not tensors.runs_on_numba(strategy.channel.device_of)
+        self._is_diloco, self._logs_progress = bool(strategy.channel.config.diloco), logs_progress
+        self._has_judged, self._next_progress = False, _FIRST_PROGRESS_SECONDS
+        self._synced: dict[Strategy, int] = {}
+        self.add(strategy)
+        self._started = time.perf_counter()
+        self._last = self._started, self._snapshot()
+
+    @classmethod
+    def of_loops(cls, strategy: Strategy) -> RunReport:
+        """The one report on all models that sync at the same time without a Trainer."""
+        global _of_loops
+        if _of_loops and _of_loops._open:
+            _of_loops.add(strategy)
+        else:
+            _of_loops = cls(strategy, logs_progress=True)
+        return _of_loops
+
+    def add(self, strategy: Strategy) -> None:
+        channel, speed = strategy.channel, 0.0
+        if transport := vars(channel).get("transport"):
+            weights = (weight for weight in channel.policy.parameters if weight.is_trainable)
+            speed = seconds_per_byte(transport, 4 * sum(weight.count for weight in weights))
+        self._open[strategy], self._synced[strategy] = speed, channel.stats.steps
+        strategy.undo.callback(self._sampling.close)
         say_once(strategy.describe())
 
-    def end_step(self) -> None:
-        (start, before), now = self._last, self._strategy.stats()
-        if now[0].steps == before[0].steps:  # A repeated sync, which had nothing to send.
+    def end_step(self, strategy: Strategy | None = None) -> None:
+        """Note a step of that strategy, or of the only one."""
+        strategy = strategy or next(iter(self._open))
+        steps, self._synced[strategy] = self._synced[strategy], strategy.channel.stats.steps
+        # A repeated sync has had nothing to send.
+        if steps == self._synced[strategy] or not self._turns.note_update(id(strategy)):
             return
-        self._last, self._ticks = (time.perf_counter(), now), self._ticks + 1
-        # A device's step is timed only on request, and a loop's logs may never ask.
-        if self._is_on_device and self._ticks % _STEPS_BETWEEN_TIMINGS == _FIRST_STEPS:
-            self._strategy.request_measurement()
-        if self._ticks > _FIRST_STEPS:
-            self._steps.append((self._last[0] - start, added_since(before, now)))
+        (start, before), self._last = self._last, (time.perf_counter(), self._snapshot())
+        if self._turns.count > _FIRST_STEPS:
+            self._steps.append((self._last[0] - start, added_since(before, self._last[1])))
+        self._take_samples()
+        self._speak_if_due(self._last[0] - self._started)
 
-    def close(self) -> None:
-        self._strategy.read_events()
-        stats, further = self._channel.stats, self._strategy.channels[1:]
-        if stats.steps:
-            about = "about " if stats.timed_steps < stats.steps else ""
-            seconds = f"{about}{stats.seconds_per_step * stats.steps:.1f} s"
-            facts = [f"sent {_saving(stats)}, {seconds} in sync over {stats.steps} steps"]
-            if kinds := " and ".join(channel.kind for channel in further):
-                facts.append(f"with the {kinds}, {_saving(total_of(self._strategy.stats()))}")
-            say_once("; ".join(filter(None, [*facts, describe_worst(self._strategy)])))
-        if gain := self._gain():
-            say_once(gain)
+    def close(self, strategy: Strategy | None = None) -> None:
+        """Log the closing lines, once no other strategy is open."""
+        strategy = strategy or next(iter(self._open))
+        strategy.read_events()
+        self._snapshot()
+        self._turns.forget(id(strategy))
+        del self._open[strategy], self._synced[strategy]
+        if not self._open:
+            self._sampling.close()
+            for line in filter(None, [self._describe_bytes(), self._describe_gain()]):
+                say_once(line)
 
-    def _gain(self) -> str:
-        if not (self._steps and self._seconds_per_byte):
+    def _snapshot(self) -> list[Stats]:
+        for strategy, speed in self._open.items():
+            for channel in strategy.channels:
+                account = _Account(channel.kind, channel is strategy.channel, channel.stats, speed)
+                self._accounts[id(channel.stats)] = account
+        return [copy.copy(account.stats) for account in self._accounts.values()]
+
+    def _take_samples(self) -> None:
+        """Now and then, count Paddle's own calls in a step, and time one on a device."""
+        position = self._turns.count % _STEPS_BETWEEN_SAMPLES
+        if position == _FIRST_STEPS:
+            self._sample = StepTraffic(is_timed=False)
+            self._sampling.enter_context(around_collectives(self._sample.call))
+            for strategy in self._open if self._is_on_device else ():
+                strategy.request_measurement()
+        elif position == _FIRST_STEPS + 1:
+            self._sampling.close()
+            self._unchanged.clear()
+            counted = {account.kind for account in self._accounts.values() if not account.is_main}
+            for stream, flow in self._sample.flows.items():
+                self._unchanged[stream.kind] += 0 if stream.kind in counted else round(flow.sent)
+
+    def _speak_if_due(self, seconds: float) -> None:
+        is_early = len(self._steps) < _STEPS_TO_JUDGE and seconds < _SECONDS_TO_JUDGE
+        if not (self._has_judged or is_early) and (estimate := self._estimate()):
+            self._has_judged = True
+            is_fixed = not any(one.channel.policy.tuner for one in self._open)
+            if is_fixed and pays(estimate.stock_sync, estimate.sync, estimate.step - estimate.sync):
+                advice = "`qcomm profile` tells what would help"
+                say_once(f"so far, {self._describe_gain()}. {advice}", logging.WARNING)
+        if self._logs_progress and seconds >= self._next_progress:
+            self._next_progress = seconds + min(seconds, _MOST_PROGRESS_SECONDS)
+            say_once(f"so far, {self._describe_bytes()}")
+
+    def _describe_bytes(self) -> str:
+        accounts = list(self._accounts.values())
+        main = [account.stats for account in accounts if account.is_main]
+        if not (steps := max(stats.steps for stats in main)):
             return ""
+        about = "about " if any(stats.timed_steps < stats.steps for stats in main) else ""
+        seconds = f"{about}{sum(stats.seconds_per_step * stats.steps for stats in main):.1f} s"
+        facts = [f"sent {_saving(total_of(main))}, {seconds} in sync over {steps} steps"]
+        total = total_of([account.stats for account in accounts])
+        if kinds := dict.fromkeys(account.kind for account in accounts if not account.is_main):
+            facts.append(f"with the {' and '.join(kinds)}, {_saving(total)}")
+        turns = steps if len(main) == 1 else self._turns.count
+        least = _WORTH_NAMING * total.bytes_sent / turns
+        if named := [kind for kind, nbytes in self._unchanged.most_common() if nbytes > least]:
+            more = turns * sum(self._unchanged.values())
+            whole = Stats(bytes_sent=total.bytes_sent + more, stock_bytes=total.stock_bytes + more)
+            facts.append(f"with the uncompressed traffic ({', '.join(named)}), {_saving(whole)}")
+        return "; ".join(filter(None, [*facts, _describe_worst(total)]))
+
+    def _estimate(self) -> _Estimate | None:
+        speeds = [account.seconds_per_byte for account in self._accounts.values()]
+        if not (self._steps and any(speeds)):
+            return None
         # DiLoCo syncs in few steps, which a median would miss. Elsewhere it leaves out evaluations.
-        typical = fmean if self._channel.config.diloco else median
+        typical = fmean if self._is_diloco else median
         seconds, traffic = zip(*self._steps)
-        step, in_sync, stock_sync = typical(seconds), 0.0, 0.0
-        for steps in zip_longest(*traffic, fillvalue=Stats()):
+        step, sync, stock_sync = typical(seconds), 0.0, 0.0
+        for steps, speed in zip(zip_longest(*traffic, fillvalue=Stats()), speeds):
             timed = [stats.seconds for stats in steps if stats.timed_steps]
-            by_bytes = fmean(stats.bytes_sent for stats in steps) * self._seconds_per_byte
-            in_sync += typical(timed) if timed else by_bytes
-            stock_sync += fmean(stats.stock_bytes for stats in steps) * self._seconds_per_byte
-        in_sync = min(in_sync, step)
-        stock = step - in_sync + stock_sync
+            sync += typical(timed) if timed else fmean(one.bytes_sent for one in steps) * speed
+            stock_sync += fmean(stats.stock_bytes for stats in steps) * speed
+        return _Estimate(step, min(sync, step), stock_sync)
+
+    def _describe_gain(self) -> str:
+        if (estimate := self._estimate()) is None:
+            return ""
+        step, sync, stock_sync = estimate
+        stock = step - sync + stock_sync
         verdict = f"so this is {stock / step:.2f}x as fast"
-        if not pays(in_sync, stock_sync, step - in_sync):
+        if not pays(sync, stock_sync, step - sync):
             verdict = "so compression does not pay here"
         elif self._is_on_device:
             verdict += ", or less if stock hides a part of its sync behind the computation"
+        gbit = 8e-9 / max(account.seconds_per_byte for account in self._accounts.values())
         return (
-            f"a step takes {step * 1e3:.0f} ms, {in_sync / step:.0%} of it in sync. At the "
-            f"measured {8e-9 / self._seconds_per_byte:.3g} Gbit/s, stock's would take about "
-            f"{stock * 1e3:.0f} ms, {verdict}"
+            f"a step takes {step * 1e3:.0f} ms, {sync / step:.0%} of it in sync. At the measured "
+            f"{gbit:.3g} Gbit/s, stock's would take about {stock * 1e3:.0f} ms, {verdict}"
         )
+
+
+_of_loops: RunReport | None = None
 
 
 def added_since(before: Sequence[Stats], now: Sequence[Stats]) -> list[Stats]:
@@ -95,14 +207,17 @@ def added_since(before: Sequence[Stats], now: Sequence[Stats]) -> list[Stats]:
 
 def describe_worst(strategy: Strategy) -> str:
     """Names the largest per-weight error, if any has been measured."""
-    stats = total_of(strategy.stats())
+    return _describe_worst(total_of(strategy.stats()))
+
+
+def _describe_worst(stats: Stats) -> str:
     error, name = stats.worst_error, stats.worst_parameter
     return f"the largest per-weight error is {error:.2g}, in {name}" if error else ""
 
 
-def say_once(message: str) -> None:
+def say_once(message: str, level: int = logging.INFO) -> None:
     if dist.get_rank() == 0:
-        say(message)
+        say(message, level)
 
 
 def _saving(stats: Stats) -> str:

@@ -75,7 +75,7 @@ class Takeover:
                 f"{strategy.channel.config.weights}` has rounded. Lossless weights avoid that.",
                 stacklevel=2,
             )
-        strategy.on_step_end = self._report_on(strategy).end_step
+        strategy.on_step_end = partial(self._report_on(strategy).end_step, strategy)
 
     def _on_manual_all_reduce(self, weights: Sequence[Tensor], group: Any) -> Sequence[Tensor]:
         """Take over parameters that no strategy has yet. Returns those that are left to Paddle."""
@@ -113,11 +113,11 @@ class Takeover:
         return nn.ParameterList(weights)
 
     def _report_on(self, strategy: Any) -> RunReport:
-        self.has_taken_over, report = True, RunReport(strategy)
-        atexit.register(report.close)
+        self.has_taken_over, report = True, RunReport.of_loops(strategy)
+        atexit.register(report.close, strategy)
         return report
 
 
 def _average(strategy: Any, report: RunReport) -> None:
     strategy.before_update()
-    report.end_step()
+    report.end_step(strategy)

@@ -45,6 +45,7 @@ def test_a_released_checkpoint_opens_whole_and_trains_on(name, backend, capsys):
     if config.diloco:  # The keys that the job leaves out keep the defaults of that release.
         kept = loaded.state["diloco"]["settings"]
         config = to_config({**JOBS[name][0], "diloco": kept})
+    config = config.model_copy(update={"bucket_mb": config.bucket_mb or 25})  # As a file has it.
     assert saved_config == config
     assert loaded.state["stats"]["seconds"] >= saved["stats"].pop("seconds")  # Loading counts too.
     if "diloco" in saved:

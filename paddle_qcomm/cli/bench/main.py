@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +20,7 @@ from ...config import Config
 from ...config.names import LOSSLESS, canonical_name
 from ...sync.sharded.weights import way_for
 from ..check.trials import relative_error
+from ..outputs import check_outputs
 from ..weight_updates import WeightUpdates
 from .fleet_costs import FleetCosts
 from .prediction import Job, Prediction, predict
@@ -80,25 +79,12 @@ def _agree_on_options(
     with everyone.doing("run this benchmark"):
         names = list(dict.fromkeys(map(canonical_name, codecs)))
         if transport.rank == 0:
-            _check_outputs(*outputs)
+            check_outputs(*outputs)
     plan = f"{' '.join(names)} on {' '.join(map(str, sizes))} MiB of {dtype}"
     if job:
         plan += f", for {job.params:g} weights and a step of {job.step_seconds:g} s"
     everyone.require_same("options", plan)
     return names, sizes
-
-
-def _check_outputs(json: str | None, plot: str | None) -> None:
-    for path in map(Path, filter(None, [json, plot])):
-        is_writable = os.access(path if path.exists() else path.parent, os.W_OK)
-        if path.is_dir() or not path.parent.is_dir() or not is_writable:
-            raise ValueError(f"{path} cannot be written")
-    if plot and find_spec("matplotlib") is None:
-        raise ValueError(
-            '--plot needs matplotlib: run `pip install ".[plot]"` in a clone of paddle_qcomm'
-        )
-    if plot and Path(plot).suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ValueError(f"--plot takes a .png, .svg or .pdf file, not {plot}")
 
 
 def _measure(codecs: Sequence[str], mib: int, dtype: str, transport: Transport) -> Iterator[Result]:

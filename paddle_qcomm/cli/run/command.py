@@ -22,22 +22,30 @@ _NO_PADDLE = (
 
 def run_command(name: str, words: Sequence[str], source: str | None, codec_file: str | None) -> int:
     """Runs the command, prints what its processes noted about `name`, and ends as it did."""
-    folder, is_on = tempfile.TemporaryDirectory(prefix="qcomm-run-"), source != "off"
+    folder = tempfile.TemporaryDirectory(prefix="qcomm-run-")
     with folder:
-        settings = Settings(source, codec_file, folder.name)
-        unreached = UnreachedProcesses(settings)
-        supervisor = Supervisor(words, {**os.environ, **settings.variables()}, folder.cleanup)
-        code = supervisor.wait(unreached.look_at if is_on else lambda processes: None)
-        goes_on = supervisor.close(has_failed=code != 0)
-        notes = [*read_notes(folder.name).values(), *unreached.notes]
-    # While something goes on in the background, only ranks that have answered can tell.
-    is_known = not goes_on or any(note.rank and note.has_exited for note in notes)
-    reason = why_not_compressed(notes) if notes else _NO_PADDLE
-    if code:
-        say("\n".join([f"{name} {_ending(code)}.", *causes_of_failure(notes)]), logging.ERROR)
-    elif is_on and is_known and reason:
+        code, reason = supervise(name, words, Settings(source, codec_file, folder.name), folder)
+    if reason and not code and source != "off":
         say(f"nothing was compressed: {name} {reason}.", logging.WARNING)
     return exit_like_command(code)
+
+
+def supervise(
+    name: str, words: Sequence[str], settings: Settings, folder: tempfile.TemporaryDirectory[str]
+) -> tuple[int, str]:
+    """Runs the command, and names any failure. Returns its exit code, and why qcomm did nothing."""
+    unreached = UnreachedProcesses(settings)
+    has_work = settings.source != "off" or settings.profile_steps is not None
+    supervisor = Supervisor(words, {**os.environ, **settings.variables()}, folder.cleanup)
+    code = supervisor.wait(unreached.look_at if has_work else lambda processes: None)
+    goes_on = supervisor.close(has_failed=code != 0)
+    notes = [*read_notes(folder.name).values(), *unreached.notes]
+    if code:
+        say("\n".join([f"{name} {_ending(code)}.", *causes_of_failure(notes)]), logging.ERROR)
+    # While something goes on in the background, only ranks that have answered can tell.
+    if goes_on and not any(note.rank and note.has_exited for note in notes):
+        return code, ""
+    return code, why_not_compressed(notes) if notes else _NO_PADDLE
 
 
 def _ending(code: int) -> str:

@@ -26,9 +26,7 @@ def run(words: Sequence[str], is_command: bool, source: str | None, codec_file: 
     """Runs the script or command in `words`. `is_command` says that `--` came before them."""
     if source is not None:
         source = as_text(source) or "off"
-    if outer := Settings.inherited():  # This run takes its place, and speaks for itself.
-        leave_note(outer.notes, Note(own_rank()))
-        os.environ[VARIABLE] = ""
+    leave_outer_run()
     require_paddle()  # Only now, since looking for Paddle would set off the outer run.
     codec_file = codec_file and os.path.abspath(codec_file)
     if not is_command and is_python_script(words[0]):
@@ -49,6 +47,13 @@ def run(words: Sequence[str], is_command: bool, source: str | None, codec_file: 
     from .command import run_command
 
     return run_command(words[0], command, _absolute(source), codec_file)
+
+
+def leave_outer_run() -> None:
+    """Takes the place of a `qcomm run` above this process, if there is one."""
+    if outer := Settings.inherited():
+        leave_note(outer.notes, Note(own_rank()))
+        os.environ[VARIABLE] = ""
 
 
 def _replace_process(

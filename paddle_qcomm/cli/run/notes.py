@@ -11,8 +11,9 @@ from pathlib import Path
 
 NO_TRAINING = (
     "built no Trainer of PaddleNLP or PaddleFormers, and synced no gradients through DataParallel, "
-    "fleet or sharding"
+    "fleet or sharding. `qcomm profile` shows what it does send"
 )
+NO_STEP = "took no step with one of Paddle's optimizers"
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def why_not_compressed(notes: Sequence[Note]) -> str:
     if not all(note.why_not for note in answers):
         return ""
     # A launcher, which imports Paddle too, does no training. So any other answer says more.
-    answers.sort(key=lambda note: (note.why_not == NO_TRAINING, not note.is_reached))
+    answers.sort(key=lambda note: (note.why_not in (NO_TRAINING, NO_STEP), not note.is_reached))
     return answers[0].why_not if answers else ""
 
 

@@ -21,6 +21,8 @@ class Settings:
     codec_file: str | None
     notes: str
     """The folder in which each process leaves a note."""
+    profile_steps: int | None = None
+    """Under `qcomm profile`, the steps after which the job ends, or 0."""
 
     @classmethod
     def inherited(cls) -> Settings | None:

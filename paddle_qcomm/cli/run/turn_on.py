@@ -12,7 +12,7 @@ from typing import Any
 from ...config import as_text
 from ...hooks.imports import after_import
 from ...trainer.injection import CallbackInjector
-from .notes import NO_TRAINING, Note, leave_note, own_rank
+from .notes import NO_STEP, NO_TRAINING, Note, leave_note, own_rank
 from .settings import Settings, python_path, run_codec_file
 
 
@@ -50,11 +50,38 @@ class CompressionInstaller:
             self._loops = Takeover(self._source, is_on=lambda: not self._injector.has_seen_trainer)
 
 
+class ProfileInstaller(CompressionInstaller):
+    """Turns compression off, also where the script's own arguments ask for it, and profiles."""
+
+    def __init__(self, folder: str, steps: int) -> None:
+        super().__init__("off", None)
+        self._settings = folder, steps
+        self._profiler: Any = None
+
+    @property
+    def why_not(self) -> str:
+        """Why there may be no profile."""
+        if self._profiler is None or not (steps := self._profiler.turns.count):
+            return NO_STEP
+        if sys.modules["paddle"].distributed.get_world_size() == 1:
+            return "ran on one rank, which sends nothing"
+        if problem := self._profiler.problem:
+            return f"could not be profiled. {problem.removesuffix('.')}"
+        return f"took only {steps} of the 3 optimizer steps that one needs" if steps < 3 else ""
+
+    def _on_paddle(self) -> None:
+        from ..profile.profiler import Profiler
+
+        self._profiler = Profiler(*self._settings)
+
+
 @cache  # Nested runs from two installs have a bootstrap folder each.
 def turn_on_from_environment() -> None:
     if (settings := Settings.inherited()) is None:
         return
     installer, process = CompressionInstaller(settings.source, settings.codec_file), os.getpid()
+    if settings.profile_steps is not None:
+        installer = ProfileInstaller(settings.notes, settings.profile_steps)
     installer.install()
     after_import("paddleformers.cli.cli", _put_bootstrap_first)
 

@@ -22,6 +22,7 @@ class UnreachedProcesses:
     def __init__(self, settings: Settings) -> None:
         self.notes: list[Note] = []
         self._folder, self._ours = settings.notes, settings.variables()[VARIABLE]
+        self._verb = "compressed" if settings.profile_steps is None else "profiled"
         self._known: set[psutil.Process] = set()
 
     def look_at(self, processes: Iterable[psutil.Process]) -> None:
@@ -51,7 +52,7 @@ class UnreachedProcesses:
         is_first_rank = rank and not any(note.rank for note in [*above, *self.notes])
         self.notes.append(Note(rank, cause, is_reached=False))
         if is_first_rank:  # The job may run for days.
-            say(f"rank {rank} is not compressed: the command {cause}.", logging.WARNING)
+            say(f"rank {rank} is not {self._verb}: the command {cause}.", logging.WARNING)
 
     def _could_leave_a_note(self, process: psutil.Process) -> bool:
         """Whether a process shares our user, process IDs and folder, which a container need not."""

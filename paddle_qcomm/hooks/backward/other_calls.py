@@ -7,20 +7,17 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import paddle
-from paddle.distributed import collective
 
+from ...paddle_compat.collective_calls import collective_methods, group_of
 from ..optimizers import preceded_by
 from ..swap import SharedHook
-
-_SEND_NOTHING = "_", "rank", "size", "name", "eager_connect"
 
 
 @contextmanager
 def _install() -> Iterator[None]:
     core = paddle.base.core
-    collectives = [name for name in vars(core.ProcessGroup) if not name.startswith(_SEND_NOTHING)]
     with ExitStack() as stack:
-        for name in collectives:
+        for name in collective_methods():
             stack.enter_context(preceded_by(core.ProcessGroup, name, _notice_collective))
         stack.enter_context(preceded_by(core.EagerReducer, "prepare_for_backward", _notice_reducer))
         for module in (paddle.device, paddle.device.cuda):
@@ -35,8 +32,8 @@ OTHER_CALLS = SharedHook(_install)
 
 def ranks_in(process_group: Any) -> set[int] | None:
     """The global ranks of a process group. None for one that `new_group` has not made."""
-    groups = collective._get_group_map().values()
-    return next((set(one.ranks) for one in groups if one.process_group is process_group), None)
+    group = group_of(process_group)
+    return None if group is None else set(group.ranks)
 
 
 def _notice_collective(process_group: Any, *args: Any, **kwargs: Any) -> None:

@@ -52,7 +52,7 @@ class Reducer:
         model, group = inside_wrapper(wrapper), wrapper.group
         job = Job("DataParallel", model, group=group)
         self.strategy = data_parallel_part(make_strategy(job, config))
-        self.report, undo = RunReport(self.strategy), self.strategy.undo
+        self.report, undo = RunReport.of_loops(self.strategy), self.strategy.undo
         self.loader = StateLoader(self.strategy)
         self._idle = ExitStack()
         """Holds `no_sync()` open while backward passes start no bucket."""
@@ -71,7 +71,7 @@ class Reducer:
         undo.enter_context(STEP_STARTS.listening(self._on_step_start))
         undo.enter_context(OPTIMIZER_EVENTS.listening(self))
         undo.enter_context(redirect_data_all_reduce(group, self._unhooked, self._average_by_hand))
-        undo.callback(self.report.close)
+        undo.callback(self.report.close, self.strategy)
         weakref.finalize(wrapper, self.strategy.close)
 
     def prepare_for_backward(self, outputs: Any) -> None:
@@ -135,7 +135,7 @@ class Reducer:
         self._has_cleared_unaveraged = False
         if some_have_cleared:
             self._refuse_different_weights()
-        self.report.end_step()
+        self.report.end_step(self.strategy)
         return not some_do_not_step
 
     def _refuse_different_weights(self) -> None:

@@ -1,0 +1,220 @@
+"""Splits a step into computation, waiting and transfer, and predicts it under each config."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from statistics import median
+from typing import Any, NamedTuple
+
+from ...compression.tuner import pays
+from ...config.names import LOSSLESS
+from ...sync.traffic import Stream
+from .report import BETWEEN, INSIDE, Prediction, Profile, Traffic
+
+CODECS = "bf16", "int8", "int4"
+"""The codecs worth trying, from the finest to the coarsest."""
+_HIDING_SHARE = 0.7
+"""The share of a backward pass behind which our buckets travel. The first waits for its layers."""
+_WORTH_NAMING = 0.05
+
+
+class Moved(NamedTuple):
+    """A stream's bytes in one step on one rank, and the seconds that the step waited for it."""
+
+    stream: Stream
+    sent: float
+    seconds: float
+
+
+class Cost(NamedTuple):
+    """What a stream would cost a rank in a step, with one codec or with lossless weights."""
+
+    stream: Stream
+    way: str
+    seconds: float
+    sent: float
+    memory: float
+    worst_error: float = 0.0
+    worst_parameter: str = ""
+
+
+class Links(NamedTuple):
+    """The seconds that a byte takes on each class of link. 0 where the job has none such."""
+
+    inside: float
+    between: float
+
+
+class RankRecord(NamedTuple):
+    """One rank's recent steps. All ranks have timed the same ones."""
+
+    step_seconds: list[float]
+    backward_seconds: list[float]
+    moved: list[list[Moved]]
+    costs: list[Cost]
+
+    @classmethod
+    def parse(cls, told: Sequence[Any]) -> RankRecord:
+        """From the lists that JSON makes of it."""
+        steps, backward, moved, costs = told
+        moved = [[Moved(Stream.parse(first), *rest) for first, *rest in step] for step in moved]
+        return cls(steps, backward, moved, [Cost(Stream.parse(one[0]), *one[1:]) for one in costs])
+
+
+def is_compressible(stream: Stream) -> bool:
+    """Whether `qcomm run` would take the stream over."""
+    return stream.kind in ("gradients", "weights") and stream.route not in ("by hand", "layers")
+
+
+class _Job:
+    """All ranks' records, with each stream's time split into transfer and waiting."""
+
+    def __init__(self, records: Sequence[RankRecord], hosts: list[list[int]], links: Links) -> None:
+        self.records, self.links, self.steps = records, links, len(records[0].moved)
+        self._host_of = {rank: number for number, ranks in enumerate(hosts) for rank in ranks}
+        self._moved: dict[Stream, list[dict[int, Moved]]] = defaultdict(
+            lambda: [{} for _ in range(self.steps)]
+        )
+        for rank, record in enumerate(records):
+            for step, streams in enumerate(record.moved):
+                for moved in streams:
+                    self._moved[moved.stream][step][rank] = moved
+        self.transfers = {stream: self._transfer(stream) for stream in self._moved}
+        """The seconds that a step waits for each stream, once all its ranks have come."""
+
+    def link_of(self, stream: Stream) -> str:
+        return BETWEEN if len({self._host_of[rank] for rank in stream.ranks}) > 1 else INSIDE
+
+    def seconds_per_byte(self, stream: Stream) -> float:
+        return self.links.between if self.link_of(stream) == BETWEEN else self.links.inside
+
+    def sent(self, stream: Stream) -> float:
+        """The bytes that all its ranks send in a step. A median leaves out evaluations."""
+        return median(sum(one.sent for one in step.values()) for step in self._moved[stream])
+
+    def on_busiest_rank(self, seconds_of: Callable[[int, Stream], float]) -> float:
+        """The largest sum over one rank's streams, since the other ranks' run beside those."""
+        totals: dict[int, float] = defaultdict(float)
+        for stream in self._moved:
+            for rank in stream.ranks:
+                totals[rank] += seconds_of(rank, stream)
+        return max(totals.values(), default=0.0)
+
+    def _transfer(self, stream: Stream) -> float:
+        """The rank that comes last waits for no other, so its time is the transfer's own."""
+        times = []
+        for step in self._moved[stream]:
+            is_whole = len(step) == len(stream.ranks)
+            seconds = min(moved.seconds for moved in step.values()) if is_whole else 0.0
+            if stream.route == "send":  # A pipeline's stages take turns to wait for each other.
+                nbytes = sum(moved.sent for moved in step.values())
+                seconds = min(seconds, nbytes * self.seconds_per_byte(stream))
+            times.append(seconds)
+        return median(times)
+
+
+def make_profile(
+    records: Sequence[RankRecord], hosts: list[list[int]], links: Links, steps: int
+) -> Profile:
+    job = _Job(records, hosts, links)
+    step = max(median(record.step_seconds) for record in records)
+    blocked = [median(sum(one.seconds for one in at) for at in own.moved) for own in records]
+    transfer = min(step, job.on_busiest_rank(lambda _, stream: job.transfers[stream]))
+    # As the typical rank sees it. Of two, that is the one that waits.
+    waiting = min(step - transfer, max(0.0, sorted(blocked)[len(blocked) // 2] - transfer))
+    traffic = _traffic(job)
+    stock_sync = job.on_busiest_rank(
+        lambda _, stream: job.transfers[stream] if is_compressible(stream) else 0.0
+    )
+    rest = max(0.0, step - stock_sync)
+    predictions = _predictions(job, step, rest)
+    recommended, sync = None, stock_sync
+    for prediction in predictions:
+        ours = prediction.step_seconds - rest
+        if pays(ours, sync, rest):
+            recommended, sync = prediction.name, ours
+    return Profile(
+        ranks=len(records),
+        hosts=len(hosts),
+        steps=steps,
+        step_seconds=step,
+        compute_seconds=step - transfer - waiting,
+        waiting_seconds=waiting,
+        transfer_seconds=transfer,
+        slowest_rank=blocked.index(min(blocked)),
+        traffic=traffic,
+        predictions=predictions,
+        recommended=recommended,
+        sums_by_hand=any(
+            stream.route == "by hand" and seconds > _WORTH_NAMING * step
+            for stream, seconds in job.transfers.items()
+        ),
+    )
+
+
+def _traffic(job: _Job) -> list[Traffic]:
+    rows: dict[tuple[str, str], set[Stream]] = defaultdict(set)
+    for stream in job.transfers:
+        rows[stream.kind, job.link_of(stream)].add(stream)
+    traffic = []
+    for (kind, link), streams in rows.items():
+        nbytes = round(sum(map(job.sent, streams)) / len(job.records))
+        times = {stream: job.transfers[stream] for stream in streams}
+        seconds = job.on_busiest_rank(lambda _, one: times.get(one, 0.0))  # noqa: B023
+        if nbytes:
+            gbit = 8e-9 / job.seconds_per_byte(next(iter(streams)))
+            traffic.append(Traffic(kind, link, nbytes, seconds, gbit))
+    return sorted(traffic, key=lambda row: -row.bytes)
+
+
+def _predictions(job: _Job, step: float, rest: float) -> list[Prediction]:
+    """One for each codec, with whichever way to send weights is faster. `int8` has the default."""
+    predictions = []
+    for codec in CODECS:
+        usual = _predict(job, codec, {codec, LOSSLESS}, step, rest)
+        plain = _predict(job, codec, {codec}, step, rest)
+        is_better = pays(plain.step_seconds - rest, usual.step_seconds - rest, rest)
+        plain.name, plain.config = f"{codec}, weights: none", {"codec": codec, "weights": "none"}
+        if codec == "int8" or not is_better:
+            predictions.append(usual)
+        if is_better:
+            predictions.append(plain)
+    return predictions
+
+
+def _predict(job: _Job, codec: str, ways: set[str], step: float, rest: float) -> Prediction:
+    costs = {
+        (rank, cost.stream): cost
+        for rank, record in enumerate(job.records)
+        for cost in record.costs
+        if cost.way in ways
+    }
+
+    def waited_for(rank: int, stream: Stream) -> float:
+        stock = job.transfers[stream] if is_compressible(stream) else 0.0
+        if (cost := costs.get((rank, stream))) is None:
+            return stock
+        speed, hidden = job.seconds_per_byte(stream), 0.0
+        if stream.route == "reducer":
+            record = job.records[rank]
+            in_reducer = (
+                sum(one.seconds for one in moved if one.stream.route == "reducer")
+                for moved in record.moved
+            )
+            computing = [whole - part for whole, part in zip(record.backward_seconds, in_reducer)]
+            hidden = _HIDING_SHARE * max(0.0, median(computing))
+        elif stream.kind == "gradients":  # What Paddle's overlap hides today, it will hide again.
+            hidden = max(0.0, job.sent(stream) / len(stream.ranks) * speed - stock)
+        return cost.seconds - min(hidden, cost.seconds, cost.sent * speed)
+
+    seconds = rest + job.on_busiest_rank(waited_for)
+    errors = ((cost.worst_error, cost.worst_parameter) for cost in costs.values())
+    memory: dict[tuple[int, str], float] = defaultdict(float)
+    for (rank, stream), cost in costs.items():  # A kind's streams take turns with its buffers.
+        memory[rank, stream.kind] = max(memory[rank, stream.kind], cost.memory)
+    extra = max(
+        (memory[rank, "gradients"] + memory[rank, "weights"] for rank, _ in costs), default=0
+    )
+    worst = max(errors, default=(0.0, ""))
+    return Prediction(codec, {"codec": codec}, step / seconds, seconds, *worst, round(extra))

@@ -1,0 +1,220 @@
+"""Times the links, and our own collectives on copies of the job's tensors over the job's groups."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import paddle
+from paddle import Tensor
+
+from ...codecs.base import FlatCodec
+from ...codecs.catalog import get_codec
+from ...codecs.formats.changes import COPY_BYTES
+from ...codecs.packers import packer_for
+from ...codecs.pieces import Matrix
+from ...collectives.hierarchy import shares_of, sum_to_all, sum_to_owners
+from ...collectives.plans.bucket_size import bucket_mb_for, buckets_held
+from ...collectives.same_setup import agree_on_kernels
+from ...comm.flags import gather_json, largest
+from ...comm.groups import ranks_by_host, subgroup
+from ...comm.timing import grown_until_slow, seconds_for, seconds_per_byte
+from ...comm.transport import Transport
+from ...compression.parameters import Parameter
+from ...compression.protection.ladder import ladder_for
+from ...compression.protection.weight_error import estimate
+from ...config import Config
+from ...config.names import LOSSLESS
+from ...kernels.formats import TILE
+from ...paddle_compat import tensors
+from ...paddle_compat.layers import is_never_synced
+from ...sync.sharded.weights import way_for
+from ...sync.traffic import Flow, Stream
+from ..weight_updates import WeightUpdates
+from .model import CODECS, Cost, Links, is_compressible
+
+_MOST_GRADIENTS, _MOST_WEIGHTS, _PROBE_BYTES = 1 << 23, 1 << 22, 32 << 20
+_RUNS = 4
+
+
+class Rehearsal:
+    """What compression would cost this rank. It changes none of the job's tensors."""
+
+    def __init__(self) -> None:
+        self.costs: list[Cost] = []
+        self.links = Links(0.0, 0.0)
+        self._earlier_weights: Tensor | None = None
+
+    def note_weights(self, parameters: Sequence[Parameter]) -> None:
+        """Keep a sample of the weights, one step before `run`."""
+        self._earlier_weights = _weight_sample(parameters)
+
+    def run(
+        self, flows: Mapping[Stream, Flow], parameters: Sequence[Parameter], world: Transport
+    ) -> None:
+        """Rehearse each stream that qcomm would take over. All ranks call it."""
+        if not any(self.links):
+            self.links = _time_links(world)
+        weights = self._earlier_weights, _weight_sample(parameters)
+        self._earlier_weights, self.costs = None, []
+        gradients = _gradient_sample(parameters)
+        protections = {name: _protection(get_codec(name), parameters) for name in CODECS}
+        streams = _streams_of_all_members(flows, world)
+        for stream in streams:
+            transport, flow = Transport(flows[stream].group), flows[stream]
+            agree_on_kernels(gradients, transport)
+            (count,) = largest([_count_for_us(stream, flows, streams) // TILE + 1], transport)
+            if stream.kind == "weights":
+                self.costs += _weight_costs(stream, count * TILE, *weights, transport)
+                continue
+            to_owners = any(one.kind == "weights" and one.ranks == stream.ranks for one in flows)
+            for name, (growth, worst) in protections.items():
+                sums = _Sums(get_codec(name), gradients, flow.dtype, transport, to_owners)
+                seconds, sent, memory = sums.cost_of(count * TILE)
+                self.costs.append(
+                    Cost(stream, name, seconds * growth, sent * growth, memory, *worst)
+                )
+
+
+class _Sums:
+    """Our sums of one stream's gradients, in one codec."""
+
+    def __init__(
+        self, codec: FlatCodec, sample: Tensor, dtype: Any, transport: Transport, to_owners: bool
+    ) -> None:
+        self._codec, self._transport, self._to_owners = codec, transport, to_owners
+        self._sample, self._dtype, self._config = sample, dtype, Config(codec=codec.name)
+        self._sent = 0
+
+    def cost_of(self, count: int) -> tuple[float, float, float]:
+        """The seconds, the bytes sent and the bytes of memory for that many values."""
+        transport, config = self._transport, self._config
+        size, seconds = grown_until_slow(self._seconds_for, min(count, _MOST_GRADIENTS))
+        shares = shares_of(transport, config)
+        bucket = min(4 * count, bucket_mb_for(config, transport, shares, self._to_owners) * 2**20)
+        packer = packer_for(self._codec, [self._sample])
+        memory = bucket * buckets_held(packer, shares if shares > 1 else 0, False)
+        return seconds * count / size, self._sent * count / size, memory
+
+    def _seconds_for(self, count: int) -> float:
+        transport, ranks = self._transport, self._transport.size
+        width = -(-count // ranks)
+        copies = [self._sample] * -(-width * ranks // len(self._sample))
+        values = tensors.narrow(paddle.concat(copies), 0, width * ranks).astype(self._dtype)
+        packer = packer_for(self._codec, tensors.cut(values, [width] * ranks))
+        matrices, how = [Matrix(1, width)] * ranks, (transport, 1 / ranks, self._config)
+
+        def sync() -> None:
+            largest([0], transport)  # A step's ranks first agree on its flags.
+            if self._to_owners:
+                self._sent = sum_to_owners(packer, matrices, range(ranks), *how)
+            else:
+                self._sent = sum_to_all(packer, matrices, *how)
+
+        return seconds_for(sync, transport, runs=_RUNS)
+
+
+def _time_links(world: Transport) -> Links:
+    hosts, whole = ranks_by_host(world), seconds_per_byte(world, _PROBE_BYTES)
+    if len(hosts) == 1:
+        return Links(whole, 0.0)
+    inside = subgroup(world, next(ranks for ranks in hosts if world.rank in ranks))
+    own = seconds_per_byte(inside, _PROBE_BYTES) if inside else 0.0
+    return Links(max(gather_json(own, world)), whole)
+
+
+def _streams_of_all_members(flows: Mapping[Stream, Flow], world: Transport) -> list[Stream]:
+    """The streams that each of their ranks would rehearse, in one order on all ranks."""
+    own = sorted(
+        stream
+        for stream, flow in flows.items()
+        if is_compressible(stream) and flow.values and flow.dtype in tensors.ELEMENTS
+    )
+    told = [set(map(Stream.parse, streams)) for streams in gather_json(own, world)]
+    return [stream for stream in own if all(stream in told[rank] for rank in stream.ranks)]
+
+
+def _count_for_us(stream: Stream, flows: Mapping[Stream, Flow], streams: Sequence[Stream]) -> int:
+    """The values that a stream's collectives take in a step."""
+
+    def count(one: Stream) -> float:
+        passes = 1 if one.route == "shards" else 2
+        return flows[one].values * len(one.ranks) / (len(one.ranks) - 1) / passes
+
+    sharding = {one.ranks for one in flows if one.kind == "weights"}
+    sharded = [one for one in streams if one.kind == "gradients" and one.ranks in sharding]
+    if sharded and stream.kind == "gradients" and stream not in sharded:
+        # Between sharding groups, qcomm sends only the shard that a rank owns.
+        return int(min(count(stream), sum(count(one) / len(one.ranks) for one in sharded)))
+    return int(count(stream))
+
+
+def _weight_costs(
+    stream: Stream, count: int, before: Tensor | None, after: Tensor | None, transport: Transport
+) -> list[Cost]:
+    """The cost of lossless weights, where they are the default."""
+    size = 0
+    if before is not None and after is not None and way_for(Config(), after)[0] == LOSSLESS:
+        size = len(after) if before.shape == after.shape else 0
+    size = -largest([-size], transport)[0] // transport.size * transport.size
+    if not size:
+        return []
+    samples = tuple(tensors.narrow(sample, 0, size) for sample in (before, after))
+    job = WeightUpdates(Config(weights=LOSSLESS), size, transport, samples)
+    seconds, bits = job.measure()
+    sent = count * bits / 8 * (transport.size - 1) / transport.size
+    return [
+        Cost(stream, LOSSLESS, seconds * count / size, sent, COPY_BYTES * count / transport.size)
+    ]
+
+
+def _protection(
+    codec: FlatCodec, parameters: Sequence[Parameter]
+) -> tuple[float, tuple[float, str]]:
+    """By how much finer codecs would raise the bytes, and the worst per-weight error with them."""
+    ladder, bits, values, worst = ladder_for(codec), 0.0, 0, (0.0, "")
+    for parameter in parameters:
+        if (gradient := _gradient_of(parameter)) is not None:
+            shape, matrix = parameter.tensor.shape, parameter.matrix(codec)
+            if errors := estimate(gradient, shape, matrix, ladder.measured).errors:
+                rung = ladder.rung_for(errors)
+                bits += ladder.codecs[rung].bits * parameter.count
+                values += parameter.count
+                worst = max(worst, (ladder.error_at(rung, errors), parameter.name))
+    return bits / values / codec.bits if values else 1.0, worst
+
+
+def _gradient_of(parameter: Parameter) -> Tensor | None:
+    """The gradient, if this rank holds it as dense floats."""
+    gradient = parameter.gradient
+    if gradient is None or gradient.is_selected_rows() or not tensors.has_memory(gradient):
+        return None
+    is_usable = gradient.dtype in tensors.ELEMENTS and tensors.count_of(gradient) == parameter.count
+    return tensors.dense(gradient) if is_usable and gradient.ndim else None
+
+
+def _gradient_sample(parameters: Sequence[Parameter]) -> Tensor:
+    found = [one for one in map(_gradient_of, parameters) if one is not None]
+    parts = [part.astype("float32") for part in _starts_of(found, _MOST_GRADIENTS)]
+    # A rank that holds no gradient at this point still takes part.
+    return paddle.concat([*parts, paddle.linspace(-1, 1, 1 << 14)])
+
+
+def _weight_sample(parameters: Sequence[Parameter]) -> Tensor | None:
+    """Some of each weight that all ranks of a sharding group hold, in the main dtype."""
+    weights = [one.tensor for one in parameters if not is_never_synced(one.tensor)]
+    weights = [one for one in weights if one.dtype in tensors.ELEMENTS and tensors.has_memory(one)]
+    if not weights:
+        return None
+    dtype = max(weights, key=tensors.count_of).dtype
+    alike = [weight.detach() for weight in weights if weight.dtype == dtype and weight.ndim]
+    return tensors.copy_of(paddle.concat(_starts_of(alike, _MOST_WEIGHTS)))
+
+
+def _starts_of(values: Sequence[Tensor], most: int) -> list[Tensor]:
+    """The same share of each tensor, with about `most` values in all, on the job's device."""
+    share = min(1, most / max(1, sum(map(tensors.count_of, values))))
+    place = paddle.zeros([1]).place
+    flat = [tensors.dense(tensor).reshape([-1]) for tensor in values]
+    starts = (tensors.narrow(one, 0, max(1, int(share * len(one)))) for one in flat)
+    return [tensors.moved_to(start, place) for start in starts]

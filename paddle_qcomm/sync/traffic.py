@@ -1,0 +1,142 @@
+"""Records what Paddle's own calls send in one step, and how long the step waits for them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import paddle
+import paddle.distributed as dist
+
+from ..paddle_compat import tensors
+from ..paddle_compat.collective_calls import Call, describe_call, group_of, kind_of_caller
+from ..paddle_compat.stopwatch import Stopwatch
+from ..paddle_compat.topology import Topology
+
+
+class Stream(NamedTuple):
+    """One kind of traffic between some ranks, by one route."""
+
+    kind: str
+    ranks: tuple[int, ...]
+    route: str
+    """A `Call`'s route, or `reducer`, stage 3's `layers`, or a loop's sums `by hand`."""
+
+    @classmethod
+    def parse(cls, told: Sequence[Any]) -> Stream:
+        """From the lists that JSON makes of it."""
+        return cls(told[0], tuple(told[1]), told[2])
+
+
+@dataclass
+class Flow:
+    """What a stream moves in a step, on this rank."""
+
+    group: Any
+    stopwatch: Stopwatch
+    sent: float = 0.0
+    values: float = 0.0
+    """The values among the bytes sent."""
+    dtype: Any = None
+
+
+class StepTraffic:
+    """One step's flows. `gradients` are the addresses by which it knows a loop's own sums."""
+
+    def __init__(self, is_timed: bool, gradients: Container[int] = ()) -> None:
+        self._is_timed, self._gradients = is_timed, gradients
+        self._on_device = paddle.get_device() != "cpu"
+        self.flows: dict[Stream, Flow] = {}
+        self.backward = Stopwatch(self._on_device)
+        """Times the backward passes in which the reducer sends."""
+
+    def call(
+        self, method: str, stock: Callable[..., Any], process_group: Any, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Make a call on a process group, and record it unless it is one of qcomm's."""
+        group, kind = _group_of(process_group), kind_of_caller()
+        if group is None or group.nranks < 2 or kind == "qcomm":
+            return stock(process_group, *args, **kwargs)
+        call = describe_call(method, group.rank, group.nranks, [*args, *kwargs.values()])
+        flow = self._flow(self._stream_of(call, kind, group), group)
+        if call.tensor is not None:
+            _add(flow, call.sent, call.tensor.dtype, call.tensor.element_size())
+        with self._timed(flow):
+            task = stock(process_group, *args, **kwargs)
+        # Gloo's calls return when they are done.
+        is_pending = self._is_timed and self._on_device and task is not None
+        return _TimedTask(task, flow.stopwatch) if is_pending else task
+
+    def reducing(self, group: Any, dtype: Any, nbytes: int) -> AbstractContextManager[None]:
+        """A block around a hook of the reducer. Its first in a backward pass brings the bytes."""
+        flow = self._flow(Stream("gradients", tuple(group.ranks), "reducer"), group)
+        if nbytes:
+            sent = 2 * (group.nranks - 1) / group.nranks * nbytes
+            _add(flow, sent, dtype, paddle.base.core.size_of_dtype(dtype))
+        return self._timed(flow)
+
+    def _timed(self, flow: Flow) -> AbstractContextManager[None]:
+        return flow.stopwatch.running() if self._is_timed else nullcontext()
+
+    def _flow(self, stream: Stream, group: Any) -> Flow:
+        if stream not in self.flows:
+            self.flows[stream] = Flow(group, Stopwatch(self._on_device))
+        return self.flows[stream]
+
+    def _stream_of(self, call: Call, kind: str, group: Any) -> Stream:
+        ranks, route = tuple(group.ranks), call.route
+        if kind == "layers":
+            return Stream("weights", ranks, kind)
+        if kind in ("gradients", "weights"):
+            return Stream(kind, ranks, route if route == "all-reduce" else "shards")
+        if call.peer is not None:
+            pair = sorted([dist.get_rank(), ranks[call.peer]])
+            return Stream(kind or "pipeline", tuple(pair), route)
+        if not kind and route == "all-reduce" and self._is_gradient(call):
+            return Stream("gradients", ranks, "by hand")
+        return Stream(kind or _kind_by_group(ranks, route), ranks, route)
+
+    def _is_gradient(self, call: Call) -> bool:
+        tensor: Any = call.tensor
+        has_memory = tensor is not None and tensors.has_memory(tensor)
+        return has_memory and tensor.data_ptr() in self._gradients
+
+
+class _TimedTask:
+    """A task of Paddle's, whose waits count towards a flow."""
+
+    def __init__(self, task: Any, stopwatch: Stopwatch) -> None:
+        self._task, self._stopwatch = task, stopwatch
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._task, name)
+
+    def wait(self, *args: Any, **kwargs: Any) -> Any:
+        with self._stopwatch.running():
+            return self._task.wait(*args, **kwargs)
+
+    def synchronize(self) -> None:
+        with self._stopwatch.running():
+            self._task.synchronize()
+
+
+_group_of = lru_cache(maxsize=256)(group_of)
+
+
+def _add(flow: Flow, sent: float, dtype: Any, element_size: int) -> None:
+    if sent > flow.sent or flow.dtype is None:
+        flow.dtype = dtype
+    flow.sent += sent
+    flow.values += sent / element_size
+
+
+def _kind_by_group(ranks: tuple[int, ...], route: str) -> str:
+    """The kind of a call from code that we do not know."""
+    topology = Topology.current()
+    for kind, group in {"tensor": topology.tensor_group, "context": topology.sep_group}.items():
+        if group is not None and tuple(group.ranks) == ranks:
+            return kind
+    return "experts" if route == "all-to-all" else "other"
