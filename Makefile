@@ -72,6 +72,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/speed/hosts.py
 	$(BIN)/python benchmarks/speed/host_cost.py
 	$(BIN)/python benchmarks/speed/step_prediction.py
+	$(BIN)/python benchmarks/speed/profile_accuracy.py
 
 $(READY): PACKAGES = -r requirements-dev.txt -e ".[cpu,cuda,paddlenlp,plot]"
 $(READY): requirements-dev.txt

@@ -32,12 +32,15 @@ _agreed_by_layout = defaultdict(WeakKeyDictionary)
 
 
 class Block(nn.Layer):
-    """Its gradient is noise that differs by rank and by step."""
+    """Its gradient is noise that differs by rank and by step. Only one's needs a finer codec."""
 
     def __init__(self, shape, number):
         super().__init__()
         self.weight = self.create_parameter(shape, default_initializer=nn.initializer.Constant(1))
-        self.rows, self.columns = (draws(RANK, size, number) for size in shape)
+        noise = (draws(RANK, size, number) for size in shape)
+        self.rows, self.columns = (np.sign(one) + np.tanh(one) / 2 for one in noise)
+        if number == 5:
+            self.columns[::12] *= 1000
 
     def forward(self, step):
         rows, columns = (paddle.to_tensor(np.roll(one, step)) for one in (self.rows, self.columns))

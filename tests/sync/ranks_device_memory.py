@@ -13,6 +13,7 @@ from harness.as_gpu import device_library
 from harness.jobs.memory_jobs import MIB, Memory, allocated, on_hosts, train
 from harness.ranks import RANK, WORLD, gather
 from paddle_qcomm.comm import exact
+from paddle_qcomm.compression.protection import weight_error
 
 dist.init_parallel_env()
 SLACK = 2 * MIB
@@ -20,6 +21,12 @@ SLACK = 2 * MIB
 the smallest buckets take as much again."""
 NO_OVERLAP = {"overlap": False}  # The CPU's kernels, which are quick, ignore the device's streams.
 with_kernels = pytest.mark.parametrize("backend", ["numba"], indirect=True)
+
+
+@pytest.fixture(autouse=True)
+def small_samples(monkeypatch):
+    """Measuring a per-weight error takes about 2 MB at any size, and tensors here are small."""
+    monkeypatch.setattr(weight_error, "_BAND_VALUES", 1 << 13)
 
 
 @functools.cache
