@@ -28,6 +28,7 @@ TRAINER_JOBS: dict[str, dict[str, Any]] = {
     "split_param": SHARDED,
     "stage-2": {"sharding": "stage2"},
     "stage-3": {"sharding": "stage3"},
+    "offload": {"sharding": "stage3 offload"},
     "pipeline": {"pipeline_parallel_degree": 2, "gradient_accumulation_steps": 2},
     "tensor": {"tensor_parallel_degree": 2},
 }
@@ -40,6 +41,11 @@ def mlp(width: int, outputs: int) -> nn.Layer:
     return nn.Sequential(*hidden, nn.Linear(width, outputs))
 
 
+def decay_groups(model: nn.Layer) -> list[dict[str, Any]]:
+    vectors, matrices = ([one for one in model.parameters() if one.ndim == n] for n in (1, 2))
+    return [{"params": vectors, "weight_decay": 0.0}, {"params": matrices}]
+
+
 def batches(rows: int, width: int) -> Iterator[Tensor]:
     pool = [paddle.to_tensor(draws(RANK, (rows, width), seed)) for seed in range(16)]
     while True:
@@ -47,7 +53,7 @@ def batches(rows: int, width: int) -> Iterator[Tensor]:
 
 
 def step(optimizer: Any, loss: Tensor, before_update: Callable[[], object] = lambda: None) -> None:
-    optimizer.clear_grad()
+    optimizer.clear_grad(set_to_zero=False)
     loss.backward()
     before_update()
     optimizer.step()
@@ -56,7 +62,7 @@ def step(optimizer: Any, loss: Tensor, before_update: Callable[[], object] = lam
 def data_parallel(width: int, by_hand: bool = False) -> Loop:
     model = mlp(width, width) if by_hand else paddle.DataParallel(mlp(width, width))
     weights = model.parameters()
-    optimizer = paddle.optimizer.Adam(1e-4, parameters=weights)
+    optimizer = paddle.optimizer.AdamW(1e-4, parameters=decay_groups(model))
 
     def sum_gradients() -> None:
         for weight in weights if by_hand else ():
@@ -82,6 +88,29 @@ def gan(width: int) -> Loop:
         yield [*maker.parameters(), *judge.parameters()]
 
 
+def scaled(width: int) -> Loop:
+    """The loss scaler's first four steps overflow."""
+    model, scaler = paddle.DataParallel(mlp(width, width)), paddle.amp.GradScaler()
+    optimizer = paddle.optimizer.AdamW(1e-4, parameters=decay_groups(model))
+    for number, batch in enumerate(batches(64, width)):
+        optimizer.clear_grad()
+        with paddle.amp.auto_cast(dtype="float16"):  # A scaler turns itself off without it.
+            loss = (model(batch) - batch).square().mean() * (1e38 if number < 4 else 1)
+        scaler.scale(loss * loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        yield model.parameters()
+
+
+def sparse(width: int) -> Loop:
+    table = nn.Embedding(100 * width, width, sparse=True)
+    model = paddle.DataParallel(nn.Sequential(table, mlp(width, width)))
+    optimizer = paddle.optimizer.SGD(1e-4, parameters=model.parameters())
+    while True:
+        step(optimizer, model(paddle.arange(64) + 64 * RANK).square().mean())
+        yield model.parameters()
+
+
 def experts(width: int) -> Loop:
     """Each rank sends another number of tokens to each expert, by a call on the process group."""
     model, expert = paddle.DataParallel(mlp(width, width)), nn.Linear(width, width)
@@ -98,6 +127,8 @@ LOOPS: dict[str, Callable[[int], Loop]] = {
     "data-parallel": data_parallel,
     "by-hand": partial(data_parallel, by_hand=True),
     "gan": gan,
+    "scaled": scaled,
+    "sparse": sparse,
     "experts": experts,
 }
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from types import CodeType, FrameType
+from itertools import starmap
+from numbers import Integral
+from types import FrameType
 from typing import Any, NamedTuple
 
 import paddle
@@ -15,12 +17,12 @@ from paddle.distributed import collective
 from . import tensors
 
 _SEND_NOTHING = "_", "rank", "size", "name", "eager_connect"
-_OUR_SENDERS = "collectives/", "compression/", "comm/flags", "comm/exact", "sync/diloco/outer"
+_OUR_SENDERS = "collectives.", "compression.", "comm.flags", "comm.exact", "sync.diloco.outer"
 _KINDS_BY_PLACE = (
-    # A part of a file's path, a part of a function's name, and the kind. The first fit counts.
+    # A part of a module's name, a part of a function's name, and the kind. The first fit counts.
     ("hybrid_parallel_optimizer", "norm", "other"),
-    ("paddle/", "clip", "other"),
-    ("paddle/", "unscale", "other"),
+    ("paddle.", "clip", "other"),
+    ("paddle.", "unscale", "other"),
     ("hybrid_parallel_util", "_apply_collective_grads", "gradients"),
     ("hybrid_parallel_util", "_broadcast_data", "tensor"),
     ("tensor_fusion_helper", "_comm_grads", "gradients"),
@@ -34,15 +36,15 @@ _KINDS_BY_PLACE = (
     ("group_sharded_stage", "cleanup", "gradients"),
     ("group_sharded_stage3", "_update_params", "gradients"),
     ("pp_layers", "shared_weight", "pipeline"),
-    ("pp_utils/", "", "pipeline"),
+    ("pp_utils.", "", "pipeline"),
     ("segment_parallel", "", "context"),
     ("context_parallel", "", "context"),
     ("ring_flash_attention", "", "context"),
-    ("/moe/", "", "experts"),
+    (".moe.", "", "experts"),
     ("moe_layer", "", "experts"),
-    ("/mpu/", "", "tensor"),
+    (".mpu.", "", "tensor"),
     ("sequence_parallel", "", "tensor"),
-    ("tensor_parallel/", "", "tensor"),
+    ("tensor_parallel.", "", "tensor"),
 )
 
 
@@ -77,7 +79,7 @@ def describe_call(method: str, rank: int, ranks: int, arguments: Sequence[Any]) 
     sizes = [sum(map(tensors.nbytes_of, parts)) for parts in buffers]
     tensor, of_others = buffers[0][0], (ranks - 1) / ranks
     if method.startswith(("send", "recv")):
-        peer, *more = (one for one in arguments if isinstance(one, int))
+        peer, *more = (int(one) for one in arguments if isinstance(one, Integral))
         nbytes = sizes[0] / more[0] if "partial" in method else sizes[0]
         is_send = method.startswith("send")
         return Call("send", nbytes if is_send else 0, tensor, peer)
@@ -99,19 +101,19 @@ def kind_of_caller() -> str:
 
     It is `layers` for the weights that stage 3 gathers, and `qcomm` for our own calls.
     """
-    return next(filter(None, map(_kind_in, _calling_code(sys._getframe(1)))), "")
+    return next(filter(None, starmap(_kind_in, _callers(sys._getframe(1)))), "")
 
 
-def _calling_code(frame: FrameType | None) -> Iterator[CodeType]:
+def _callers(frame: FrameType | None) -> Iterator[tuple[str, str]]:
+    """Each one's module and function. A file's path would have the user's folders in it."""
     while frame is not None:
-        yield frame.f_code
+        yield frame.f_globals.get("__name__", ""), frame.f_code.co_name
         frame = frame.f_back
 
 
 @lru_cache(maxsize=4096)
-def _kind_in(code: CodeType) -> str:
-    file, name = code.co_filename, code.co_name
-    if any(f"paddle_qcomm/{part}" in file for part in _OUR_SENDERS):
+def _kind_in(module: str, function: str) -> str:
+    if module.startswith(tuple(f"paddle_qcomm.{part}" for part in _OUR_SENDERS)):
         return "qcomm"
-    fits = (kind for path, part, kind in _KINDS_BY_PLACE if path in file and part in name)
+    fits = (kind for place, part, kind in _KINDS_BY_PLACE if place in module and part in function)
     return next(fits, "")

@@ -77,3 +77,10 @@ def parameters_by_every_name(layer: nn.Layer, prefix: str = "") -> Iterator[tupl
     for name, child in layer._sub_layers.items():
         if child is not None:
             yield from parameters_by_every_name(child, f"{prefix}{name}.")
+
+
+def sparse_weights(model: nn.Layer) -> dict[str, Tensor]:
+    """The trained weights of `Embedding(sparse=True)`, by their layers' names."""
+    layers = model.named_sublayers(include_self=True)
+    sparse = {name: layer.weight for name, layer in layers if getattr(layer, "_sparse", False)}
+    return {name: weight for name, weight in sparse.items() if not weight.stop_gradient}

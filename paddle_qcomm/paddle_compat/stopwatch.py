@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,9 @@ from typing import Any
 import paddle
 
 from .streams import finish_current_stream
+
+_MOST_SPANS = 1024
+"""Bounds the memory in a long evaluation. A device has long passed a span that old."""
 
 
 def has_timed_events() -> bool:
@@ -30,7 +34,8 @@ class Stopwatch:
     def __init__(self, on_device: bool) -> None:
         self._on_device, self._is_running = on_device, False
         self.uses_events = on_device and has_timed_events()
-        self._spans: list[tuple[Any, Any]] = []
+        self._spans: deque[tuple[Any, Any]] = deque()
+        self._seconds = 0.0
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -43,16 +48,20 @@ class Stopwatch:
         finally:
             self._is_running = False
         self._spans.append((start, self._now()))
+        if len(self._spans) > _MOST_SPANS:
+            self._add_oldest_span()
 
     def seconds(self) -> float:
         """It waits until the device has reached the end of the last span."""
-        if not self.uses_events:
-            return sum(end - start for start, end in self._spans)
-        milliseconds = 0.0
-        for start_event, end_event in self._spans:
-            end_event.synchronize()
-            milliseconds += start_event.elapsed_time(end_event)
-        return milliseconds / 1e3
+        while self._spans:
+            self._add_oldest_span()
+        return self._seconds
+
+    def _add_oldest_span(self) -> None:
+        start, end = self._spans.popleft()
+        if self.uses_events:
+            end.synchronize()
+        self._seconds += start.elapsed_time(end) / 1e3 if self.uses_events else end - start
 
     def _now(self) -> Any:
         if self.uses_events:

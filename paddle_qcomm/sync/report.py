@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 import logging
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from contextlib import ExitStack
 from itertools import zip_longest
 from statistics import fmean, median
 from typing import NamedTuple
 
+import numpy as np
 import paddle.distributed as dist
 from rich.filesize import decimal
 
@@ -42,6 +43,12 @@ class _Account(NamedTuple):
     seconds_per_byte: float
 
 
+class _Step(NamedTuple):
+    seconds: float
+    traffic: list[Stats]
+    """What it has added to each account."""
+
+
 class _Estimate(NamedTuple):
     """The seconds of a step, of its sync, and of the sync that stock Paddle would have."""
 
@@ -60,7 +67,7 @@ class RunReport:
         self._turns, self._sampling = Turns(), ExitStack()
         self._sample, self._unchanged = StepTraffic(is_timed=False), Counter[str]()
         """By kind, the bytes of a step that pass no channel."""
-        self._steps: deque[tuple[float, list[Stats]]] = deque(maxlen=_RECENT_STEPS)
+        self._steps: deque[_Step] = deque(maxlen=_RECENT_STEPS)
         self._is_on_device = not tensors.runs_on_numba(strategy.channel.device_of)
         self._is_diloco, self._logs_progress = bool(strategy.channel.config.diloco), logs_progress
         self._has_judged, self._next_progress = False, _FIRST_PROGRESS_SECONDS
@@ -97,7 +104,7 @@ class RunReport:
             return
         (start, before), self._last = self._last, (time.perf_counter(), self._snapshot())
         if self._turns.count > _FIRST_STEPS:
-            self._steps.append((self._last[0] - start, added_since(before, self._last[1])))
+            self._steps.append(_Step(self._last[0] - start, added_since(before, self._last[1])))
         self._take_samples()
         self._speak_if_due(self._last[0] - self._started)
 
@@ -114,7 +121,8 @@ class RunReport:
                 say_once(line)
 
     def _snapshot(self) -> list[Stats]:
-        for strategy, speed in self._open.items():
+        # A finalizer may close a strategy at any moment.
+        for strategy, speed in list(self._open.items()):
             for channel in strategy.channels:
                 account = _Account(channel.kind, channel is strategy.channel, channel.stats, speed)
                 self._accounts[id(channel.stats)] = account
@@ -126,7 +134,7 @@ class RunReport:
         if position == _FIRST_STEPS:
             self._sample = StepTraffic(is_timed=False)
             self._sampling.enter_context(around_collectives(self._sample.call))
-            for strategy in self._open if self._is_on_device else ():
+            for strategy in list(self._open) if self._is_on_device else ():
                 strategy.request_measurement()
         elif position == _FIRST_STEPS + 1:
             self._sampling.close()
@@ -139,7 +147,7 @@ class RunReport:
         is_early = len(self._steps) < _STEPS_TO_JUDGE and seconds < _SECONDS_TO_JUDGE
         if not (self._has_judged or is_early) and (estimate := self._estimate()):
             self._has_judged = True
-            is_fixed = not any(one.channel.policy.tuner for one in self._open)
+            is_fixed = not any(one.channel.policy.tuner for one in list(self._open))
             if is_fixed and pays(estimate.stock_sync, estimate.sync, estimate.step - estimate.sync):
                 advice = "`qcomm profile` tells what would help"
                 say_once(f"so far, {self._describe_gain()}. {advice}", logging.WARNING)
@@ -150,7 +158,7 @@ class RunReport:
     def _describe_bytes(self) -> str:
         accounts = list(self._accounts.values())
         main = [account.stats for account in accounts if account.is_main]
-        if not (steps := max(stats.steps for stats in main)):
+        if not (steps := max(self._turns.steps, *(stats.steps for stats in main))):
             return ""
         about = "about " if any(stats.timed_steps < stats.steps for stats in main) else ""
         seconds = f"{about}{sum(stats.seconds_per_step * stats.steps for stats in main):.1f} s"
@@ -158,7 +166,7 @@ class RunReport:
         total = total_of([account.stats for account in accounts])
         if kinds := dict.fromkeys(account.kind for account in accounts if not account.is_main):
             facts.append(f"with the {' and '.join(kinds)}, {_saving(total)}")
-        turns = steps if len(main) == 1 else self._turns.count
+        turns = steps if len(main) == 1 else self._turns.steps or steps
         least = _WORTH_NAMING * total.bytes_sent / turns
         if named := [kind for kind, nbytes in self._unchanged.most_common() if nbytes > least]:
             more = turns * sum(self._unchanged.values())
@@ -170,9 +178,19 @@ class RunReport:
         speeds = [account.seconds_per_byte for account in self._accounts.values()]
         if not (self._steps and any(speeds)):
             return None
+        # Models that train one after another each have a typical step of their own.
+        mains = [at for at, account in enumerate(self._accounts.values()) if account.is_main]
+        phases: dict[tuple[int, ...], list[_Step]] = defaultdict(list)
+        for seconds, traffic in self._steps:
+            syncing = (at for at in mains if at < len(traffic) and traffic[at].steps)
+            phases[() if self._is_diloco else tuple(syncing)].append(_Step(seconds, traffic))
+        estimates = [self._typical(steps, speeds) for steps in phases.values()]
+        return _Estimate(*np.average(estimates, 0, [len(steps) for steps in phases.values()]))
+
+    def _typical(self, recent: Sequence[_Step], speeds: Sequence[float]) -> _Estimate:
         # DiLoCo syncs in few steps, which a median would miss. Elsewhere it leaves out evaluations.
         typical = fmean if self._is_diloco else median
-        seconds, traffic = zip(*self._steps)
+        seconds, traffic = zip(*recent)
         step, sync, stock_sync = typical(seconds), 0.0, 0.0
         for steps, speed in zip(zip_longest(*traffic, fillvalue=Stats()), speeds):
             timed = [stats.seconds for stats in steps if stats.timed_steps]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
@@ -10,7 +10,9 @@ from typing import Any, NamedTuple
 
 import paddle
 import paddle.distributed as dist
+from paddle import Tensor
 
+from ..compression.parameters import Parameter
 from ..paddle_compat import tensors
 from ..paddle_compat.collective_calls import Call, describe_call, group_of, kind_of_caller
 from ..paddle_compat.stopwatch import Stopwatch
@@ -44,10 +46,11 @@ class Flow:
 
 
 class StepTraffic:
-    """One step's flows. `gradients` are the addresses by which it knows a loop's own sums."""
+    """One step's flows. It knows a loop's own sums by the gradients of `trained`."""
 
-    def __init__(self, is_timed: bool, gradients: Container[int] = ()) -> None:
-        self._is_timed, self._gradients = is_timed, gradients
+    def __init__(self, is_timed: bool, trained: Collection[Tensor] = ()) -> None:
+        self._is_timed, self._trained = is_timed, trained
+        self._addresses: set[int] = set()
         self._on_device = paddle.get_device() != "cpu"
         self.flows: dict[Stream, Flow] = {}
         self.backward = Stopwatch(self._on_device)
@@ -78,6 +81,12 @@ class StepTraffic:
             _add(flow, sent, dtype, paddle.base.core.size_of_dtype(dtype))
         return self._timed(flow)
 
+    def gathering_rows(self, group: Any, nbytes: int) -> AbstractContextManager[None]:
+        """A block around the reducer's hook on a sparse gradient, whose rows go to every rank."""
+        flow = self._flow(Stream("other", tuple(group.ranks), "shards"), group)
+        flow.sent += (group.nranks - 1) * nbytes
+        return self._timed(flow)
+
     def _timed(self, flow: Flow) -> AbstractContextManager[None]:
         return flow.stopwatch.running() if self._is_timed else nullcontext()
 
@@ -100,9 +109,17 @@ class StepTraffic:
         return Stream(kind or _kind_by_group(ranks, route), ranks, route)
 
     def _is_gradient(self, call: Call) -> bool:
-        tensor: Any = call.tensor
-        has_memory = tensor is not None and tensors.has_memory(tensor)
-        return has_memory and tensor.data_ptr() in self._gradients
+        tensor = call.tensor
+        if tensor is None or not tensor.ndim or not _is_dense(tensor):
+            return False
+        # A gradient that was freed comes back at another address.
+        if tensor.data_ptr() not in self._addresses:
+            alike = (weight for weight in self._trained if weight.shape == tensor.shape)
+            gradients = (Parameter((), weight, None).gradient for weight in alike)
+            self._addresses.update(
+                one.data_ptr() for one in gradients if one is not None and _is_dense(one)
+            )
+        return tensor.data_ptr() in self._addresses
 
 
 class _TimedTask:
@@ -124,6 +141,10 @@ class _TimedTask:
 
 
 _group_of = lru_cache(maxsize=256)(group_of)
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return not tensor.is_selected_rows() and tensors.has_memory(tensor)
 
 
 def _add(flow: Flow, sent: float, dtype: Any, element_size: int) -> None:

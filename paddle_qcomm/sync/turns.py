@@ -14,7 +14,8 @@ class Turns:
     """
 
     def __init__(self) -> None:
-        self.count = 0
+        self.count = self.steps = 0
+        """`steps` also has each update of a model that trains alone, until the others retire."""
         self._updates: dict[Hashable, int] = {}
 
     def note_update(self, model: Hashable) -> bool:
@@ -23,6 +24,7 @@ class Turns:
         updates[model] = updates.get(model, 0) + 1
         if not all(updates.values()) and updates[model] <= _MOST_UPDATES_IN_A_TURN:
             return False
+        self.steps += 1 if all(updates.values()) else updates[model]
         self._updates = {key: 0 for key, count in updates.items() if count}
         self.count += 1
         return True

@@ -35,6 +35,8 @@ class Cost(NamedTuple):
     seconds: float
     sent: float
     memory: float
+    stock_sent: float
+    """What stock Paddle sent in the step that was rehearsed."""
     worst_error: float = 0.0
     worst_parameter: str = ""
 
@@ -206,7 +208,9 @@ def _predict(job: _Job, codec: str, ways: set[str], step: float, rest: float) ->
             hidden = _HIDING_SHARE * max(0.0, median(computing))
         elif stream.kind == "gradients":  # What Paddle's overlap hides today, it will hide again.
             hidden = max(0.0, job.sent(stream) / len(stream.ranks) * speed - stock)
-        return cost.seconds - min(hidden, cost.seconds, cost.sent * speed)
+        # The rehearsed step may not be a typical one, as when a GAN's critic starts alone.
+        scale = job.sent(stream) / len(stream.ranks) / cost.stock_sent
+        return scale * cost.seconds - min(hidden, scale * cost.seconds, scale * cost.sent * speed)
 
     seconds = rest + job.on_busiest_rank(waited_for)
     errors = ((cost.worst_error, cost.worst_parameter) for cost in costs.values())
@@ -216,5 +220,8 @@ def _predict(job: _Job, codec: str, ways: set[str], step: float, rest: float) ->
     extra = max(
         (memory[rank, "gradients"] + memory[rank, "weights"] for rank, _ in costs), default=0
     )
-    worst = max(errors, default=(0.0, ""))
-    return Prediction(codec, {"codec": codec}, step / seconds, seconds, *worst, round(extra))
+    error, worst = max(errors, default=(0.0, ""))
+    measured = error if worst else None
+    return Prediction(
+        codec, {"codec": codec}, step / seconds, seconds, measured, worst, round(extra)
+    )

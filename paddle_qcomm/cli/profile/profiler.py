@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import logging
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor, nn
 
-from ...comm.flags import gather_json
+from ...comm.flags import gather_json, largest
 from ...comm.groups import ranks_by_host
 from ...comm.roll_call import RollCall
 from ...comm.store import store_of_job
@@ -57,7 +57,8 @@ class Profiler:
         self.turns, self.problem = Turns(), ""
         self._steps: deque[_Step] = deque(maxlen=_RECENT_STEPS)
         self._step, self._running = _Step(Stopwatch(False), None), ExitStack()
-        self._next_meeting = FEWEST_STEPS
+        self._next_meeting = self._next_rehearsal = FEWEST_STEPS
+        self._sharded_on = ""
         self._roll_call: RollCall | None = None
         self._models: WeakSet[nn.Layer] = WeakSet()
         self._rehearsal, self._updated = Rehearsal(), dict[int, Tensor]()
@@ -75,6 +76,7 @@ class Profiler:
 
     def on_sharded_model(self, model: nn.Layer, *_: Any) -> None:
         self._models.add(model)
+        self._sharded_on = paddle.get_device()
 
     def after_hybrid_step(self, optimizer: Any) -> None:
         pass
@@ -83,6 +85,10 @@ class Profiler:
         traffic = self._step.traffic
         return traffic.reducing(group, dtype, nbytes) if traffic else nullcontext()
 
+    def gathering_rows(self, group: Any, nbytes: int) -> AbstractContextManager[None]:
+        traffic = self._step.traffic
+        return traffic.gathering_rows(group, nbytes) if traffic else nullcontext()
+
     def backward_pass(self) -> AbstractContextManager[None]:
         return self._step.traffic.backward.running() if self._step.traffic else nullcontext()
 
@@ -90,10 +96,14 @@ class Profiler:
         traffic = self._step.traffic
         return traffic.call(method, stock, *args, **kwargs) if traffic else stock(*args, **kwargs)
 
-    def _before_update(self, optimizer: Any, pairs: Sequence[tuple[Tensor, Any]]) -> None:
-        self._updated.update((id(weight), weight) for weight, _ in pairs)
-        if not self.turns.note_update(id(optimizer)):
-            return
+    def _before_update(self, optimizer: Any, weights: Sequence[Tensor]) -> None:
+        self._updated.update((id(weight), weight) for weight in weights)
+        if self.turns.note_update(id(optimizer)):
+            # With offload, stages 2 and 3 make the CPU the current device for their update.
+            with _on_device(self._sharded_on or paddle.get_device()):
+                self._end_step()
+
+    def _end_step(self) -> None:
         self._running.close()
         count, ended, self._step = self.turns.count, self._step, _Step(Stopwatch(False), None)
         if count >= FEWEST_STEPS:
@@ -111,25 +121,49 @@ class Profiler:
             raise SystemExit(0)
 
     def _between_steps(self, count: int, is_last: bool) -> None:
-        rehearses = FEWEST_STEPS, _SECOND_REHEARSAL
         if count == self._next_meeting or (is_last and count > FEWEST_STEPS):
             self._next_meeting = count + min(count // 2, _MOST_STEPS_BETWEEN_MEETINGS)
-            self._meet(count, count in rehearses)
-        if count + 1 in rehearses:
+            self._meet(count)
+        if count + 1 == self._next_rehearsal:
             self._rehearsal.note_weights(self._parameters())
         on_device = paddle.get_device() != "cpu"
         traffic = None
         if not on_device or count % _TIMED_ON_A_DEVICE == FEWEST_STEPS - 1:
-            gradients = (Parameter((), one, None).gradient for one in self._updated.values())
-            dense = (one for one in gradients if one is not None and _is_dense(one))
-            traffic = StepTraffic(True, {gradient.data_ptr() for gradient in dense})
+            traffic = StepTraffic(True, self._updated.values())
         self._step = _Step(Stopwatch(on_device), traffic)
         self._running.enter_context(self._step.stopwatch.running())
 
-    def _meet(self, count: int, rehearses: bool) -> None:
+    def _meet(self, count: int) -> None:
         """Put all ranks' records together, and leave the profile for each host's command."""
         world = Transport.of()
         assert world is not None
+        # What can fail on one rank comes before the roll call, which then keeps the others from
+        # pairing our collectives with that rank's next ones.
+        timed = [step.traffic for step in self._steps if step.traffic]
+        # The timed steps on a device are slower than the job's own.
+        untimed = [step for step in self._steps if not step.traffic]
+        seconds = [step.stopwatch.seconds() for step in untimed or self._steps]
+        backward = [traffic.backward.seconds() for traffic in timed]
+        moved = [_moved_in(traffic) for traffic in timed]
+        samples = None
+        if count == self._next_rehearsal:
+            samples = self._rehearsal.prepare(self._parameters())
+        self._call_the_roll(world, count)
+        if samples:
+            self._rehearsal.run(timed[-1].flows, samples, world)
+            self._next_rehearsal = _SECOND_REHEARSAL
+            # A loss scaler's first steps often overflow, and then tell nothing of the errors.
+            if largest([samples.has_overflowed], world)[0]:
+                self._next_rehearsal = self._next_meeting
+        record = RankRecord(seconds, backward, moved, self._rehearsal.costs)
+        records = [RankRecord.parse(told) for told in gather_json(record, world)]
+        hosts = ranks_by_host(world)
+        if world.rank in (ranks[0] for ranks in hosts):
+            profile = make_profile(records, hosts, self._rehearsal.links, count - 1)
+            (draft := self._file.with_suffix(".draft")).write_text(json.dumps(asdict(profile)))
+            draft.replace(self._file)
+
+    def _call_the_roll(self, world: Transport, count: int) -> None:
         if self._roll_call is None:
             seconds = _GLOO_SECONDS if world.blocks else _DEVICE_SECONDS
             advice = "It needs `qcomm profile` on each host, and ranks that take the same steps."
@@ -137,23 +171,6 @@ class Profiler:
                 store_of_job(), "profile", world.group.ranks, seconds, advice
             )
         self._roll_call.meet(f"step {count}")
-        timed = [step.traffic for step in self._steps if step.traffic]
-        if rehearses:
-            self._rehearsal.run(timed[-1].flows, self._parameters(), world)
-        # The timed steps on a device are slower than the job's own.
-        untimed = [step for step in self._steps if not step.traffic]
-        record = RankRecord(
-            [step.stopwatch.seconds() for step in untimed or self._steps],
-            [traffic.backward.seconds() for traffic in timed],
-            [_moved_in(traffic) for traffic in timed],
-            self._rehearsal.costs,
-        )
-        records = [RankRecord.parse(told) for told in gather_json(record, world)]
-        hosts = ranks_by_host(world)
-        if world.rank in (ranks[0] for ranks in hosts):
-            profile = make_profile(records, hosts, self._rehearsal.links, count - 1)
-            (draft := self._file.with_suffix(".draft")).write_text(json.dumps(asdict(profile)))
-            draft.replace(self._file)
 
     def _parameters(self) -> list[Parameter]:
         """The trained ones, by their model's names where a wrapper has shown us the model."""
@@ -163,8 +180,13 @@ class Profiler:
         return sorted((one for one in found if one.is_trainable), key=lambda one: one.name)
 
 
-def _is_dense(gradient: Tensor) -> bool:
-    return not gradient.is_selected_rows() and tensors.has_memory(gradient)
+@contextmanager
+def _on_device(device: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        if (current := paddle.get_device()) != device:
+            stack.callback(paddle.set_device, current)
+            paddle.set_device(device)
+        yield
 
 
 def _moved_in(traffic: StepTraffic) -> list[Moved]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
@@ -34,7 +34,25 @@ from ..weight_updates import WeightUpdates
 from .model import CODECS, Cost, Links, is_compressible
 
 _MOST_GRADIENTS, _MOST_WEIGHTS, _PROBE_BYTES = 1 << 23, 1 << 22, 32 << 20
-_RUNS = 4
+_RUNS, _MOST_BUFFER_BYTES = 4, 96 << 20
+
+
+class _Protection(NamedTuple):
+    """By how much finer codecs would raise a codec's bytes, and the worst error with them."""
+
+    growth: float
+    worst_error: float
+    worst_parameter: str
+
+
+class Samples(NamedTuple):
+    """Copies of some of a rank's gradients and weights, and what each codec makes of the former."""
+
+    gradients: Tensor
+    earlier_weights: Tensor | None
+    weights: Tensor | None
+    protections: dict[str, _Protection]
+    has_overflowed: bool
 
 
 class Rehearsal:
@@ -49,30 +67,44 @@ class Rehearsal:
         """Keep a sample of the weights, one step before `run`."""
         self._earlier_weights = _weight_sample(parameters)
 
-    def run(
-        self, flows: Mapping[Stream, Flow], parameters: Sequence[Parameter], world: Transport
-    ) -> None:
+    def prepare(self, parameters: Sequence[Parameter]) -> Samples:
+        """Do what needs no other rank. It raises if the device has no room for the rest."""
+        earlier, self._earlier_weights = self._earlier_weights, None
+        gradients, weights = _gradient_sample(parameters), _weight_sample(parameters)
+        protections = {name: _protection(get_codec(name), parameters) for name in CODECS}
+        paddle.empty([_MOST_BUFFER_BYTES], "uint8")
+        has_overflowed = not paddle.isfinite(gradients.sum())
+        return Samples(gradients, earlier, weights, protections, has_overflowed)
+
+    def run(self, flows: Mapping[Stream, Flow], samples: Samples, world: Transport) -> None:
         """Rehearse each stream that qcomm would take over. All ranks call it."""
         if not any(self.links):
             self.links = _time_links(world)
-        weights = self._earlier_weights, _weight_sample(parameters)
-        self._earlier_weights, self.costs = None, []
-        gradients = _gradient_sample(parameters)
-        protections = {name: _protection(get_codec(name), parameters) for name in CODECS}
+        gradients, before, after, protections, _ = samples
+        self.costs = []
         streams = _streams_of_all_members(flows, world)
         for stream in streams:
             transport, flow = Transport(flows[stream].group), flows[stream]
             agree_on_kernels(gradients, transport)
             (count,) = largest([_count_for_us(stream, flows, streams) // TILE + 1], transport)
             if stream.kind == "weights":
-                self.costs += _weight_costs(stream, count * TILE, *weights, transport)
+                self.costs += _weight_costs(stream, flow, count * TILE, before, after, transport)
                 continue
             to_owners = any(one.kind == "weights" and one.ranks == stream.ranks for one in flows)
-            for name, (growth, worst) in protections.items():
+            for name, (growth, error, worst) in protections.items():
                 sums = _Sums(get_codec(name), gradients, flow.dtype, transport, to_owners)
                 seconds, sent, memory = sums.cost_of(count * TILE)
                 self.costs.append(
-                    Cost(stream, name, seconds * growth, sent * growth, memory, *worst)
+                    Cost(
+                        stream,
+                        name,
+                        seconds * growth,
+                        sent * growth,
+                        memory,
+                        flow.sent,
+                        error,
+                        worst,
+                    )
                 )
 
 
@@ -150,7 +182,12 @@ def _count_for_us(stream: Stream, flows: Mapping[Stream, Flow], streams: Sequenc
 
 
 def _weight_costs(
-    stream: Stream, count: int, before: Tensor | None, after: Tensor | None, transport: Transport
+    stream: Stream,
+    flow: Flow,
+    count: int,
+    before: Tensor | None,
+    after: Tensor | None,
+    transport: Transport,
 ) -> list[Cost]:
     """The cost of lossless weights, where they are the default."""
     size = 0
@@ -163,15 +200,11 @@ def _weight_costs(
     job = WeightUpdates(Config(weights=LOSSLESS), size, transport, samples)
     seconds, bits = job.measure()
     sent = count * bits / 8 * (transport.size - 1) / transport.size
-    return [
-        Cost(stream, LOSSLESS, seconds * count / size, sent, COPY_BYTES * count / transport.size)
-    ]
+    memory = COPY_BYTES * count / transport.size
+    return [Cost(stream, LOSSLESS, seconds * count / size, sent, memory, flow.sent)]
 
 
-def _protection(
-    codec: FlatCodec, parameters: Sequence[Parameter]
-) -> tuple[float, tuple[float, str]]:
-    """By how much finer codecs would raise the bytes, and the worst per-weight error with them."""
+def _protection(codec: FlatCodec, parameters: Sequence[Parameter]) -> _Protection:
     ladder, bits, values, worst = ladder_for(codec), 0.0, 0, (0.0, "")
     for parameter in parameters:
         if (gradient := _gradient_of(parameter)) is not None:
@@ -181,7 +214,7 @@ def _protection(
                 bits += ladder.codecs[rung].bits * parameter.count
                 values += parameter.count
                 worst = max(worst, (ladder.error_at(rung, errors), parameter.name))
-    return bits / values / codec.bits if values else 1.0, worst
+    return _Protection(bits / values / codec.bits if values else 1.0, *worst)
 
 
 def _gradient_of(parameter: Parameter) -> Tensor | None:

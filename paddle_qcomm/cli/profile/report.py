@@ -38,7 +38,8 @@ class Prediction:
     config: dict[str, str]
     speed_up: float
     step_seconds: float
-    worst_error: float
+    worst_error: float | None
+    """None if no rank held a whole, finite gradient at its update."""
     worst_parameter: str
     extra_bytes: int
 
@@ -80,7 +81,8 @@ class Profile:
             traffic.add_row(row.kind, row.link, *figures)
         configs = _table("With", "Step ms", "Speed-up", "Worst per-weight error", "Extra memory")
         for one in self.predictions:
-            costs = f"{one.worst_error:.2g}", decimal(one.extra_bytes)
+            error = "not measured" if one.worst_error is None else f"{one.worst_error:.2g}"
+            costs = error, decimal(one.extra_bytes)
             configs.add_row(one.name, _ms(one.step_seconds), f"{one.speed_up:.2f}x", *costs)
         can_compress = any(one.extra_bytes for one in self.predictions)
         for table in [traffic, configs] if can_compress else [traffic]:

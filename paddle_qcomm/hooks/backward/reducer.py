@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary, ref
 
 import paddle
 
+from ...paddle_compat.layers import sparse_weights
 from ..swap import SharedHook, swapped, wrapped
 
 _turned_off: WeakKeyDictionary[Any, SharedHook] = WeakKeyDictionary()
@@ -44,10 +45,9 @@ def reducer_turned_off(wrapper: Any) -> AbstractContextManager[None]:
 def _refuse_sparse_gradients(wrapper: Any) -> None:
     if isinstance(getattr(wrapper, "_reducer", None), (_UnbuiltReducer, type(None))):
         return
-    for name, layer in wrapper._layers.named_sublayers(include_self=True):
-        if getattr(layer, "_sparse", False) and not layer.weight.stop_gradient:
-            raise NotImplementedError(
-                f"DataParallel's reducer would crash on the sparse gradient of {name or 'weight'} "
-                "while qcomm syncs. Give GradSync a model that was never wrapped, or pass the "
-                "callback when you build the Trainer."
-            )
+    for name in sparse_weights(wrapper._layers):
+        raise NotImplementedError(
+            f"DataParallel's reducer would crash on the sparse gradient of {name or 'weight'} "
+            "while qcomm syncs. Give GradSync a model that was never wrapped, or pass the "
+            "callback when you build the Trainer."
+        )

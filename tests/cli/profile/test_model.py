@@ -3,6 +3,7 @@
 import pytest
 
 from paddle_qcomm.cli.profile.model import Cost, Links, Moved, RankRecord, make_profile
+from paddle_qcomm.paddle_compat.collective_calls import kind_of_caller
 from paddle_qcomm.sync.traffic import Stream
 from paddle_qcomm.sync.turns import Turns
 
@@ -17,8 +18,8 @@ def profile_of(step, moved_by_rank, costs=()):
 
 def costs(bf16, int8, int4, lossless=None):
     ways = {"bf16": bf16, "int8": int8, "int4": int4}
-    found = [Cost(GRADIENTS, way, seconds, 1, 1) for way, seconds in ways.items()]
-    return found if lossless is None else [*found, Cost(WEIGHTS, "lossless", lossless, 1, 1)]
+    found = [Cost(GRADIENTS, way, seconds, 1, 1, 5e7) for way, seconds in ways.items()]
+    return found if lossless is None else [*found, Cost(WEIGHTS, "lossless", lossless, 1, 1, 2.5e7)]
 
 
 def test_only_the_last_ranks_time_is_transfer():
@@ -50,6 +51,19 @@ def test_the_last_line(ours, line):
     assert line in found.advice(["--", "train", "a b"])
     (int8,) = (one for one in found.predictions if one.name == "int8")
     assert int8.speed_up == pytest.approx(0.9 / (0.3 + ours[1].seconds + ours[3].seconds))
+
+
+def test_a_rehearsal_is_scaled_to_the_typical_step():
+    moved = [Moved(GRADIENTS, 3 * 5e7, 1.2)]
+    int8 = profile_of(1.5, [moved, moved], costs(0.2, 0.1, 0.1)).predictions[1]
+    assert int8.step_seconds == pytest.approx(0.3 + 3 * 0.1) and int8.worst_error is None
+
+
+def test_a_users_folders_do_not_name_the_traffic():
+    code = compile("kind_of_caller()", "/data/moe/sequence_parallel/train.py", "eval")
+    modules = "__main__", "paddleformers.nn.moe.all_to_all"
+    kinds = [eval(code, {"__name__": one, "kind_of_caller": kind_of_caller}) for one in modules]
+    assert kinds == ["", "experts"]
 
 
 def test_a_loop_that_sums_by_hand_is_told_of_patch():

@@ -70,6 +70,7 @@ def thorough(*values):
         ("split_param", 2, "gradients weights"),
         thorough("stage-2", 2, "gradients weights"),
         thorough("stage-3", 2, "gradients weights"),
+        thorough("offload", 2, "gradients weights"),
         thorough("pipeline", 4, "gradients pipeline"),
         thorough("pipeline", 2, "pipeline"),
         thorough("tensor", 2, "tensor"),
@@ -89,6 +90,43 @@ def test_the_bytes_are_those_of_the_devices_trace(job, ranks, kinds, tmp_path):
     assert large == set(kinds.split())
     can_compress = "gradients" in kinds and job != "by-hand"
     assert all(bool(one["extra_bytes"]) == can_compress for one in found["predictions"])
+
+
+@pytest.mark.thorough
+def test_the_errors_are_measured_once_the_loss_scale_fits(tmp_path):
+    found, records = profile(tmp_path, "scaled", device_lacks="", own=["--steps", 8])
+    assert (found["steps"], len(records[0])) == (8, 8)  # With two groups of weights.
+    assert all(0 < one["worst_error"] < 0.5 for one in found["predictions"])
+
+
+@pytest.mark.thorough
+def test_a_sparse_gradient_counts_by_its_rows(tmp_path):
+    found, _ = profile(tmp_path, "sparse", device_lacks="", own=["--steps", 5])
+    sent = {row["kind"]: row["bytes"] for row in found["traffic"]}
+    assert sent == {"gradients": 4 * 4 * 257 * 256, "other": 4 * 64 * 256}
+
+
+OUT_OF_MEMORY = f"""
+import os, paddle, runpy
+from paddle_qcomm.cli.profile import rehearsal
+
+def fail(parameters):
+    raise MemoryError("no room")
+
+if os.environ["PADDLE_TRAINER_ID"] == "1":
+    rehearsal._gradient_sample = fail
+runpy.run_path({str(JOBS)!r}, run_name="__main__")
+"""
+
+
+@pytest.mark.thorough
+def test_the_job_goes_on_if_the_profile_fails_on_one_rank(tmp_path):
+    (script := tmp_path / "train.py").write_text(OUT_OF_MEMORY)
+    words, under = [script, "gan", "records", "--steps", 6], [QCOMM, "profile", "--"]
+    code, logs = fleetrun(2, words, tmp_path, 200, under=under)
+    assert code == 0 and "for rank 1" in logs[0] and "MemoryError: no room" in logs[1]
+    last = (tmp_path / "records.0").read_text().splitlines()[-1]
+    assert json.loads(last) == run(tmp_path / "stock", "gan", "--steps", 6)[0][-1]
 
 
 @pytest.mark.thorough
