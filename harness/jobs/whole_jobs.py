@@ -94,9 +94,10 @@ def scaled(width: int) -> Loop:
     optimizer = paddle.optimizer.AdamW(1e-4, parameters=decay_groups(model))
     for number, batch in enumerate(batches(64, width)):
         optimizer.clear_grad()
+        loss = (model(batch) - batch).square().mean() * (1e38 if number < 4 else 1)
         with paddle.amp.auto_cast(dtype="float16"):  # A scaler turns itself off without it.
-            loss = (model(batch) - batch).square().mean() * (1e38 if number < 4 else 1)
-        scaler.scale(loss * loss).backward()
+            loss = scaler.scale(loss * loss)
+        loss.backward()
         scaler.step(optimizer)
         scaler.update()
         yield model.parameters()

@@ -134,7 +134,9 @@ def make_profile(
     recommended, sync = None, stock_sync
     for prediction in predictions:
         ours = prediction.step_seconds - rest
-        if pays(ours, sync, rest):
+        # Ten times `int8`'s error has to buy its tenth of the whole step, and not only of the sync.
+        kept = rest if prediction.config["codec"] == "int4" else 0.0
+        if pays(ours + kept, sync + kept, rest - kept):
             recommended, sync = prediction.name, ours
     return Profile(
         ranks=len(records),

@@ -40,7 +40,7 @@ def test_a_pipelines_bubble_is_no_transfer():
     ("ours", "line"),
     [
         (costs(0.2, 0.1, 0.05, 0.02), "qcomm run --qcomm int4 -- train 'a b'"),
-        (costs(0.2, 0.1, 0.099, 0.02), "qcomm run --qcomm int8 -- train 'a b'"),
+        (costs(0.2, 0.1, 0.07, 0.02), "qcomm run --qcomm int8 -- train 'a b'"),
         (costs(0.2, 0.1, 0.1, 0.9), """--qcomm '{"codec": "int8", "weights": "none"}' --"""),
         (costs(0.5, 0.39, 0.6, 0.2), "bottleneck is the gradients traffic, which encoding would"),
     ],
