@@ -133,7 +133,7 @@ def test_with_experts_every_host_must_have_the_step(host):
 
 def test_without_the_first_hosts_files_all_stop_unless_they_are_sent(host, monkeypatch):
     copy_of_run(host, [2] if RANK else [])
-    if SENDS_STATE:  # Then the Trainer sends them from the other host.
+    if FORMAT == "unified":  # Then the Trainer sends them from the other host.
         monkeypatch.setenv("PADDLE_LOCAL_SIZE", "1")
         resumed = resume(host)
         assert resumed.first_step == 2 and weights(resumed)
