@@ -58,10 +58,13 @@ class Stopwatch:
         return self._seconds
 
     def _add_oldest_span(self) -> None:
-        start, end = self._spans.popleft()
         if self.uses_events:
-            end.synchronize()
-        self._seconds += start.elapsed_time(end) / 1e3 if self.uses_events else end - start
+            start_event, end_event = self._spans.popleft()
+            end_event.synchronize()
+            self._seconds += start_event.elapsed_time(end_event) / 1e3
+        else:
+            start, end = self._spans.popleft()
+            self._seconds += end - start
 
     def _now(self) -> Any:
         if self.uses_events:

@@ -140,8 +140,8 @@ class RunReport:
             self._sampling.close()
             self._unchanged.clear()
             counted = {account.kind for account in self._accounts.values() if not account.is_main}
-            for stream, flow in self._sample.flows.items():
-                self._unchanged[stream.kind] += 0 if stream.kind in counted else round(flow.sent)
+            for lane, flow in self._sample.flows.items():
+                self._unchanged[lane.kind] += 0 if lane.kind in counted else round(flow.sent)
 
     def _speak_if_due(self, seconds: float) -> None:
         is_early = len(self._steps) < _STEPS_TO_JUDGE and seconds < _SECONDS_TO_JUDGE

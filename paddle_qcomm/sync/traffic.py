@@ -19,7 +19,7 @@ from ..paddle_compat.stopwatch import Stopwatch
 from ..paddle_compat.topology import Topology
 
 
-class Stream(NamedTuple):
+class Lane(NamedTuple):
     """One kind of traffic between some ranks, by one route."""
 
     kind: str
@@ -28,14 +28,14 @@ class Stream(NamedTuple):
     """A `Call`'s route, or `reducer`, stage 3's `layers`, or a loop's sums `by hand`."""
 
     @classmethod
-    def parse(cls, told: Sequence[Any]) -> Stream:
+    def parse(cls, told: Sequence[Any]) -> Lane:
         """From the lists that JSON makes of it."""
         return cls(told[0], tuple(told[1]), told[2])
 
 
 @dataclass
 class Flow:
-    """What a stream moves in a step, on this rank."""
+    """What a lane moves in a step, on this rank."""
 
     group: Any
     stopwatch: Stopwatch
@@ -52,7 +52,7 @@ class StepTraffic:
         self._is_timed, self._trained = is_timed, trained
         self._addresses: set[int] = set()
         self._on_device = paddle.get_device() != "cpu"
-        self.flows: dict[Stream, Flow] = {}
+        self.flows: dict[Lane, Flow] = {}
         self.backward = Stopwatch(self._on_device)
         """Times the backward passes in which the reducer sends."""
 
@@ -64,7 +64,7 @@ class StepTraffic:
         if group is None or group.nranks < 2 or kind == "qcomm":
             return stock(process_group, *args, **kwargs)
         call = describe_call(method, group.rank, group.nranks, [*args, *kwargs.values()])
-        flow = self._flow(self._stream_of(call, kind, group), group)
+        flow = self._flow(self._lane_of(call, kind, group), group)
         if call.tensor is not None:
             _add(flow, call.sent, call.tensor.dtype, call.tensor.element_size())
         with self._timed(flow):
@@ -75,7 +75,7 @@ class StepTraffic:
 
     def reducing(self, group: Any, dtype: Any, nbytes: int) -> AbstractContextManager[None]:
         """A block around a hook of the reducer. Its first in a backward pass brings the bytes."""
-        flow = self._flow(Stream("gradients", tuple(group.ranks), "reducer"), group)
+        flow = self._flow(Lane("gradients", tuple(group.ranks), "reducer"), group)
         if nbytes:
             sent = 2 * (group.nranks - 1) / group.nranks * nbytes
             _add(flow, sent, dtype, paddle.base.core.size_of_dtype(dtype))
@@ -83,30 +83,30 @@ class StepTraffic:
 
     def gathering_rows(self, group: Any, nbytes: int) -> AbstractContextManager[None]:
         """A block around the reducer's hook on a sparse gradient, whose rows go to every rank."""
-        flow = self._flow(Stream("other", tuple(group.ranks), "shards"), group)
+        flow = self._flow(Lane("other", tuple(group.ranks), "shards"), group)
         flow.sent += (group.nranks - 1) * nbytes
         return self._timed(flow)
 
     def _timed(self, flow: Flow) -> AbstractContextManager[None]:
         return flow.stopwatch.running() if self._is_timed else nullcontext()
 
-    def _flow(self, stream: Stream, group: Any) -> Flow:
-        if stream not in self.flows:
-            self.flows[stream] = Flow(group, Stopwatch(self._on_device))
-        return self.flows[stream]
+    def _flow(self, lane: Lane, group: Any) -> Flow:
+        if lane not in self.flows:
+            self.flows[lane] = Flow(group, Stopwatch(self._on_device))
+        return self.flows[lane]
 
-    def _stream_of(self, call: Call, kind: str, group: Any) -> Stream:
+    def _lane_of(self, call: Call, kind: str, group: Any) -> Lane:
         ranks, route = tuple(group.ranks), call.route
         if kind == "layers":
-            return Stream("weights", ranks, kind)
+            return Lane("weights", ranks, kind)
         if kind in ("gradients", "weights"):
-            return Stream(kind, ranks, route if route == "all-reduce" else "shards")
+            return Lane(kind, ranks, route if route == "all-reduce" else "shards")
         if call.peer is not None:
             pair = sorted([dist.get_rank(), ranks[call.peer]])
-            return Stream(kind or "pipeline", tuple(pair), route)
+            return Lane(kind or "pipeline", tuple(pair), route)
         if not kind and route == "all-reduce" and self._is_gradient(call):
-            return Stream("gradients", ranks, "by hand")
-        return Stream(kind or _kind_by_group(ranks, route), ranks, route)
+            return Lane("gradients", ranks, "by hand")
+        return Lane(kind or _kind_by_group(ranks, route), ranks, route)
 
     def _is_gradient(self, call: Call) -> bool:
         tensor = call.tensor

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ...compression.tuner import pays
 from ...config.names import LOSSLESS
-from ...sync.traffic import Stream
+from ...sync.traffic import Lane
 from .report import BETWEEN, INSIDE, Prediction, Profile, Traffic
 
 CODECS = "bf16", "int8", "int4"
@@ -20,17 +20,17 @@ _WORTH_NAMING = 0.05
 
 
 class Moved(NamedTuple):
-    """A stream's bytes in one step on one rank, and the seconds that the step waited for it."""
+    """A lane's bytes in one step on one rank, and the seconds that the step waited for it."""
 
-    stream: Stream
+    lane: Lane
     sent: float
     seconds: float
 
 
 class Cost(NamedTuple):
-    """What a stream would cost a rank in a step, with one codec or with lossless weights."""
+    """What a lane would cost a rank in a step, with one codec or with lossless weights."""
 
-    stream: Stream
+    lane: Lane
     way: str
     seconds: float
     sent: float
@@ -60,58 +60,58 @@ class RankRecord(NamedTuple):
     def parse(cls, told: Sequence[Any]) -> RankRecord:
         """From the lists that JSON makes of it."""
         steps, backward, moved, costs = told
-        moved = [[Moved(Stream.parse(first), *rest) for first, *rest in step] for step in moved]
-        return cls(steps, backward, moved, [Cost(Stream.parse(one[0]), *one[1:]) for one in costs])
+        moved = [[Moved(Lane.parse(first), *rest) for first, *rest in step] for step in moved]
+        return cls(steps, backward, moved, [Cost(Lane.parse(one[0]), *one[1:]) for one in costs])
 
 
-def is_compressible(stream: Stream) -> bool:
-    """Whether `qcomm run` would take the stream over."""
-    return stream.kind in ("gradients", "weights") and stream.route not in ("by hand", "layers")
+def is_compressible(lane: Lane) -> bool:
+    """Whether `qcomm run` would take the lane over."""
+    return lane.kind in ("gradients", "weights") and lane.route not in ("by hand", "layers")
 
 
 class _Job:
-    """All ranks' records, with each stream's time split into transfer and waiting."""
+    """All ranks' records, with each lane's time split into transfer and waiting."""
 
     def __init__(self, records: Sequence[RankRecord], hosts: list[list[int]], links: Links) -> None:
         self.records, self.links, self.steps = records, links, len(records[0].moved)
         self._host_of = {rank: number for number, ranks in enumerate(hosts) for rank in ranks}
-        self._moved: dict[Stream, list[dict[int, Moved]]] = defaultdict(
+        self._moved: dict[Lane, list[dict[int, Moved]]] = defaultdict(
             lambda: [{} for _ in range(self.steps)]
         )
         for rank, record in enumerate(records):
-            for step, streams in enumerate(record.moved):
-                for moved in streams:
-                    self._moved[moved.stream][step][rank] = moved
-        self.transfers = {stream: self._transfer(stream) for stream in self._moved}
-        """The seconds that a step waits for each stream, once all its ranks have come."""
+            for step, lanes in enumerate(record.moved):
+                for moved in lanes:
+                    self._moved[moved.lane][step][rank] = moved
+        self.transfers = {lane: self._transfer(lane) for lane in self._moved}
+        """The seconds that a step waits for each lane, once all its ranks have come."""
 
-    def link_of(self, stream: Stream) -> str:
-        return BETWEEN if len({self._host_of[rank] for rank in stream.ranks}) > 1 else INSIDE
+    def link_of(self, lane: Lane) -> str:
+        return BETWEEN if len({self._host_of[rank] for rank in lane.ranks}) > 1 else INSIDE
 
-    def seconds_per_byte(self, stream: Stream) -> float:
-        return self.links.between if self.link_of(stream) == BETWEEN else self.links.inside
+    def seconds_per_byte(self, lane: Lane) -> float:
+        return self.links.between if self.link_of(lane) == BETWEEN else self.links.inside
 
-    def sent(self, stream: Stream) -> float:
+    def sent(self, lane: Lane) -> float:
         """The bytes that all its ranks send in a step. A median leaves out evaluations."""
-        return median(sum(one.sent for one in step.values()) for step in self._moved[stream])
+        return median(sum(one.sent for one in step.values()) for step in self._moved[lane])
 
-    def on_busiest_rank(self, seconds_of: Callable[[int, Stream], float]) -> float:
-        """The largest sum over one rank's streams, since the other ranks' run beside those."""
+    def on_busiest_rank(self, seconds_of: Callable[[int, Lane], float]) -> float:
+        """The largest sum over one rank's lanes, since the other ranks' run beside those."""
         totals: dict[int, float] = defaultdict(float)
-        for stream in self._moved:
-            for rank in stream.ranks:
-                totals[rank] += seconds_of(rank, stream)
+        for lane in self._moved:
+            for rank in lane.ranks:
+                totals[rank] += seconds_of(rank, lane)
         return max(totals.values(), default=0.0)
 
-    def _transfer(self, stream: Stream) -> float:
+    def _transfer(self, lane: Lane) -> float:
         """The rank that comes last waits for no other, so its time is the transfer's own."""
         times = []
-        for step in self._moved[stream]:
-            is_whole = len(step) == len(stream.ranks)
+        for step in self._moved[lane]:
+            is_whole = len(step) == len(lane.ranks)
             seconds = min(moved.seconds for moved in step.values()) if is_whole else 0.0
-            if stream.route == "send":  # A pipeline's stages take turns to wait for each other.
+            if lane.route == "send":  # A pipeline's stages take turns to wait for each other.
                 nbytes = sum(moved.sent for moved in step.values())
-                seconds = min(seconds, nbytes * self.seconds_per_byte(stream))
+                seconds = min(seconds, nbytes * self.seconds_per_byte(lane))
             times.append(seconds)
         return median(times)
 
@@ -122,12 +122,12 @@ def make_profile(
     job = _Job(records, hosts, links)
     step = max(median(record.step_seconds) for record in records)
     blocked = [median(sum(one.seconds for one in at) for at in own.moved) for own in records]
-    transfer = min(step, job.on_busiest_rank(lambda _, stream: job.transfers[stream]))
+    transfer = min(step, job.on_busiest_rank(lambda _, lane: job.transfers[lane]))
     # As the typical rank sees it. Of two, that is the one that waits.
     waiting = min(step - transfer, max(0.0, sorted(blocked)[len(blocked) // 2] - transfer))
     traffic = _traffic(job)
     stock_sync = job.on_busiest_rank(
-        lambda _, stream: job.transfers[stream] if is_compressible(stream) else 0.0
+        lambda _, lane: job.transfers[lane] if is_compressible(lane) else 0.0
     )
     rest = max(0.0, step - stock_sync)
     predictions = _predictions(job, step, rest)
@@ -151,23 +151,23 @@ def make_profile(
         predictions=predictions,
         recommended=recommended,
         sums_by_hand=any(
-            stream.route == "by hand" and seconds > _WORTH_NAMING * step
-            for stream, seconds in job.transfers.items()
+            lane.route == "by hand" and seconds > _WORTH_NAMING * step
+            for lane, seconds in job.transfers.items()
         ),
     )
 
 
 def _traffic(job: _Job) -> list[Traffic]:
-    rows: dict[tuple[str, str], set[Stream]] = defaultdict(set)
-    for stream in job.transfers:
-        rows[stream.kind, job.link_of(stream)].add(stream)
+    rows: dict[tuple[str, str], set[Lane]] = defaultdict(set)
+    for lane in job.transfers:
+        rows[lane.kind, job.link_of(lane)].add(lane)
     traffic = []
-    for (kind, link), streams in rows.items():
-        nbytes = round(sum(map(job.sent, streams)) / len(job.records))
-        times = {stream: job.transfers[stream] for stream in streams}
+    for (kind, link), lanes in rows.items():
+        nbytes = round(sum(map(job.sent, lanes)) / len(job.records))
+        times = {lane: job.transfers[lane] for lane in lanes}
         seconds = job.on_busiest_rank(lambda _, one: times.get(one, 0.0))  # noqa: B023
         if nbytes:
-            gbit = 8e-9 / job.seconds_per_byte(next(iter(streams)))
+            gbit = 8e-9 / job.seconds_per_byte(next(iter(lanes)))
             traffic.append(Traffic(kind, link, nbytes, seconds, gbit))
     return sorted(traffic, key=lambda row: -row.bytes)
 
@@ -189,36 +189,36 @@ def _predictions(job: _Job, step: float, rest: float) -> list[Prediction]:
 
 def _predict(job: _Job, codec: str, ways: set[str], step: float, rest: float) -> Prediction:
     costs = {
-        (rank, cost.stream): cost
+        (rank, cost.lane): cost
         for rank, record in enumerate(job.records)
         for cost in record.costs
         if cost.way in ways
     }
 
-    def waited_for(rank: int, stream: Stream) -> float:
-        stock = job.transfers[stream] if is_compressible(stream) else 0.0
-        if (cost := costs.get((rank, stream))) is None:
+    def waited_for(rank: int, lane: Lane) -> float:
+        stock = job.transfers[lane] if is_compressible(lane) else 0.0
+        if (cost := costs.get((rank, lane))) is None:
             return stock
-        speed, hidden = job.seconds_per_byte(stream), 0.0
-        if stream.route == "reducer":
+        speed, hidden = job.seconds_per_byte(lane), 0.0
+        if lane.route == "reducer":
             record = job.records[rank]
             in_reducer = (
-                sum(one.seconds for one in moved if one.stream.route == "reducer")
+                sum(one.seconds for one in moved if one.lane.route == "reducer")
                 for moved in record.moved
             )
             computing = [whole - part for whole, part in zip(record.backward_seconds, in_reducer)]
             hidden = _HIDING_SHARE * max(0.0, median(computing))
-        elif stream.kind == "gradients":  # What Paddle's overlap hides today, it will hide again.
-            hidden = max(0.0, job.sent(stream) / len(stream.ranks) * speed - stock)
+        elif lane.kind == "gradients":  # What Paddle's overlap hides today, it will hide again.
+            hidden = max(0.0, job.sent(lane) / len(lane.ranks) * speed - stock)
         # The rehearsed step may not be a typical one, as when a GAN's critic starts alone.
-        scale = job.sent(stream) / len(stream.ranks) / cost.stock_sent
+        scale = job.sent(lane) / len(lane.ranks) / cost.stock_sent
         return scale * cost.seconds - min(hidden, scale * cost.seconds, scale * cost.sent * speed)
 
     seconds = rest + job.on_busiest_rank(waited_for)
     errors = ((cost.worst_error, cost.worst_parameter) for cost in costs.values())
     memory: dict[tuple[int, str], float] = defaultdict(float)
-    for (rank, stream), cost in costs.items():  # A kind's streams take turns with its buffers.
-        memory[rank, stream.kind] = max(memory[rank, stream.kind], cost.memory)
+    for (rank, lane), cost in costs.items():  # A kind's lanes take turns with its buffers.
+        memory[rank, lane.kind] = max(memory[rank, lane.kind], cost.memory)
     extra = max(
         (memory[rank, "gradients"] + memory[rank, "weights"] for rank, _ in costs), default=0
     )

@@ -191,5 +191,5 @@ def _on_device(device: str) -> Iterator[None]:
 
 def _moved_in(traffic: StepTraffic) -> list[Moved]:
     return [
-        Moved(stream, flow.sent, flow.stopwatch.seconds()) for stream, flow in traffic.flows.items()
+        Moved(lane, flow.sent, flow.stopwatch.seconds()) for lane, flow in traffic.flows.items()
     ]

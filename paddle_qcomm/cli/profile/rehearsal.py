@@ -29,7 +29,7 @@ from ...kernels.formats import TILE
 from ...paddle_compat import tensors
 from ...paddle_compat.layers import is_never_synced
 from ...sync.sharded.weights import way_for
-from ...sync.traffic import Flow, Stream
+from ...sync.traffic import Flow, Lane
 from ..weight_updates import WeightUpdates
 from .model import CODECS, Cost, Links, is_compressible
 
@@ -76,27 +76,27 @@ class Rehearsal:
         has_overflowed = not paddle.isfinite(gradients.sum())
         return Samples(gradients, earlier, weights, protections, has_overflowed)
 
-    def run(self, flows: Mapping[Stream, Flow], samples: Samples, world: Transport) -> None:
-        """Rehearse each stream that qcomm would take over. All ranks call it."""
+    def run(self, flows: Mapping[Lane, Flow], samples: Samples, world: Transport) -> None:
+        """Rehearse each lane that qcomm would take over. All ranks call it."""
         if not any(self.links):
             self.links = _time_links(world)
         gradients, before, after, protections, _ = samples
         self.costs = []
-        streams = _streams_of_all_members(flows, world)
-        for stream in streams:
-            transport, flow = Transport(flows[stream].group), flows[stream]
+        lanes = _lanes_of_all_members(flows, world)
+        for lane in lanes:
+            transport, flow = Transport(flows[lane].group), flows[lane]
             agree_on_kernels(gradients, transport)
-            (count,) = largest([_count_for_us(stream, flows, streams) // TILE + 1], transport)
-            if stream.kind == "weights":
-                self.costs += _weight_costs(stream, flow, count * TILE, before, after, transport)
+            (count,) = largest([_count_for_us(lane, flows, lanes) // TILE + 1], transport)
+            if lane.kind == "weights":
+                self.costs += _weight_costs(lane, flow, count * TILE, before, after, transport)
                 continue
-            to_owners = any(one.kind == "weights" and one.ranks == stream.ranks for one in flows)
+            to_owners = any(one.kind == "weights" and one.ranks == lane.ranks for one in flows)
             for name, (growth, error, worst) in protections.items():
                 sums = _Sums(get_codec(name), gradients, flow.dtype, transport, to_owners)
                 seconds, sent, memory = sums.cost_of(count * TILE)
                 self.costs.append(
                     Cost(
-                        stream,
+                        lane,
                         name,
                         seconds * growth,
                         sent * growth,
@@ -109,7 +109,7 @@ class Rehearsal:
 
 
 class _Sums:
-    """Our sums of one stream's gradients, in one codec."""
+    """Our sums of one lane's gradients, in one codec."""
 
     def __init__(
         self, codec: FlatCodec, sample: Tensor, dtype: Any, transport: Transport, to_owners: bool
@@ -155,34 +155,34 @@ def _time_links(world: Transport) -> Links:
     return Links(max(gather_json(own, world)), whole)
 
 
-def _streams_of_all_members(flows: Mapping[Stream, Flow], world: Transport) -> list[Stream]:
-    """The streams that each of their ranks would rehearse, in one order on all ranks."""
+def _lanes_of_all_members(flows: Mapping[Lane, Flow], world: Transport) -> list[Lane]:
+    """The lanes that each of their ranks would rehearse, in one order on all ranks."""
     own = sorted(
-        stream
-        for stream, flow in flows.items()
-        if is_compressible(stream) and flow.values and flow.dtype in tensors.ELEMENTS
+        lane
+        for lane, flow in flows.items()
+        if is_compressible(lane) and flow.values and flow.dtype in tensors.ELEMENTS
     )
-    told = [set(map(Stream.parse, streams)) for streams in gather_json(own, world)]
-    return [stream for stream in own if all(stream in told[rank] for rank in stream.ranks)]
+    told = [set(map(Lane.parse, lanes)) for lanes in gather_json(own, world)]
+    return [lane for lane in own if all(lane in told[rank] for rank in lane.ranks)]
 
 
-def _count_for_us(stream: Stream, flows: Mapping[Stream, Flow], streams: Sequence[Stream]) -> int:
-    """The values that a stream's collectives take in a step."""
+def _count_for_us(lane: Lane, flows: Mapping[Lane, Flow], lanes: Sequence[Lane]) -> int:
+    """The values that a lane's collectives take in a step."""
 
-    def count(one: Stream) -> float:
+    def count(one: Lane) -> float:
         passes = 1 if one.route == "shards" else 2
         return flows[one].values * len(one.ranks) / (len(one.ranks) - 1) / passes
 
     sharding = {one.ranks for one in flows if one.kind == "weights"}
-    sharded = [one for one in streams if one.kind == "gradients" and one.ranks in sharding]
-    if sharded and stream.kind == "gradients" and stream not in sharded:
+    sharded = [one for one in lanes if one.kind == "gradients" and one.ranks in sharding]
+    if sharded and lane.kind == "gradients" and lane not in sharded:
         # Between sharding groups, qcomm sends only the shard that a rank owns.
-        return int(min(count(stream), sum(count(one) / len(one.ranks) for one in sharded)))
-    return int(count(stream))
+        return int(min(count(lane), sum(count(one) / len(one.ranks) for one in sharded)))
+    return int(count(lane))
 
 
 def _weight_costs(
-    stream: Stream,
+    lane: Lane,
     flow: Flow,
     count: int,
     before: Tensor | None,
@@ -201,7 +201,7 @@ def _weight_costs(
     seconds, bits = job.measure()
     sent = count * bits / 8 * (transport.size - 1) / transport.size
     memory = COPY_BYTES * count / transport.size
-    return [Cost(stream, LOSSLESS, seconds * count / size, sent, memory, flow.sent)]
+    return [Cost(lane, LOSSLESS, seconds * count / size, sent, memory, flow.sent)]
 
 
 def _protection(codec: FlatCodec, parameters: Sequence[Parameter]) -> _Protection:

@@ -4,10 +4,10 @@ import pytest
 
 from paddle_qcomm.cli.profile.model import Cost, Links, Moved, RankRecord, make_profile
 from paddle_qcomm.paddle_compat.collective_calls import kind_of_caller
-from paddle_qcomm.sync.traffic import Stream
+from paddle_qcomm.sync.traffic import Lane
 from paddle_qcomm.sync.turns import Turns
 
-GRADIENTS, WEIGHTS = (Stream(kind, (0, 1), "shards") for kind in ("gradients", "weights"))
+GRADIENTS, WEIGHTS = (Lane(kind, (0, 1), "shards") for kind in ("gradients", "weights"))
 GBIT = 8e-9
 
 
@@ -32,7 +32,7 @@ def test_only_the_last_ranks_time_is_transfer():
 
 
 def test_a_pipelines_bubble_is_no_transfer():
-    moved = [Moved(Stream("pipeline", (0, 1), "send"), 1e6, 0.5)]
+    moved = [Moved(Lane("pipeline", (0, 1), "send"), 1e6, 0.5)]
     assert profile_of(1.0, [moved, moved]).transfer_seconds == pytest.approx(2e6 * GBIT)
 
 
@@ -67,7 +67,7 @@ def test_a_users_folders_do_not_name_the_traffic():
 
 
 def test_a_loop_that_sums_by_hand_is_told_of_patch():
-    moved = [Moved(Stream("gradients", (0, 1), "by hand"), 5e7, 0.4)]
+    moved = [Moved(Lane("gradients", (0, 1), "by hand"), 5e7, 0.4)]
     assert "paddle_qcomm.patch()" in profile_of(0.5, [moved, moved]).advice([])
 
 
