@@ -119,7 +119,7 @@ def experts(width: int) -> Loop:
     sent, received = [100 * (1 + rank) for rank in range(WORLD)], [100 * (1 + RANK)] * WORLD
     for batch in batches(sum(sent), width):
         tokens = paddle.empty([sum(received), width])
-        model.group.process_group.alltoall_single(batch, tokens, sent, received).wait()
+        model.group.process_group.all_to_all_single(tokens, batch, received, sent, True).wait()
         step(optimizer, model(expert(tokens)).square().mean())
         yield model.parameters()
 

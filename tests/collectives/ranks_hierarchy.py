@@ -69,12 +69,14 @@ def test_a_hosts_sum_is_exact(group, layout):
     assert errors[0] < 0.011 and errors[1] > 1
 
 
-def test_reduce_and_reduce_scatter(group):
+def test_reduce_and_reduce_scatter(group, layout):
+    # Between three hosts, a sum for one owner is relayed, and so rounded twice.
+    limit = 0.009 if len(set(layout)) > 2 else 0.007
     for owner in range(4):
         tensor = mine(12_000)
         qcomm.reduce(tensor, owner, group=group, codec=SMALL_BUCKETS)
         if owner == RANK:
-            assert relative_error(as_numpy(tensor), total(12_000)) < 0.007
+            assert relative_error(as_numpy(tensor), total(12_000)) < limit
         else:
             assert (tensor == mine(12_000)).all()
     shard, whole = paddle.zeros([7001]), mine((4, 7001))

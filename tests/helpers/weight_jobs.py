@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import numpy as np
@@ -13,7 +14,7 @@ from paddlenlp.trainer import TrainerCallback
 from sharded_checks import mode, run
 
 from harness.jobs.fleets import MASTER_GRADIENTS
-from harness.ranks import RANK, digest, draws, gather
+from harness.ranks import RANK, WORLD, digest, draws, gather
 from paddle_qcomm.sync.sharded import strategy
 
 STEPS = int(os.environ.get("WEIGHT_STEPS", "8"))
@@ -105,8 +106,9 @@ def all_bytes(trainer):
 
 
 def check_lossless(options, callbacks=lambda: [Events()]):
-    # With `weights: none`, a guard's alarm waits for some steps, and the gradients would differ.
-    with patch.object(strategy, "_STEPS_BETWEEN_ALARMS", 1):
+    # Where all ranks shard, lossless weights carry the guards' alarms, which otherwise wait.
+    all_ranks_shard = options.get("sharding_parallel_degree", WORLD) == WORLD
+    with patch.object(strategy, "_STEPS_BETWEEN_ALARMS", 1) if all_ranks_shard else nullcontext():
         whole = train({"weights": "none"}, options, None, callbacks())
     ours = train({"weights": "lossless"}, options, None, callbacks())
     assert ours.losses == whole.losses and bits(ours) == bits(whole)

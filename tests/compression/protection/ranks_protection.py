@@ -20,6 +20,7 @@ from paddle_qcomm.compression.protection.weight_error import Estimate
 dist.init_parallel_env()
 GOLDEN = Path(__file__).parents[2] / "golden" / "protection_v1.safetensors"
 SHAPES = {"even": (96, 256), "uneven": (96, 256), "vector": (1024,)}
+ROUNDINGS = 1 if WORLD == 2 else 2
 
 
 def sizes(name, factor):
@@ -36,7 +37,7 @@ class Job:
         self.sync = qcomm.GradSync(self.model, config)
 
     def step(self, factor=1e4):
-        """Returns each parameter's true per-weight error. `factor` may be a list, by rank."""
+        """Returns each parameter's true error of one rounding. `factor` may be a list, by rank."""
         factors = np.broadcast_to(factor, WORLD)
         self.model.clear_gradients()
         self.model.backward(
@@ -47,7 +48,9 @@ class Job:
         for name in SHAPES:
             every = [gradient(name, one, self.steps, rank) for rank, one in enumerate(factors)]
             lost = as_numpy(getattr(self.model, name).grad) - np.mean(every, axis=0)
-            errors[name] = np.sqrt(WORLD * np.mean((lost / sizes(name, factors.max())) ** 2))
+            errors[name] = np.sqrt(
+                WORLD / ROUNDINGS * np.mean((lost / sizes(name, factors.max())) ** 2)
+            )
         self.steps += 1
         return errors
 

@@ -92,9 +92,12 @@ def assert_averaged(model, passes, limit=1e-5):
 def after_a_step(config=EXACT, master=False, **options):
     model = Chain(master)
     sync = qcomm.GradSync(model, config)
-    model.backward(RANK, 0, **options)
-    sync.wait()
-    model.clear()
+    averager = sync._island._averager
+    # A step that measures errors sends nothing early, and the tests are about one that does.
+    while not sync.stats.steps or averager._samples_next:
+        model.backward(RANK, 0, **options)
+        sync.wait()
+        model.clear()
     return model, sync
 
 
@@ -228,6 +231,7 @@ def test_a_discarded_batch_leaves_nothing_behind(clear):
         model.zero_grad()
     model.backward(RANK, 2)
     sync.wait()
+    assert sync._island._averager._overlap.cleared
     assert_averaged(model, lambda rank: [(2, STRAIGHT)], 0.25)
     sync.close()
 
