@@ -190,7 +190,8 @@ def test_a_stock_checkpoint_resumes_with_us_and_ours_with_stock():
     with pytest.warns(UserWarning, match="error feedback and statistics start from zero"):
         assert resume(stock.args.output_dir).first_step == 4
     output = copy_of_run("to-stock")
-    assert resume(output, output / "checkpoint-4", door="stock").first_step == 4
+    if not (ON_DEVICE and FORMAT == "unified"):  # There stock sends a bool, which the device lacks.
+        assert resume(output, output / "checkpoint-4", door="stock").first_step == 4
     with (output / "checkpoint-4/training_args.bin").open("rb") as file:
         assert type(WithoutUs(file).load()) is TrainingArguments
 

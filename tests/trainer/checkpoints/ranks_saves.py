@@ -33,7 +33,7 @@ from harness.jobs.training import (
     get_last_checkpoint,
     weights,
 )
-from harness.ranks import RANK, gather
+from harness.ranks import OLD_PADDLE, RANK, gather
 from paddle_qcomm.trainer.checkpoints.folders import spare_for
 
 WITH_BEST = {"metric_for_best_model": "loss", "greater_is_better": False}
@@ -275,12 +275,16 @@ def test_hosts_on_one_disk_delete_in_turns(monkeypatch):
     assert first[-1][1] <= second[0][0]
 
 
+def is_stocks_remnant(folder):
+    return ON_FORMERS and os.listdir(folder) == [f"rng_state_{RANK}.pth"]
+
+
 def test_each_host_keeps_only_the_newest_checkpoint(host):
     resume(host, None, save_total_limit=1, **SAVING)
     dist.barrier()
-    assert (
-        [file.parent.name for file in host.glob("*/qcomm*")] == os.listdir(host) == ["checkpoint-6"]
-    )
+    # PaddleFormers leaves its own random states on a host where it saves nothing else.
+    folders = [folder for folder in host.iterdir() if not is_stocks_remnant(folder)]
+    assert [file.parent for file in host.glob("*/qcomm*")] == folders == [host / "checkpoint-6"]
 
 
 def test_nothing_is_deleted_before_every_rank_has_saved(monkeypatch):
@@ -292,7 +296,8 @@ def test_nothing_is_deleted_before_every_rank_has_saved(monkeypatch):
     stock, seen = Trainer._rotate_checkpoints, []
     monkeypatch.setattr(Trainer, "_rotate_checkpoints", rotate)
     resume("rotating", None, save_total_limit=1, **SAVING)
-    assert RANK or seen == [[".safetensors"] * 2] * 6
+    calls_for_a_save = 1 if OLD_PADDLE else 2  # Later trainers also rotate a folder of signals.
+    assert RANK or seen == [[".safetensors"] * 2] * 3 * calls_for_a_save
 
 
 def test_a_full_disk_on_one_rank_is_named_on_all_and_costs_no_checkpoint(monkeypatch):
