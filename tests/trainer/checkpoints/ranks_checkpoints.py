@@ -132,6 +132,8 @@ def test_with_experts_every_host_must_have_the_step(host):
 
 
 def test_without_the_first_hosts_files_all_stop_unless_they_are_sent(host, monkeypatch):
+    if FORMAT == "unified" and ON_FORMERS:
+        pytest.skip("PaddleFormers fails to send the optimizer's state, also without qcomm")
     copy_of_run(host, [2] if RANK else [])
     if FORMAT == "unified":  # Then the Trainer sends them from the other host.
         monkeypatch.setenv("PADDLE_LOCAL_SIZE", "1")
