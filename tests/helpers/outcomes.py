@@ -17,6 +17,8 @@ DEPEND_ON_A_GPU = (
     "tests/kernels/test_gpu.py",
     "tests/kernels/test_cuda.py::test_kernels_that_cannot_load_say_why",
 )
+# A drawn case that stock Paddle gets wrong has nothing to be compared with. Another must have run.
+UNUSABLE_DRAW = "stock's ranks make different calls"
 
 
 def pytest_configure(config):
@@ -70,7 +72,8 @@ def problems_in(folder):
     problems = [
         f"{name} never ran. {why}"
         for name, why in sorted(skipped.items())
-        if name not in ran and not name.startswith(DEPEND_ON_A_GPU)
+        if (name.partition("[")[0] if UNUSABLE_DRAW in why else name) not in ran
+        and not name.startswith(DEPEND_ON_A_GPU)
     ]
     # Or this check would pass just because the recording has broken.
     if {ON_RANKS in name for name in ran} != {True, False}:
