@@ -71,7 +71,6 @@ bench: $(READY)
 	$(BIN)/python benchmarks/speed/overlap.py
 	$(BIN)/python benchmarks/speed/hosts.py
 	$(BIN)/python benchmarks/speed/host_cost.py
-	$(BIN)/python benchmarks/speed/step_prediction.py
 	$(BIN)/python benchmarks/speed/profile_accuracy.py
 
 $(READY): PACKAGES = -r requirements-dev.txt -e ".[cpu,cuda,paddlenlp,plot]"

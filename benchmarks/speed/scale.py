@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import math
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -13,13 +14,8 @@ from matplotlib.figure import Figure
 from rich.console import Console
 from rich.table import Table
 
-from paddle_qcomm.cli.bench.cost_model import (
-    BUFFER_VALUES,
-    CodecCost,
-    Fleet,
-    compressed_sync,
-    stock_sync,
-)
+sys.path.append(str(Path(__file__).parents[2]))
+from harness.cost_model import BUFFER_VALUES, CodecCost, Fleet, compressed_sync, stock_sync
 from paddle_qcomm.kernels.cpu import run_on_cpu
 from paddle_qcomm.kernels.formats import FP32, TILE, TILE_BYTES
 from paddle_qcomm.kernels.tasks import Call, Task

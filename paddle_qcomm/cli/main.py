@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import argparse
 import os
-import re
 import runpy
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
 
 from ..config.names import BUILT_IN
 from ..requirements import require_paddle
@@ -48,14 +46,6 @@ def main(words: Sequence[str] | None = None) -> int:
         "--mib", nargs="+", type=_size, default=[1, 8, 32], help="sizes (default: 1 8 32)"
     )
     bench.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
-    bench.add_argument(
-        "--params",
-        type=_params,
-        help="also predict a step of a sharded job with this many trained weights, such as 7e9",
-    )
-    bench.add_argument(
-        "--step-seconds", type=_seconds, help="what that job's step takes here without qcomm"
-    )
     bench.add_argument("--json", metavar="FILE", help="also write the results here")
     bench.add_argument("--plot", metavar="FILE", help="draw them, as .png, .svg or .pdf")
     run = commands.add_parser(
@@ -86,8 +76,6 @@ def main(words: Sequence[str] | None = None) -> int:
     for command in (check, bench, run):
         command.add_argument("--codec-file", help="a Python file that registers your own codec")
     options = parser.parse_args(words)
-    if options.command == "bench" and (options.params is None) != (options.step_seconds is None):
-        bench.error("a prediction needs both --params and --step-seconds")
     try:
         if options.codec_file and not os.path.isfile(options.codec_file):
             raise ValueError(f"--codec-file {options.codec_file}: no such file")
@@ -107,12 +95,8 @@ def main(words: Sequence[str] | None = None) -> int:
             runpy.run_path(options.codec_file)
         if options.command == "bench":
             from .bench.main import run_bench
-            from .bench.prediction import Job
 
-            job = options.params and Job(options.params, options.step_seconds)
-            return run_bench(
-                options.codecs, options.mib, options.dtype, options.json, options.plot, job
-            )
+            return run_bench(options.codecs, options.mib, options.dtype, options.json, options.plot)
         from .check.main import run_check
 
         return run_check(options.config, options.mib, options.timeout)
@@ -131,20 +115,3 @@ def _steps(text: str) -> int:
     if not text.isdecimal() or int(text) < 2:
         raise argparse.ArgumentTypeError("expected a whole number of at least 2")
     return int(text)
-
-
-def _params(text: str) -> float:
-    """Parses a number of weights, which may be typed as 7B or 350M."""
-    written = re.sub("m$", "e6", re.sub("b$", "e9", text.strip().lower()))
-    return _number(written, 1e4, 1e14, "a number of weights from 1e4 to 1e14, such as 7e9 or 7B")
-
-
-def _seconds(text: str) -> float:
-    return _number(text, 1e-3, 1e6, "seconds from 0.001 to 1e6, such as 1.2")
-
-
-def _number(text: str, least: float, most: float, expected: str) -> float:
-    with suppress(ValueError):
-        if least <= float(text) <= most:
-            return float(text)
-    raise argparse.ArgumentTypeError(f"expected {expected}")

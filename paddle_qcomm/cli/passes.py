@@ -41,22 +41,6 @@ def all_reduce_seconds(
     return seconds_for(passes, transport)
 
 
-@tensors.plain_ops()
-def to_owners_seconds(
-    codec: FlatCodec, bucket: Tensor, ranks: int, feedback: bool, transport: Transport
-) -> float:
-    """The seconds of those passes where each rank needs only the sum of its own shard."""
-    own = bucket.shape[0] // ranks
-    packer = _packer_for(codec, bucket, feedback)
-    shard, incoming = _received(packer, own, ranks - 1)
-
-    def passes() -> None:
-        packer.encode(*_laid_out(packer, bucket.shape[0] - own))
-        packer.collect(shard, incoming, ranks - 1, 1 / ranks)
-
-    return seconds_for(passes, transport)
-
-
 def _packer_for(codec: FlatCodec, bucket: Tensor, feedback: bool) -> Packer:
     residual = tensors.zeros(RESIDUAL.nbytes(bucket.shape[0]), paddle.uint8, bucket)
     return packer_for(codec, [bucket], [residual] if feedback else [])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -94,16 +94,20 @@ def exact_broadcast(tensor: Tensor, transport: Transport) -> None:
 
 
 def reduce_in_buckets(
-    values: Sequence[Tensor], op: Any, transport: Transport, bucket_mb: float
+    values: Sequence[Tensor],
+    op: Any,
+    transport: Transport,
+    bucket_mb: float,
+    all_reduce: Callable[[Tensor, Any, Transport], None] = exact_all_reduce,
 ) -> None:
     for dtype in dict.fromkeys(tensor.dtype for tensor in values):
         alike = [tensor for tensor in values if tensor.dtype == dtype]
         for bucket in in_batches(alike, map(tensors.nbytes_of, alike), bucket_mb * 2**20):
             if len(bucket) == 1:
-                exact_all_reduce(bucket[0], op, transport)
+                all_reduce(bucket[0], op, transport)
                 continue
             fused = paddle.concat([tensor.reshape([-1]) for tensor in bucket])
-            exact_all_reduce(fused, op, transport)
+            all_reduce(fused, op, transport)
             for tensor, run in zip(bucket, tensors.cut(fused, list(map(tensors.count_of, bucket)))):
                 paddle.assign(run.reshape(tensor.shape), tensor)
 

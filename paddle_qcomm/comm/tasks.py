@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import paddle
@@ -50,6 +51,24 @@ class Queued(Finished):
 
     def is_completed(self) -> bool:
         return bool(self._event.query())
+
+
+class TimedTask:
+    """A task of Paddle's, each of whose waits runs in a `timed()` block."""
+
+    def __init__(self, task: Any, timed: Callable[[], AbstractContextManager[None]]) -> None:
+        self._task, self._timed = task, timed
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._task, name)
+
+    def wait(self, *args: Any, **kwargs: Any) -> Any:
+        with self._timed():
+            return self._task.wait(*args, **kwargs)
+
+    def synchronize(self) -> None:
+        with self._timed():
+            self._task.synchronize()
 
 
 def task_for(result: Tensor, sync_op: bool) -> Finished:

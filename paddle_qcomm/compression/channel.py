@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import paddle
 from paddle import Tensor
+from paddle.distributed import ReduceOp
 
 from ..codecs.base import FlatCodec
 from ..codecs.packers import Packer
@@ -26,6 +27,8 @@ from ..paddle_compat import tensors
 from .meter import Stats, StepMeter
 from .policy import Policy
 from .tuner import Tuner
+
+_STOCK_BUCKET_MB = 25
 
 
 class Summands(NamedTuple):
@@ -94,6 +97,15 @@ class Channel:
                 sent = sum_to_all(packer, summands.matrices, transport, *how)
             self._count(sent, stock if is_in_stock else 0)
 
+    def average_as_stock(self, gradients: Sequence[Tensor], transport: Transport) -> None:
+        """Make the calls of Paddle's reducer: an all-reduce of each bucket, in its own dtype."""
+
+        def average(bucket: Tensor, op: Any, transport: Transport) -> None:
+            transport.all_reduce(bucket.scale_(1 / transport.size), op)
+
+        reduce_in_buckets(gradients, ReduceOp.SUM, transport, _STOCK_BUCKET_MB, average)
+        self.note_stock_all_reduce(sum(map(tensors.nbytes_of, gradients)), transport.size, True)
+
     def reduce_to_owners(
         self,
         sums: Sequence[Summands],
@@ -142,6 +154,9 @@ class Channel:
         """Count an all-reduce of Paddle's, which is left out unless it `is_sent`."""
         stock = ring_bytes(nbytes, ranks)
         self._count(stock if is_sent else 0, stock)
+
+    def note_sent_by_stock(self, nbytes: int) -> None:
+        self._count(nbytes, nbytes)
 
     @property
     def is_tuning(self) -> bool:

@@ -57,6 +57,7 @@ class Policy:
         self._exact, names = exact, [parameter.names for parameter in parameters]
         self._rule_targets = by_rule = targets_for(config.model_copy(update={"codec": ""}), names)
         """The codec that a rule names for each parameter. Empty where no rule matches."""
+        self._has_only_exact_rules = set(by_rule) <= {"", "none"}
         self._tables = {
             name: _routes_for(config, parameters, name, by_rule, exact, layout == Layout.DILOCO)
             for name in config.candidates
@@ -92,6 +93,16 @@ class Policy:
         return self.tuner.chosen if self.tuner else None
 
     @property
+    def may_leave_to_paddle(self) -> bool:
+        """Whether `auto`'s exact candidate can be Paddle's own sync, which knows no rule."""
+        return self.tuner is not None and self._has_only_exact_rules
+
+    @property
+    def leaves_to_paddle(self) -> bool:
+        """Whether `auto` is trying Paddle's own sync in this step, or has chosen it."""
+        return bool(self.tuner and self.tuner.candidate == "none") and self.may_leave_to_paddle
+
+    @property
     def is_undecided(self) -> bool:
         return self.tuner is not None and not self.tuner.chosen
 
@@ -113,8 +124,7 @@ class Policy:
         route = self.routes.get(parameter.name)
         key = f"{parameter.name}|{self._layout}" if self._layout else parameter.name
         if route is None or self.is_warming_up:
-            flat = Matrix.flat(values)
-            return GradientSlice(key, values, choose_codec(get_codec("none"), values, flat), flat)
+            return GradientSlice.exact(key, values)
         return route.slice_of(key, parameter.name, values, route.matrix)
 
     def name_in(self, key: str) -> str:

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from paddle import Tensor
 
 from ..codecs.base import FlatCodec
+from ..codecs.catalog import get_codec
 from ..codecs.pieces import Matrix
+from ..collectives.calls import choose_codec
 from ..kernels.formats import TILE
 
 
@@ -25,6 +27,11 @@ class GradientSlice:
     """The rank of the group that needs the sum, if only one does."""
     name: str = ""
     """The name of its parameter."""
+
+    @classmethod
+    def exact(cls, key: str, values: Tensor) -> GradientSlice:
+        flat = Matrix.flat(values)
+        return cls(key, values, choose_codec(get_codec("none"), values, flat), flat)
 
 
 @dataclass(frozen=True)

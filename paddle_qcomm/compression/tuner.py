@@ -45,6 +45,10 @@ class Tuner:
         return cls(candidates, 3, 1, "auto chose {}: a step's sync takes {}")
 
     @classmethod
+    def for_sums_inside_hosts(cls, candidates: tuple[str, ...]) -> Tuner:
+        return cls(candidates, 3, 1, "auto chose {} inside hosts, where a step's sums take {}")
+
+    @classmethod
     def for_weights(cls) -> Tuner:
         """The tuner for weights. It chooses anew in each run, as both ways give the same bits."""
         # Weights start whole, and overlap spreads that over two steps.
@@ -79,6 +83,6 @@ class Tuner:
         agreed = slowest(best, deciders)
         times = {name: own or math.inf for name, own in zip(self._candidates, agreed)}
         self.chosen = cheapest(times)
-        if deciders.rank == 0:
+        if deciders.rank == 0 and any(agreed):
             told = ", ".join(f"{own * 1e3:.1f} ms with {name}" for name, own in times.items())
             say(self._line.format(self.chosen, told))

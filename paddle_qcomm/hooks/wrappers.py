@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import paddle
@@ -18,6 +19,7 @@ from .backward.forward_outputs import tensors_in
 from .swap import swapped, wrap_for_good, wrapped
 
 _FLEET = "paddle.distributed.fleet"
+_wants_stock = SimpleNamespace(wrapper=None)
 
 
 class WrapperListener(Protocol):
@@ -41,11 +43,19 @@ def _give_reducer(wrapper: Any, reducer: Any) -> None:
     wrapper._reducer, wrapper._find_tensor = reducer, tensors_in
 
 
+def give_stock_reducer(wrapper: Any) -> Any:
+    """Builds Paddle's own reducer for a wrapper that has had ours, and returns it."""
+    del wrapper._find_tensor
+    with swapped(_wants_stock, "wrapper", wrapper):
+        wrapper.init_reducer()
+    return wrapper._reducer
+
+
 def watch_wrappers(listener: WrapperListener) -> None:
     """Reports each wrapper from now on. Where `reducer_for` returns None, Paddle builds its own."""
 
     def init_reducer(stock: Callable[[Any], None], wrapper: Any) -> None:
-        if (reducer := listener.reducer_for(wrapper)) is None:
+        if wrapper is _wants_stock.wrapper or (reducer := listener.reducer_for(wrapper)) is None:
             return stock(wrapper)
         _give_reducer(wrapper, reducer)
 

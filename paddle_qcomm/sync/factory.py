@@ -100,14 +100,14 @@ def _replicated(job: Job, source: ConfigLike) -> Strategy:
         if scaler is not None:
             undo.enter_context(track_loss_scale(scaler, island.channel, sums_come_first=True))
         if world and wrapper is not None:
-            undo.enter_context(reducer_turned_off(wrapper))
+            island.hooks.enter_context(reducer_turned_off(wrapper))
         if islands:
             trainable = [weight for weight in island.parameters if weight.is_trainable]
             replica = Replica(trainable, job.optimizer, scaler)
             strategy = ReplicatedDiLoCo(island, OuterLoop(config, replica, islands), topology)
         # One rank alone trains right whatever its loop leaves out. The others call no wait().
         if world and driver in _DRIVERS_THAT_COUNT_STEPS:
-            undo.enter_context(island.guard.watching())
+            island.hooks.enter_context(island.guard.watching())
         on_error.pop_all()
     return strategy
 

@@ -111,14 +111,25 @@ class RunReport:
     def close(self, strategy: Strategy | None = None) -> None:
         """Log the closing lines, once no other strategy is open."""
         strategy = strategy or next(iter(self._open))
+        if strategy not in self._open:
+            return
         strategy.read_events()
         self._snapshot()
+        self._remove(strategy)
+        if not self._open:
+            for line in filter(None, [self._describe_bytes(), self._describe_gain()]):
+                say_once(line)
+
+    def forget(self, strategy: Strategy) -> None:
+        """Stop following a model that Paddle syncs from now on, where we cannot see its steps."""
+        self._remove(strategy)
+        say_once("Paddle's own reducer syncs this model from here on")
+
+    def _remove(self, strategy: Strategy) -> None:
         self._turns.forget(id(strategy))
         del self._open[strategy], self._synced[strategy]
         if not self._open:
             self._sampling.close()
-            for line in filter(None, [self._describe_bytes(), self._describe_gain()]):
-                say_once(line)
 
     def _snapshot(self) -> list[Stats]:
         # A finalizer may close a strategy at any moment.
@@ -140,6 +151,8 @@ class RunReport:
             self._sampling.close()
             self._unchanged.clear()
             counted = {account.kind for account in self._accounts.values() if not account.is_main}
+            if any(one.channel.policy.leaves_to_paddle for one in list(self._open)):
+                counted.add("gradients")
             for lane, flow in self._sample.flows.items():
                 self._unchanged[lane.kind] += 0 if lane.kind in counted else round(flow.sent)
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
+from ..comm.transport import Transport
 from ..compression.channel import Channel
 from ..compression.gradient_channel import GradientChannel
 from ..compression.meter import Stats
@@ -75,6 +76,11 @@ class Strategy(ABC):
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
         self.channel.set_state_dict(state)
+
+    def agree_on_choices(self, world: Transport) -> None:
+        """Share `auto`'s saved choices with the ranks that have had no state to load."""
+        if self.channel.policy.tuner:
+            self.channel.policy.tuner.agree(world)
 
     def can_start_from(self, rank: int) -> bool:
         """Whether what that rank has saved, in a job of any size, is of use to this one."""

@@ -42,7 +42,7 @@ class Takeover:
         if not self._is_on():
             return None
         self.has_taken_over = True
-        return Reducer(wrapper, self._source)
+        return Reducer(wrapper, self._source, may_hand_back=True)
 
     def on_hybrid_model(self, model: nn.Layer) -> None:
         if self._is_on():

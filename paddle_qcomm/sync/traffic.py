@@ -12,6 +12,7 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
+from ..comm.tasks import TimedTask
 from ..compression.parameters import Parameter
 from ..paddle_compat import tensors
 from ..paddle_compat.collective_calls import Call, describe_call, group_of, kind_of_caller
@@ -71,7 +72,7 @@ class StepTraffic:
             task = stock(process_group, *args, **kwargs)
         # Gloo's calls return when they are done.
         is_pending = self._is_timed and self._on_device and task is not None
-        return _TimedTask(task, flow.stopwatch) if is_pending else task
+        return TimedTask(task, flow.stopwatch.running) if is_pending else task
 
     def reducing(self, group: Any, dtype: Any, nbytes: int) -> AbstractContextManager[None]:
         """A block around a hook of the reducer. Its first in a backward pass brings the bytes."""
@@ -120,24 +121,6 @@ class StepTraffic:
                 one.data_ptr() for one in gradients if one is not None and _is_dense(one)
             )
         return tensor.data_ptr() in self._addresses
-
-
-class _TimedTask:
-    """A task of Paddle's, whose waits count towards a flow."""
-
-    def __init__(self, task: Any, stopwatch: Stopwatch) -> None:
-        self._task, self._stopwatch = task, stopwatch
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._task, name)
-
-    def wait(self, *args: Any, **kwargs: Any) -> Any:
-        with self._stopwatch.running():
-            return self._task.wait(*args, **kwargs)
-
-    def synchronize(self) -> None:
-        with self._stopwatch.running():
-            self._task.synchronize()
 
 
 _group_of = lru_cache(maxsize=256)(group_of)

@@ -59,10 +59,11 @@ def strategy_for(
     inner, group = trainer.model if is_hybrid else model, topology.replica_group
     job = replace(job, model=inner, group=group, why_no_overlap=why_no_overlap)
     strategy = make_strategy(job, config)
-    strategy.undo.enter_context(pipeline_all_reduces_turned_off(model))
+    island = data_parallel_part(strategy)
+    island.hooks.enter_context(pipeline_all_reduces_turned_off(model))
     if trainer.args.world_size > 1:
-        ours = [parameter.tensor for parameter in data_parallel_part(strategy).parameters]
-        strategy.undo.enter_context(redirect_data_all_reduce(group, ours, on_manual_all_reduce))
+        ours = [parameter.tensor for parameter in island.parameters]
+        island.hooks.enter_context(redirect_data_all_reduce(group, ours, on_manual_all_reduce))
     return strategy
 
 

@@ -63,11 +63,12 @@ CHANGED_ON_PURPOSE = {
     ("diloco outer_lr", "default"): "0.8",
     ("diloco outer_momentum", "default"): "0.75",
 }
+GONE_ON_PURPOSE = "qcomm bench --params", "qcomm bench --step-seconds"
 
 
 def breaks(old, new):
     """What would stop a user of `old` from running on `new`, in words."""
-    found = [f"{name} is gone" for name in old if name not in new]
+    found = [f"{name} is gone" for name in old if name not in (*new, *GONE_ON_PURPOSE)]
     for name, facts in new.items():
         if name not in old:
             if facts.get("required") and name.rpartition(" ")[0] in old:

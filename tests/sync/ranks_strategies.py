@@ -15,6 +15,7 @@ from support import WITH_FEEDBACK, relative_error
 import paddle_qcomm
 from harness.jobs.fleets import leave_fleet
 from harness.ranks import RANK, gather
+from paddle_qcomm.compression import tuner
 from paddle_qcomm.hooks.backward.end import BACKWARD_END
 from paddle_qcomm.hooks.optimizers import OPTIMIZER_EVENTS
 from paddle_qcomm.paddle_compat.frames import calling_trainer
@@ -78,6 +79,29 @@ def test_it_trains_as_stock_does_on_fewer_bytes(name, backend):
     assert 1e-3 < relative_error(ours.weights, stock.weights) < 0.06
     assert len(set(gather(ours.weights.tobytes()))) == 1
     assert ours.watch.logs[-1]["qcomm/ratio"] > 7
+
+
+@pytest.mark.parametrize("name", [name for name in STRATEGIES if name != "diloco"])
+def test_where_no_codec_pays_auto_makes_stocks_calls(name, backend, monkeypatch):
+    def calls_after_the_first_step(door, resume=None, **changes):
+        options = {**STRATEGIES[name][1], "make_model": lambda: Given(noise), **changes}
+        leave_fleet()
+        trainer = run(door, "auto", {**options, "logging_steps": 1}, resume, sgd=1.0)
+        # Sharding goes on to agree on a few flags. The smallest calls are the tests' own.
+        flags = "" if name == "data parallel" else "int32"
+        calls = (call for call in trainer.calls if call[1] not in (flags, "-"))
+        return trainer, [call for call in calls if call[1] != "uint8" or call[2] > 200]
+
+    monkeypatch.setattr(tuner, "cheapest", lambda times: "none")
+    _, stock = calls_after_the_first_step("stock", max_steps=2)
+    saving = {"save_strategy": "steps", "save_steps": 10}
+    ours, calls = calls_after_the_first_step("callback", max_steps=12, **saving)
+    assert calls[-len(stock) :] == stock and any(dtype == "uint8" for _, dtype, _ in calls)
+    assert ours.watch.logs[-1]["qcomm/ratio"] == 1
+    assert len(set(gather(ours.weights.tobytes()))) == 1
+    checkpoint = f"{ours.args.output_dir}/checkpoint-10"
+    _, calls = calls_after_the_first_step("mixin", checkpoint, max_steps=12)
+    assert calls == stock
 
 
 class SendsTokens(TrainerCallback):

@@ -22,8 +22,6 @@ from ...sync.sharded.weights import way_for
 from ..check.trials import relative_error
 from ..outputs import check_outputs
 from ..weight_updates import WeightUpdates
-from .fleet_costs import FleetCosts
-from .prediction import Job, Prediction, predict
 from .report import STOCK, Report, Result
 
 _BAR_WIDTH = 30
@@ -35,7 +33,6 @@ def run_bench(
     dtype: str,
     json: str | None,
     plot: str | None,
-    job: Job | None = None,
 ) -> int:
     if dist.get_world_size() <= 1:
         raise ValueError(
@@ -45,7 +42,7 @@ def run_bench(
     dist.init_parallel_env()
     transport = Transport.of()
     assert transport is not None
-    codecs, sizes = _agree_on_options(codecs, sizes, dtype, job, [json, plot], transport)
+    codecs, sizes = _agree_on_options(codecs, sizes, dtype, [json, plot], transport)
     results, total = [], len(sizes) * (1 + len(codecs))
     for mib in sizes:
         for result in _measure(codecs, mib, dtype, transport):
@@ -54,10 +51,9 @@ def run_bench(
                 bar = "#" * (_BAR_WIDTH * len(results) // total)
                 print(f"[{bar:{_BAR_WIDTH}}] {result.codec}, {mib} MiB", flush=True)
     weights = list(_measure_weights(sizes[-1], transport))
-    prediction = _predict(job, codecs, dtype, weights, transport) if job else None
     if transport.rank == 0:
         setup = paddle.get_device().split(":")[0], transport.backend, transport.size, dtype
-        report = Report(*setup, results, weights, prediction)
+        report = Report(*setup, results, weights)
         report.show()
         if json:
             report.write_json(Path(json))
@@ -70,7 +66,6 @@ def _agree_on_options(
     codecs: Sequence[str],
     sizes: Sequence[int],
     dtype: str,
-    job: Job | None,
     outputs: Sequence[str | None],
     transport: Transport,
 ) -> tuple[list[str], list[int]]:
@@ -81,8 +76,6 @@ def _agree_on_options(
         if transport.rank == 0:
             check_outputs(*outputs)
     plan = f"{' '.join(names)} on {' '.join(map(str, sizes))} MiB of {dtype}"
-    if job:
-        plan += f", for {job.params:g} weights and a step of {job.step_seconds:g} s"
     everyone.require_same("options", plan)
     return names, sizes
 
@@ -112,21 +105,6 @@ def _measure_weights(mib: int, transport: Transport) -> Iterator[Result]:
             seconds, bits = job.measure()
             stock, name = stock or seconds, STOCK if way == "none" else way
             yield Result(name, mib, bits, seconds, stock / seconds, job.error())
-
-
-def _predict(
-    job: Job, codecs: Sequence[str], dtype: str, weights: Sequence[Result], transport: Transport
-) -> Prediction:
-    if transport.rank == 0:
-        print("Timing the links, the kernels and the host for your job", flush=True)
-    costs = FleetCosts(job.params, transport)
-    fleet, by_codec = costs.fleet(), {}
-    for name in codecs:
-        if transport.rank == 0:
-            print(f"Timing {name} on a bucket", flush=True)
-        by_codec[name] = costs.codec(name, dtype)
-    bits = next((result.bits for result in weights if result.codec == LOSSLESS), None)
-    return predict(job, fleet, 4 if dtype == "float32" else 2, by_codec, bits, STOCK)
 
 
 def _like_gradients(mib: int, dtype: str, rank: int) -> np.ndarray:

@@ -10,7 +10,6 @@ from rich.console import Console
 from rich.table import Table
 
 from ...compression.tuner import pays
-from .prediction import Prediction
 
 STOCK = "Paddle"
 FORMAT_VERSION = 1
@@ -35,7 +34,6 @@ class Report:
     dtype: str
     results: list[Result]
     weights: list[Result] = field(default_factory=list)
-    prediction: Prediction | None = None
 
     @property
     def title(self) -> str:
@@ -63,12 +61,6 @@ class Report:
         Console().print(_table(self.results, self.title))
         Console().print(_table(self.weights, "Sharding's bf16 weights, at a learning rate of 1e-5"))
         print("Recommended: --qcomm {}. {}".format(*self.recommendation()), flush=True)
-        if self.prediction:
-            usable = self._codecs_within(_HARMLESS_ERROR) or self._codecs_within(_USABLE_ERROR)
-            self.prediction.show(usable)
-
-    def _codecs_within(self, error: float) -> set[str]:
-        return {result.codec for result in self.results if result.error <= error} - {STOCK}
 
     def write_json(self, path: Path) -> None:
         data = {"version": FORMAT_VERSION, **asdict(self), "recommended": self.recommendation()[0]}

@@ -39,6 +39,8 @@ class Cost(NamedTuple):
     """What stock Paddle sent in the step that was rehearsed."""
     worst_error: float = 0.0
     worst_parameter: str = ""
+    idle_share: float = 1.0
+    """The share of those seconds in which the processor that computes is free."""
 
 
 class Links(NamedTuple):
@@ -212,7 +214,8 @@ def _predict(job: _Job, codec: str, ways: set[str], step: float, rest: float) ->
             hidden = max(0.0, job.sent(lane) / len(lane.ranks) * speed - stock)
         # The rehearsed step may not be a typical one, as when a GAN's critic starts alone.
         scale = job.sent(lane) / len(lane.ranks) / cost.stock_sent
-        return scale * cost.seconds - min(hidden, scale * cost.seconds, scale * cost.sent * speed)
+        on_the_link = min(cost.seconds * cost.idle_share, cost.sent * speed)
+        return scale * cost.seconds - min(hidden, scale * on_the_link)
 
     seconds = rest + job.on_busiest_rank(waited_for)
     errors = ((cost.worst_error, cost.worst_parameter) for cost in costs.values())

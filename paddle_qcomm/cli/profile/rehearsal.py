@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -94,18 +95,8 @@ class Rehearsal:
             for name, (growth, error, worst) in protections.items():
                 sums = _Sums(get_codec(name), gradients, flow.dtype, transport, to_owners)
                 seconds, sent, memory = sums.cost_of(count * TILE)
-                self.costs.append(
-                    Cost(
-                        lane,
-                        name,
-                        seconds * growth,
-                        sent * growth,
-                        memory,
-                        flow.sent,
-                        error,
-                        worst,
-                    )
-                )
+                figures = seconds * growth, sent * growth, memory, flow.sent
+                self.costs.append(Cost(lane, name, *figures, error, worst, sums.idle_share))
 
 
 class _Sums:
@@ -116,7 +107,7 @@ class _Sums:
     ) -> None:
         self._codec, self._transport, self._to_owners = codec, transport, to_owners
         self._sample, self._dtype, self._config = sample, dtype, Config(codec=codec.name)
-        self._sent = 0
+        self._sent, self.idle_share = 0, 1.0
 
     def cost_of(self, count: int) -> tuple[float, float, float]:
         """The seconds, the bytes sent and the bytes of memory for that many values."""
@@ -143,7 +134,12 @@ class _Sums:
             else:
                 self._sent = sum_to_all(packer, matrices, *how)
 
-        return seconds_for(sync, transport, runs=_RUNS)
+        started, worked = time.perf_counter(), time.process_time()
+        seconds = seconds_for(sync, transport, runs=_RUNS)
+        if transport.blocks:  # On a fast link, the processor is busy with the copies.
+            busy = (time.process_time() - worked) / (time.perf_counter() - started)
+            self.idle_share = max(0.0, 1 - busy)
+        return seconds
 
 
 def _time_links(world: Transport) -> Links:

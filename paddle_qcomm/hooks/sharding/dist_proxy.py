@@ -5,20 +5,35 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any, Protocol
+from types import SimpleNamespace
+from typing import Any, Literal, NamedTuple, Protocol
 
 import paddle.distributed as dist
 from paddle import Tensor
 from paddle.distributed import ReduceOp
 
 from ...comm.tasks import Finished
+from ...comm.transport import gather_bytes, ring_bytes
 from ...compression.gradient_channel import GradientChannel
 from ...paddle_compat.frames import object_of_caller
 from ...paddle_compat.sharding_buffers import Gradient, in_storage
+from ...paddle_compat.tensors import nbytes_of
 from ..swap import SharedHook, swapped
 from .weight_adapters import WeightSender
 
 Locate = Callable[[Tensor], Sequence[Gradient]]
+
+
+class StockSum(NamedTuple):
+    """A sum as Paddle would make it."""
+
+    call: Callable[[], Any]
+    gradients: Sequence[Gradient]
+    group: Any
+    sent: int
+    """The bytes that this rank sends for it."""
+    received: Literal["whole", "shard", ""]
+    """What this rank gets of the sum."""
 
 
 class Sender(Protocol):
@@ -30,6 +45,9 @@ class Sender(Protocol):
 
     @property
     def weights(self) -> WeightSender: ...
+    @property
+    def is_left_to_paddle(self) -> Callable[[Any], bool]: ...
+    def leave_to_paddle(self, asked: StockSum) -> Any: ...
     def reduce(self, *args: Any, **kwargs: Any) -> Any: ...
     def reduce_soon(self, *args: Any, **kwargs: Any) -> Any: ...
     def reduce_scatter(self, *args: Any, **kwargs: Any) -> Any: ...
@@ -56,6 +74,7 @@ class DistProxy:
 
     def __init__(self, sync: Sender, locate: Locate) -> None:
         self._sync, self._locate = sync, locate
+        self._paddle: Any = dist
 
     def __getattr__(self, name: str) -> Any:
         return getattr(dist, name)
@@ -69,6 +88,12 @@ class DistProxy:
         group: Any = None,
         sync_op: bool = True,
     ) -> Any:
+        if self._sync.is_left_to_paddle(group):
+            call = functools.partial(self._paddle.reduce, tensor, dst, op, group, sync_op)
+            is_owner = dst == dist.get_rank()
+            sent = 0 if is_owner else nbytes_of(tensor)
+            asked = StockSum(call, self._locate(tensor), group, sent, "whole" if is_owner else "")
+            return self._sync.leave_to_paddle(asked)
         owned = [(gradient, group.ranks.index(dst)) for gradient in self._locate(tensor)]
         return self._send(owned, group, op, sync_op)
 
@@ -79,20 +104,37 @@ class DistProxy:
     def reduce_scatter(
         self, shard: Tensor, whole: Tensor, op: Any = ReduceOp.SUM, *, group: Any, sync_op: bool
     ) -> Any:
+        if self._sync.is_left_to_paddle(group):
+            call = functools.partial(self._paddle.reduce_scatter, shard, whole, op, group, sync_op)
+            sent = gather_bytes(nbytes_of(whole), group.nranks)
+            return self._sync.leave_to_paddle(
+                StockSum(call, self._locate(whole), group, sent, "shard")
+            )
         return self._sync.reduce_scatter(self._locate(whole), group, op, sync_op)
 
     @_noting_failure
     def all_reduce(
         self, tensor: Tensor, op: Any = ReduceOp.SUM, group: Any = None, sync_op: bool = True
     ) -> Any:
+        if self._sync.is_left_to_paddle(group):
+            return self._stock_all_reduce(tensor, self._locate(tensor), op, group, sync_op)
         self._sync.all_reduce(self._locate(tensor), group, op)
         return Finished()
+
+    def _stock_all_reduce(
+        self, tensor: Tensor, gradients: Sequence[Gradient], op: Any, group: Any, sync_op: bool
+    ) -> Any:
+        call = functools.partial(self._paddle.all_reduce, tensor, op, group, sync_op)
+        sent = ring_bytes(nbytes_of(tensor), group.nranks)
+        return self._sync.leave_to_paddle(StockSum(call, gradients, group, sent, "whole"))
 
     @contextmanager
     def everywhere(self) -> Iterator[None]:
         """Puts the proxy's collectives on `paddle.distributed`, for code that spells that out."""
+        names = "reduce", "reduce_scatter", "all_reduce"
+        self._paddle = SimpleNamespace(**{name: getattr(dist, name) for name in names})
         with ExitStack() as stack:
-            for name in ("reduce", "reduce_scatter", "all_reduce"):
+            for name in names:
                 stack.enter_context(swapped(dist, name, getattr(self, name)))
             yield
 
@@ -166,6 +208,8 @@ class Stage3Proxy(DistProxy):
             return super().all_reduce(tensor, op, group)
         # Paddle all-reduces the gradient of a sliced parameter, and then keeps one slice.
         gradients = [Gradient(self._by_name[names[0]], tensor, 0)]
+        if self._sync.is_left_to_paddle(group):
+            return self._stock_all_reduce(tensor, gradients, op, group, sync_op)
         if group is self._model._group:
             return self._sync.reduce_scatter(gradients, group, op, True, copies=2)
         self._sync.all_reduce(gradients, group, op, own_shard_only=True)

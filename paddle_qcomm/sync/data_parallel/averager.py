@@ -72,6 +72,8 @@ class Averager:
         self._parameters, self._maxima = self._policy.parameters, self._policy.maxima
         self._undo, self._topology = undo, topology
         self.is_accumulating = False
+        self.stands_in_for_reducer = False
+        """Whether Paddle would sync this model by itself, so that `auto` must beat that."""
         self._ran_backward: bool | None = None
         """Whether a backward pass has run since the last sync. None until one has run at all."""
         self._is_in_backward = self._is_syncing = False
@@ -324,6 +326,10 @@ class Averager:
         with channel.timed():
             self._sample(used, started=report[0] if report else 0)
             left = self._finish_buckets(used, report)
+            # Gloo cannot add 16 bits, and for fp32 our exact sum makes the same calls.
+            if self.stands_in_for_reducer and self._policy.leaves_to_paddle and not wire.blocks:
+                channel.average_as_stock([one.dense_gradient() for one in left], wire)
+                left = []
             parts = [(one.name, channel.slice_of(one, one.dense_gradient())) for one in left]
             averaged = [part for name, part in parts if name not in self._maxima]
             maxima = [replace(part, codec=None) for name, part in parts if name in self._maxima]

@@ -28,6 +28,7 @@ from ...hooks.backward.end import BACKWARD_END, BACKWARD_PASS
 from ...hooks.backward.forward_outputs import ForwardOutputs
 from ...hooks.manual_all_reduce import redirect_data_all_reduce
 from ...hooks.optimizers import OPTIMIZER_EVENTS, STEP_STARTS
+from ...hooks.wrappers import give_stock_reducer
 from ...paddle_compat.layers import inside_wrapper
 from ...paddle_compat.optimizers import parameters_in
 from ..agreement import first_difference
@@ -46,13 +47,19 @@ class _Further(Enum):
 
 
 class Reducer:
-    """What a `DataParallel` calls after each forward pass."""
+    """What a `DataParallel` calls after each forward pass.
 
-    def __init__(self, wrapper: Any, config: ConfigLike) -> None:
+    With `may_hand_back`, the loop was written for Paddle's reducer, and `auto` may choose that.
+    """
+
+    def __init__(self, wrapper: Any, config: ConfigLike, may_hand_back: bool = False) -> None:
         model, group = inside_wrapper(wrapper), wrapper.group
         job = Job("DataParallel", model, group=group)
         self.strategy = data_parallel_part(make_strategy(job, config))
         self.report, undo = RunReport.of_loops(self.strategy), self.strategy.undo
+        self._wrapper, self._hands_back = weakref.ref(wrapper), False
+        if may_hand_back:
+            self.strategy.stand_in_for_reducer()
         self.loader = StateLoader(self.strategy)
         self._idle = ExitStack()
         """Holds `no_sync()` open while backward passes start no bucket."""
@@ -75,6 +82,10 @@ class Reducer:
         weakref.finalize(wrapper, self.strategy.close)
 
     def prepare_for_backward(self, outputs: Any) -> None:
+        if self._hands_back:
+            self.report.forget(self.strategy)
+            self.strategy.close()
+            return give_stock_reducer(self._wrapper()).prepare_for_backward(outputs)
         self._is_asked = True
         self._outputs.watch(outputs)
         self._unreached = {id(one.tensor) for one in self.strategy.parameters if one.is_trainable}
@@ -82,7 +93,9 @@ class Reducer:
         self._unhooked = hook_trainable(self._unhooked, self._on_gradient, self.strategy.undo)
 
     def before_update(self, weights: Sequence[Tensor]) -> None:
-        """Does nothing: it is too late to give a parameter a gradient. See `_on_step_start`."""
+        """Note that no gradient is left to average, so that Paddle's reducer could take over."""
+        if self.strategy.has_chosen_paddle and not self._ids.isdisjoint(map(id, weights)):
+            self._hands_back = True
 
     def before_clearing(self, weight: Tensor) -> None:
         if id(weight) in self._unaveraged:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 from paddle import nn
@@ -16,6 +17,7 @@ from ...compression.summary import describe
 from ...config import Config
 from ...hooks.optimizers import OPTIMIZER_EVENTS
 from ...hooks.swap import swapped
+from ...paddle_compat import tensors
 from ...paddle_compat.topology import Topology
 from ..agreement import agree_on_state
 from ..strategy import Strategy
@@ -46,13 +48,17 @@ class DataParallelStrategy(Strategy):
         self._boundary = StepBoundary(self.parameters, is_watching=not in_trainer)
         if transport and not transport.blocks:
             why_no_overlap = why_no_overlap or hidden_calls_in(model)
+        self._has_handed_back = False
         with ExitStack() as undo:
+            self.hooks = undo.enter_context(ExitStack())
+            """Holds the hooks that sync in Paddle's place, and those that keep Paddle from it."""
             if transport and not in_trainer:
                 undo.enter_context(OPTIMIZER_EVENTS.listening(self._boundary))
             self._averager = Averager(
-                self.channel, exact, transport, topology, undo, self._boundary, why_no_overlap
+                self.channel, exact, transport, topology, self.hooks, self._boundary, why_no_overlap
             )
             self.undo = undo.pop_all()
+        self._averager.stands_in_for_reducer = in_trainer
         self.meet_before_sums = self._averager.meet_before_sums
         needs_wait = bool(transport)
         self.guard = LoopGuard(model, self.parameters, needs_wait, in_trainer, self._follow_guard)
@@ -68,7 +74,8 @@ class DataParallelStrategy(Strategy):
 
     @contextmanager
     def micro_batch(self, is_last: bool) -> Iterator[None]:
-        self._has_averaged, overlaps = False, self._averager.may_overlap
+        self._has_averaged = False
+        overlaps = self._averager.may_overlap and not self._has_handed_back
         with self.no_sync() if overlaps and not is_last else nullcontext():
             yield
         if overlaps and is_last:  # Now, since a Trainer may scale the gradients before its update.
@@ -76,6 +83,8 @@ class DataParallelStrategy(Strategy):
             self._has_averaged = True
 
     def before_update(self) -> None:
+        if self._has_handed_back:
+            return self._count_paddles_sync()
         if self._has_averaged:
             self._has_averaged = False
             return
@@ -85,6 +94,26 @@ class DataParallelStrategy(Strategy):
         is_behind = self.channel.policy.is_tuning and self.channel.stats.steps == steps
         if self._in_trainer and self.transport and is_behind:
             self.channel.end_step()
+
+    def after_update(self) -> None:
+        if self._in_trainer and self.has_chosen_paddle:
+            self._has_handed_back = True
+            self.hooks.close()
+
+    def agree_on_choices(self, world: Transport) -> None:
+        super().agree_on_choices(world)
+        self.after_update()
+
+    def stand_in_for_reducer(self) -> None:
+        """Let `auto` try the calls of Paddle's reducer, for a caller that can hand back to that."""
+        self._averager.stands_in_for_reducer = True
+
+    @property
+    def has_chosen_paddle(self) -> bool:
+        policy = self.channel.policy
+        return (
+            self._averager.stands_in_for_reducer and bool(policy.chosen) and policy.leaves_to_paddle
+        )
 
     def average(self, votes: Sequence[int] = (), is_new: bool | None = None) -> list[int]:
         """Run `Averager.average`, the first time after comparing the ranks' states."""
@@ -101,12 +130,24 @@ class DataParallelStrategy(Strategy):
     def describe(self) -> str:
         if self.transport is None:
             return f"codec {self.channel.config.codec}, one rank: nothing to sync"
+        if self._has_handed_back:
+            return "codec auto (none): Paddle syncs the gradients itself"
         line, why_not = describe(self.channel), self._averager.why_no_overlap
         if self._averager.may_overlap and self.guard.is_shared:
             why_not = "another GradSync is open on these parameters"
         if why_not:
             return f"{line}, no overlap ({why_not})"
         return f"{line}, overlap" if self._averager.may_overlap else line
+
+    def _count_paddles_sync(self) -> None:
+        if self.transport:
+            self.channel.note_stock_all_reduce(self._gradient_bytes, self.transport.size, True)
+        self.channel.end_step()
+
+    @cached_property
+    def _gradient_bytes(self) -> int:
+        gradients = (weight.gradient for weight in self.parameters if weight.is_trainable)
+        return sum(tensors.nbytes_of(one) for one in gradients if one is not None)
 
     def _follow_guard(self) -> None:
         # Overlap takes gradients off their parameters, where another GradSync would miss them.

@@ -6,6 +6,7 @@ import math
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import paddle
@@ -17,6 +18,7 @@ from ...collectives.plans.bucket_size import fixed_bucket_mb
 from ...collectives.plans.owners import is_balanced
 from ...comm.exact import reduce_in_buckets
 from ...comm.flags import largest
+from ...comm.tasks import TimedTask
 from ...comm.transport import Transport
 from ...compression.gradient_channel import GradientChannel
 from ...compression.parameters import Parameter, parameters_of
@@ -27,6 +29,7 @@ from ...compression.summary import describe
 from ...config import Config
 from ...hooks.manual_all_reduce import redirect_data_all_reduce
 from ...hooks.optimizers import before_each_update
+from ...hooks.sharding.dist_proxy import StockSum
 from ...hooks.sharding.gradient_adapters import adapter_for
 from ...paddle_compat import tensors
 from ...paddle_compat.layers import is_never_synced
@@ -35,6 +38,7 @@ from ...paddle_compat.topology import Topology
 from ...serialization.schemas import STATE_VERSION, WeightTrafficState, validated
 from ..strategy import Strategy
 from ..topology import copies_in_other_data_groups
+from .link_choice import LinkChoice
 from .shards import Shards
 from .weights import WeightSync
 
@@ -71,6 +75,8 @@ class ShardedStrategy(Strategy):
         self.channel.open(self.transport, to_owners=True)
         if self.data_transport:
             self.channel.open(self.data_transport)
+        self._links = LinkChoice(self._policy)
+        self.is_left_to_paddle = self._links.is_left_to_paddle
         self.weights = WeightSync(self.add_channel("weights"), self._adapter.gathers_layers)
         self._replica_protection = self.channel.new_protection()
         """The protection of the sum between sharding groups, whose own choices may differ."""
@@ -126,6 +132,7 @@ class ShardedStrategy(Strategy):
             **super().state_dict(),
             "weights": {"version": STATE_VERSION, **sent},
             "replica_protection": self._replica_protection.state_dict(),
+            "chosen_inside_hosts": self._links.tuner and self._links.tuner.chosen,
         }
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -133,9 +140,16 @@ class ShardedStrategy(Strategy):
         super().set_state_dict(state)
         self._replica_protection.set_state_dict(replica_protection)
         self._steps_ahead = None
+        if self._links.tuner:
+            self._links.tuner.resume(state.get("chosen_inside_hosts"))
         if "weights" in state:
             saved = validated(WeightTrafficState, state["weights"], "the weight sync")
             self.weights.channel.meter.resume(saved.model_dump())
+
+    def agree_on_choices(self, world: Transport) -> None:
+        super().agree_on_choices(world)
+        if self._links.tuner:
+            self._links.tuner.agree(world)
 
     def average_over_data_group_later(self, weights: Sequence[Tensor]) -> None:
         """Take over the all-reduce by hand that some modes make after the sharded sums."""
@@ -157,16 +171,36 @@ class ShardedStrategy(Strategy):
             if (parameter := parameters.get(id(gradient.parameter))) and is_due(parameter.name)
         ]
         if due and not self._policy.is_warming_up:
-            with self._working():
+            with self._working(group):
                 samples = [(parameter, self._part(found).values, 0) for parameter, found in due]
                 self.channel.sample(samples, self.channel.transport_for(group))
+
+    def leave_to_paddle(self, asked: StockSum) -> Any:
+        """Let Paddle make a sum, which we only time and count. Returns its task."""
+        call, gradients, group, sent, received = asked
+        if group.ranks == self.transport.group.ranks or received == "shard":
+            self._sample_due(gradients, group)  # For the sum between sharding groups.
+        self.wait()
+        if self._remembers_received and received:
+            with tensors.plain_ops():
+                if received == "shard":
+                    shards, buffer = self._shards(gradients, self.channel.transport_for(group))
+                    own = [(gradients[number], part) for number, part in shards.own(buffer)]
+                else:
+                    own = [(gradient, self._part(gradient)) for gradient in gradients]
+            for gradient, part in own:
+                self._remember(gradient, part)
+        self.channel.note_sent_by_stock(sent)
+        with self._timed(group):
+            task = call()
+        return task and TimedTask(task, partial(self._timed, group))
 
     def reduce(
         self, gradients: Sequence[tuple[Gradient, int]], group: Any, op: Any, sync_op: bool
     ) -> Any:
         """Sum gradients on their owners. Each comes with its owner's rank in the group."""
         self._sample_due([gradient for gradient, _ in gradients], group)
-        with self._working():
+        with self._working(group):
             owned = [(found, replace(self._part(found), owner=at)) for found, at in gradients]
             return self._reduce_to_owners(owned, group, op, sync_op)
 
@@ -189,7 +223,7 @@ class ShardedStrategy(Strategy):
     def _send_held(self, now: bool = False) -> None:
         (group, op, sync_op), held, self._held = self._held_call, self._held, []
         if held:
-            with self._working():
+            with self._working(group):
                 self._reduce_to_owners(held, group, op, sync_op or now)
 
     def reduce_scatter(
@@ -197,7 +231,7 @@ class ShardedStrategy(Strategy):
     ) -> Any:
         """Sum the buffer's i-th shard on rank i. Stock would send `copies` times as much."""
         self._sample_due(gradients, group)
-        with self._working():
+        with self._working(group):
             transport = self.channel.transport_for(group)
             shards, buffer = self._shards(gradients, transport)
             stock_bytes = copies * shards.values_of_others * buffer.element_size()
@@ -209,9 +243,8 @@ class ShardedStrategy(Strategy):
     ) -> None:
         if group.ranks == self.transport.group.ranks:
             self._sample_due(gradients, group)
-        self._send_held(now=True)
-        with self._working():
-            self.wait()
+        self.wait()
+        with self._working(group):
             transport = self.channel.transport_for(group)
             if not own_shard_only:
                 parts = [self._part(gradient) for gradient in gradients]
@@ -226,8 +259,8 @@ class ShardedStrategy(Strategy):
 
     def _average_received(self) -> None:
         """Average over the data group what this rank owns: its optimizer reads no more."""
-        with self._working():
-            self.wait()
+        self.wait()
+        with self._working((self.data_transport or self.transport).group):
             parts, self._received = list(self._received.values()), {}
             if self.data_transport:  # Under DiLoCo, an island may be this one sharding group.
                 self._all_reduce(parts, self.data_transport, ReduceOp.AVG)
@@ -238,7 +271,7 @@ class ShardedStrategy(Strategy):
         """Finish the sums that were started with `sync_op=False`."""
         self._send_held(now=True)
         if not self._in_flight.is_completed():
-            with self.channel.timed():
+            with self._timed(self.transport.group):
                 self._in_flight.wait()
         if self._policy.has_feedback and self._unchecked:
             with tensors.plain_ops():
@@ -276,6 +309,7 @@ class ShardedStrategy(Strategy):
         self.end_feedback_check(self._policy.decision_group)
         self._read_alarms()
         self._replica_protection.end_sync()
+        self._links.end_step()
         self.channel.end_step()
         self.weights.end_step()
 
@@ -321,8 +355,13 @@ class ShardedStrategy(Strategy):
             feedback.end_check(any(largest([], group, mine)))
 
     @contextmanager
-    def _working(self) -> Iterator[None]:
-        with tensors.plain_ops(), self.channel.timed():
+    def _working(self, group: Any) -> Iterator[None]:
+        with tensors.plain_ops(), self.channel.timed(), self._links.timed(group):
+            yield
+
+    @contextmanager
+    def _timed(self, group: Any) -> Iterator[None]:
+        with self.channel.timed(), self._links.timed(group):
             yield
 
     def _part(self, gradient: Gradient) -> GradientSlice:
@@ -381,6 +420,8 @@ class ShardedStrategy(Strategy):
             self._received[part.key] = part
 
     def _all_reduce(self, parts: Sequence[GradientSlice], transport: Transport, op: Any) -> None:
+        if self.is_left_to_paddle(transport.group):
+            parts = [GradientSlice.exact(part.key, part.values) for part in parts]
         # A gradient that is summed over two groups has a residual for each.
         is_second = transport.group.ranks != self.transport.group.ranks
         protection = self._replica_protection if is_second else self.channel.protection

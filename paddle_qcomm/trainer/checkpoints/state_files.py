@@ -51,8 +51,7 @@ class StateFiles:
                 changes = self._changes_since(state.get("config", {}))
             else:
                 self._announce_reset(folder, file)
-        if self._policy.tuner:
-            self._policy.tuner.agree(self._world)
+        self._strategy.agree_on_choices(self._world)
         return changes
 
     def packed_state(self) -> bytes:

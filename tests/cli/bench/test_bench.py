@@ -13,7 +13,7 @@ QCOMM = Path(sys.executable).with_name("qcomm")
 
 def test_on_two_ranks(tmp_path):
     options = ["--codecs", "INT8", "int4", "--mib", "2", "1", "--json", "out.json"]
-    options += ["--plot", "out.png", "--params", "0.5M", "--step-seconds", "30"]
+    options += ["--plot", "out.png"]
     code, logs = fleetrun(2, [QCOMM, "bench", *options], tmp_path)
     assert code == 0 and f"[{'#' * 30}] int4, 2 MiB" in logs[0] and "Recommended" in logs[0], logs
     data = json.loads((tmp_path / "out.json").read_text())
@@ -25,30 +25,6 @@ def test_on_two_ranks(tmp_path):
     assert (whole["bits"], whole["error"], lossless["error"]) == (16, 0, 0)
     assert 1 < lossless["bits"] < 1.5 and 0 < rounded["error"] < 1e-3
     assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
-    prediction = data["prediction"]
-    fleet, (stock, int8, int4) = prediction["fleet"], prediction["steps"]
-    assert (prediction["params"], fleet["peers"], fleet["shares"]) == (500_000, 2, 1)
-    assert stock["gradient_seconds"] == pytest.approx(1e6 * fleet["reduce_scatter"])
-    assert stock["seconds"] == pytest.approx(30) and "Of your step's 30 s, about" in logs[0]
-    assert int8["host_seconds"] == fleet["gradient_buffer"] + fleet["weight_buffer"] > 0
-    assert int4["codec"] == "int4" and int4["weight_seconds"] != stock["weight_seconds"]
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ("--params 7e9", "needs both --params and --step-seconds"),
-        ("--step-seconds 1.2", "needs both --params and --step-seconds"),
-        ("--params 7 --step-seconds 1", "such as 7e9 or 7B"),
-        ("--params nan --step-seconds 1", "such as 7e9 or 7B"),
-        ("--params 7B --step-seconds 1,2", "such as 1.2"),
-        ("--params 7B --step-seconds 0", "such as 1.2"),
-    ],
-)
-def test_a_job_that_cannot_be_predicted(options, message, capsys):
-    with pytest.raises(SystemExit):
-        main(["bench", *options.split()])
-    assert message in capsys.readouterr().err
 
 
 def test_a_bad_path_on_one_rank_stops_all_before_the_measuring(tmp_path):

@@ -1,5 +1,7 @@
 """Loops that know nothing of us, on the test device under `qcomm run -- fleetrun`."""
 
+import gc
+
 import numpy as np
 import paddle
 import paddle.distributed as dist
@@ -18,6 +20,8 @@ from support import as_numpy, relative_error
 
 from harness.jobs.fleets import init_fleet, leave_fleet
 from harness.ranks import WORLD, gather, traced
+from paddle_qcomm.compression import tuner
+from paddle_qcomm.sync.takeover import Takeover
 
 dist.init_parallel_env()
 pytestmark = pytest.mark.parametrize("backend", ["cuda"], indirect=True)
@@ -111,3 +115,21 @@ def test_fleets_sharded_optimizer(option, backend):
     else:
         optimizer, model = fleet.distributed_optimizer(sgd(model)), fleet.distributed_model(model)
     assert check(model, stepper(model, optimizer)) < 0.7 * 8
+
+
+def test_auto_hands_back_to_paddles_reducer(backend, monkeypatch):
+    leave_fleet()
+    (takeover,) = [one for one in gc.get_objects() if type(one) is Takeover]
+    monkeypatch.setattr(takeover, "_source", "auto")
+    monkeypatch.setattr(tuner, "cheapest", lambda times: "none")
+    model = paddle.DataParallel(Given(noise))
+    step, weight = stepper(model, sgd(model)), model.parameters()[-1]
+    for _ in range(9):
+        step()
+    before = as_numpy(weight)
+    with traced() as calls:
+        step()
+    assert isinstance(model._reducer, paddle.base.core.EagerReducer)
+    assert {call[:2] for call in calls if call[1] != "-"} == {("all_reduce", "float32")}
+    mean = np.mean([noise(10, weight.shape, rank) for rank in range(WORLD)], axis=0)
+    assert relative_error(before - as_numpy(weight), mean) < 1e-5

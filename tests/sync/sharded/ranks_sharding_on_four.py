@@ -1,15 +1,18 @@
 import functools
+import time
 
 import paddle
 import pytest
 from paddle.distributed import fleet
-from sharded_checks import check_against_stock, check_resume, mode, run
+from sharded_checks import Given, check_against_stock, check_resume, mode, noise, run
 from support import WITH_FEEDBACK, relative_error
 
-from harness.jobs.fleets import halves, stages
+from harness.jobs.fleets import halves, init_fleet, stages
 from harness.jobs.training import TOKENS, llama
 from harness.ranks import RANK, digest, gather
+from paddle_qcomm.codecs.packers import FusedPacker
 from paddle_qcomm.comm.transport import Transport
+from paddle_qcomm.paddle_compat.tensors import nbytes_of
 
 TWO = {"sharding_parallel_degree": 2}
 PIPELINE = {**TWO, "pipeline_parallel_degree": 2, "make_model": stages}
@@ -99,3 +102,45 @@ def test_experts_are_summed_over_the_sharding_group_only(backend):
     experts = gather(digest(ours.model.llama.layers[0].mlp.up_proj.weight))
     peers = fleet.get_hybrid_communicate_group().get_sharding_parallel_group().ranks
     assert [rank for rank, one in enumerate(experts) if one == experts[RANK]] == peers
+
+
+@numba
+@pytest.mark.parametrize("name", ["split_param x data", "stage 2 x data"])
+def test_auto_chooses_for_each_class_of_link(name, backend, monkeypatch):
+    def slow_between_hosts(stock):
+        def call(transport, tensor, *args):
+            if {rank // 2 for rank in transport.group.ranks} == {0, 1}:
+                time.sleep(nbytes_of(tensor) / 4e6)
+            return stock(transport, tensor, *args)
+
+        return call
+
+    def slowly(*args, stock=FusedPacker.collect):  # Only the sums inside a host collect.
+        time.sleep(0.02)
+        stock(*args)
+
+    init_fleet(**MODES[name])
+    monkeypatch.setenv("QCOMM_HOST_ID", "aabb"[RANK])
+    monkeypatch.setattr(Transport.of().agreed, "ranks_by_host", [])
+    monkeypatch.setattr(FusedPacker, "collect", slowly)
+    for method in ("all_reduce", "all_gather"):
+        monkeypatch.setattr(Transport, method, slow_between_hosts(getattr(Transport, method)))
+    stock_all_reduce = paddle.distributed.all_reduce
+
+    def all_reduce(tensor, op=paddle.distributed.ReduceOp.SUM, group=None, sync_op=True):
+        time.sleep(nbytes_of(tensor) / 4e6)
+        return stock_all_reduce(tensor, op, group, sync_op)
+
+    monkeypatch.setattr(paddle.distributed, "all_reduce", all_reduce)
+    options = {**MODES[name], "make_model": lambda: Given(noise), "gradient_accumulation_steps": 1}
+    options.update(max_steps=11, save_strategy="steps", save_steps=9)
+    config = {"codec": "auto", "weights": "none"}
+    unbroken = run("callback", config, options, sgd=1.0)
+    stock = run("stock", None, options, sgd=1.0)
+    assert 1e-4 < relative_error(unbroken.weights, stock.weights) < 0.01
+    checkpoint = f"{unbroken.args.output_dir}/checkpoint-9"
+    large = {
+        call[:2] for call in run("mixin", config, options, checkpoint, 1.0).calls if call[2] > 9000
+    }
+    assert ("all_gather", "uint8") in large and ("all_to_all", "uint8") not in large
+    assert ("all_reduce", "float32") not in large
