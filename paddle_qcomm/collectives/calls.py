@@ -25,6 +25,7 @@ _NEED_GRAD_SYNC = {
     "error_feedback": None,
     "diloco": None,
     "weights": None,
+    "activations": "none",
 }
 
 
@@ -83,7 +84,7 @@ def stateless_config(source: ConfigLike) -> Config:
     """The config without the keys that need steps or names, which get a warning."""
     config = to_config(source)
     canonical_name(config.codec)  # Refuses `auto`.
-    ignored = [key for key in _NEED_GRAD_SYNC if getattr(config, key)]
+    ignored = [key for key, off in _NEED_GRAD_SYNC.items() if (getattr(config, key) or off) != off]
     for key in ignored:
         warnings.warn(
             f"{key} has no effect on single collectives, which know neither steps nor names. "

@@ -66,15 +66,25 @@ def sign_in() -> None:
     tcp_store(*job_store_endpoint(), is_server=False).add(f"qcomm/on/{dist.get_rank()}", 1)
 
 
-def check_signatures(is_gloo: bool) -> None:
-    """Raise if a rank has joined the job without signing in. The job's group must be made."""
+def check_signatures(is_gloo: bool, activations: str) -> None:
+    """Raise if a rank has joined the job without signing in, or sends its activations otherwise.
+
+    The job's group must be made.
+    """
     global _all_have_signed_in
     if is_gloo:
         liveness.listen()
     # No collective follows, so rank 0 may be through with a short script already.
     with suppress(StoreLostError):
-        _Signatures(is_gloo).meet(_OCCASION)
+        roll_call, key = _Signatures(is_gloo), f"qcomm/activations/{activations}"
+        roll_call.add(key, 1)
+        roll_call.meet(_OCCASION)
         _all_have_signed_in = True
+        if others := dist.get_world_size() - roll_call.number(key):
+            raise ValueError(
+                f"qcomm needs the same `activations` on all ranks. Rank {dist.get_rank()} has "
+                f"{activations}, and {others} of the {dist.get_world_size()} ranks do not."
+            )
 
 
 class _Start(RollCall):

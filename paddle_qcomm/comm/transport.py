@@ -142,6 +142,14 @@ class Transport:
         """Start an `all_to_all` of bytes, in shards of different sizes."""
         return self._exchange(self.exchange_method(), outgoing, sizes)
 
+    def native_exchange(
+        self, outgoing: Tensor, sent: Sequence[int], received: Sequence[int]
+    ) -> tuple[Tensor, Any]:
+        """`exchange` by the CCL's own call, whose shards may be empty."""
+        incoming = tensors.empty(sum(received), outgoing.dtype, outgoing)
+        splits = list(received), list(sent)
+        return incoming, self._start(dist.stream.alltoall_single, incoming, outgoing, *splits)
+
     def reduce_scatter(self, outgoing: Tensor, op: Any) -> Tensor:
         """This rank's shard of the exact reduction of a flat tensor."""
         return self._reduce_scatter(self.reduce_scatter_method(), outgoing, op)
@@ -250,10 +258,9 @@ class Transport:
     def _exchange(self, method: str, outgoing: Tensor, sizes: Sizes) -> tuple[Tensor, Any]:
         if method == "gather":
             return self._gather_for_each(outgoing, sizes), Finished()
-        incoming = tensors.empty(sum(sizes.received), outgoing.dtype, outgoing)
         if method == "native":
-            splits = list(sizes.received), list(sizes.sent)
-            return incoming, self._start(dist.stream.alltoall_single, incoming, outgoing, *splits)
+            return self.native_exchange(outgoing, sizes.sent, sizes.received)
+        incoming = tensors.empty(sum(sizes.received), outgoing.dtype, outgoing)
         shards = tensors.cut(outgoing, sizes.sent), tensors.cut(incoming, sizes.received)
         self._swap_in_pairs(*shards)
         return incoming, Finished()

@@ -59,6 +59,8 @@ class Channel:
         self.device_of = next(filter(tensors.has_memory, weights), paddle.zeros([1]))
         self.tuner: Tuner | None = None
         """Chooses how this traffic travels, if the config leaves that to `auto`."""
+        self.seconds_per_byte: float | None = None
+        """What stock takes on its link, if that is not the strategy's. 0 until it is known."""
         self._transports: dict[Any, Transport] = {}
 
     def join(self, transport: Transport) -> Transport:

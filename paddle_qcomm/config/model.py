@@ -21,9 +21,11 @@ from pydantic import (
 
 from . import text as config_text
 from .names import (
+    ACTIVATION_KINDS,
     AUTO,
     AUTO_CANDIDATES,
     MAX_GRAD,
+    activation_setting,
     canonical_name,
     codec_setting,
     rule_target,
@@ -138,6 +140,27 @@ class DiLoCo(_Section):
         return self
 
 
+_ActivationSetting = Annotated[str, BeforeValidator(activation_setting)]
+
+
+class Activations(_Section):
+    """How each kind of activations travels."""
+
+    experts: _ActivationSetting = "none"
+    pipeline: _ActivationSetting = "none"
+    tensor: _ActivationSetting = "none"
+    context: _ActivationSetting = "none"
+
+
+def _activations(value: object) -> Activations | str:
+    """One word if all kinds have the same, so that equal settings compare as equal."""
+    if not isinstance(value, (Mapping, Activations)):
+        return activation_setting(value)
+    by_kind = Activations.model_validate(value)
+    settings = set(by_kind.model_dump().values())
+    return by_kind if len(settings) > 1 else settings.pop()
+
+
 class Config(_Section):
     """How gradients are compressed. docs/configuration.md explains each setting.
 
@@ -154,6 +177,8 @@ class Config(_Section):
         rules: Other codecs for the parameters whose names match.
         diloco: Settings for a sync only every so many steps.
         weights: How updated weights travel under sharding: `lossless`, `none`, `auto` or a codec.
+        activations: How activations travel: `none`, `auto` or a codec, or one of those for each of
+            `experts`, `pipeline`, `tensor` and `context`.
 
     Raises:
         ValueError: For an unknown key or a bad value. The message names the cause.
@@ -173,6 +198,14 @@ class Config(_Section):
     diloco: Annotated[Optional[DiLoCo], BeforeValidator(_diloco)] = None
     weights: Annotated[Optional[str], BeforeValidator(weights_setting)] = None
     min_bits: Annotated[Literal[4, 8], _Number] = 8
+    activations: Annotated[Union[Activations, str], BeforeValidator(_activations)] = "none"
+
+    @property
+    def activation_settings(self) -> dict[str, str]:
+        """The setting of each kind of activations that may be compressed."""
+        given = self.activations
+        by_kind = dict.fromkeys(ACTIVATION_KINDS, given) if isinstance(given, str) else dict(given)
+        return {kind: setting for kind, setting in by_kind.items() if setting != "none"}
 
     @property
     def candidates(self) -> tuple[str, ...]:
@@ -186,6 +219,7 @@ class Config(_Section):
         clashes = {
             f"codec: {AUTO}": self.codec == AUTO,
             f"an {MAX_GRAD} rule": any(rule.codec == MAX_GRAD for rule in self.rules),
+            "`activations`": bool(self.activation_settings),
         }
         if self.diloco and (found := [name for name, is_set in clashes.items() if is_set]):
             raise ValueError(f"diloco syncs weights, not gradients, and cannot take {found[0]}.")

@@ -33,6 +33,11 @@ LOSSLESS = "lossless"
 AUTO, AUTO_CANDIDATES = "auto", ("none", "bf16", "int8", "int4")
 """`auto`, and the codecs that it tries, finest first. `min_bits` says whether the last counts."""
 
+ACTIVATION_KINDS = "experts", "pipeline", "tensor", "context"
+ACTIVATION_SETTINGS = "none", AUTO, "int8", "int4", "fp8", "bf16"
+"""What `activations` takes. The other codecs let one token's values change another's, or were
+not measured there."""
+
 OFF_WORDS = ("off", "false", "no", "f", "n", "0", "null")
 ON_WORDS = ("on", "true", "yes", "t", "y", "1")
 """What the argument `qcomm` takes in place of a config: the words of YAML and of Trainer flags."""
@@ -92,3 +97,12 @@ def codec_setting(name: object) -> str:
 
 def weights_setting(name: object) -> str | None:
     return None if name is None else canonical_name(name, also=(LOSSLESS, AUTO))
+
+
+def activation_setting(name: object) -> str:
+    word = normalize("NFKC", str(name)).strip().lower()
+    if word in (*OFF_WORDS, *ON_WORDS):
+        return "none" if word in OFF_WORDS else "int8"
+    if word not in ACTIVATION_SETTINGS:
+        raise ValueError(f"activations cannot take that. {suggest(word[:80], ACTIVATION_SETTINGS)}")
+    return word

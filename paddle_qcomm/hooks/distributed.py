@@ -55,8 +55,11 @@ def patch(config: ConfigLike = "int8") -> Iterator[None]:
         yield
 
 
-def require_qcomm_on_all_ranks() -> None:
-    """Makes `init_parallel_env` raise from now on if a rank has not called this."""
+def require_qcomm_on_all_ranks(activations: Callable[[], str]) -> None:
+    """Makes `init_parallel_env` raise from now on if a rank has not called this.
+
+    `activations` is then called on each rank, and must return the same.
+    """
 
     def join_store(stock: Callable[[], Any]) -> Any:
         if dist.get_rank():
@@ -68,7 +71,7 @@ def require_qcomm_on_all_ranks() -> None:
 
     def make_group(stock: Callable[..., Any], backend: str, *args: Any, **kwargs: Any) -> Any:
         group = stock(backend, *args, **kwargs)
-        check_signatures(backend == "gloo")
+        check_signatures(backend == "gloo", activations())
         return group
 
     wrap_for_good(paddle.base.core, "create_or_get_global_tcp_store", join_store)

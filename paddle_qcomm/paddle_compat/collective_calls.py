@@ -15,6 +15,7 @@ from paddle import Tensor
 from paddle.distributed import collective
 
 from . import tensors
+from .topology import Topology
 
 _SEND_NOTHING = "_", "rank", "size", "name", "eager_connect"
 _OUR_SENDERS = "collectives.", "compression.", "comm.flags", "comm.exact", "sync.diloco.outer"
@@ -101,7 +102,16 @@ def kind_of_caller() -> str:
 
     It is `layers` for the weights that stage 3 gathers, and `qcomm` for our own calls.
     """
-    return next(filter(None, starmap(_kind_in, _callers(sys._getframe(1)))), "")
+    return next(filter(None, starmap(kind_in, _callers(sys._getframe(1)))), "")
+
+
+def kind_by_group(ranks: Sequence[int], route: str) -> str:
+    """The kind of a call from code that we do not know."""
+    topology = Topology.current()
+    for kind, group in {"tensor": topology.tensor_group, "context": topology.sep_group}.items():
+        if group is not None and group.ranks == list(ranks):
+            return kind
+    return "experts" if route == "all-to-all" else "other"
 
 
 def _callers(frame: FrameType | None) -> Iterator[tuple[str, str]]:
@@ -112,7 +122,7 @@ def _callers(frame: FrameType | None) -> Iterator[tuple[str, str]]:
 
 
 @lru_cache(maxsize=4096)
-def _kind_in(module: str, function: str) -> str:
+def kind_in(module: str, function: str) -> str:
     if module.startswith(tuple(f"paddle_qcomm.{part}" for part in _OUR_SENDERS)):
         return "qcomm"
     fits = (kind for place, part, kind in _KINDS_BY_PLACE if place in module and part in function)

@@ -45,6 +45,11 @@ def nbytes_of(tensor: Tensor) -> int:
     return count_of(tensor) * tensor.element_size()
 
 
+def size_of(dtype: Any) -> int:
+    """The bytes of one value in one of the `ELEMENTS`."""
+    return 4 if dtype == paddle.float32 else 2
+
+
 def has_memory(tensor: Tensor) -> bool:
     return bool(tensor._is_initialized())
 

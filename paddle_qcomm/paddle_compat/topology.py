@@ -22,6 +22,7 @@ class Topology:
     tensor_group: Any = None
     data_and_sep_group: Any = None
     sep_group: Any = None
+    pipeline_group: Any = None
 
     @classmethod
     def current(cls) -> Topology:
@@ -33,7 +34,7 @@ class Topology:
         fields.append(groups.get_model_parallel_group())
         if fields[4] > 1:
             fields += [groups.get_dp_sep_parallel_group(), groups.get_sep_parallel_group()]
-        return cls(*fields)
+        return replace(cls(*fields), pipeline_group=groups.get_pipe_parallel_group())
 
     def beside(self, other: Topology) -> Topology:
         """These groups, in a model that is split as in `other`."""

@@ -7,7 +7,15 @@ from typing import Annotated, Any, ClassVar, Literal, Optional, TypeVar, Union
 
 import numpy as np
 from paddle import Tensor
-from pydantic import BaseModel, Field, StrictFloat, StrictInt, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    Field,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    ValidationError,
+    model_validator,
+)
 
 from ..codecs.packers import RESIDUAL
 from ..codecs.pieces import Matrix
@@ -96,6 +104,14 @@ class ChannelState(_Schema):
 class WeightTrafficState(_Schema):
     bytes_sent: StrictInt = Field(ge=0)
     stock_bytes: StrictInt = Field(ge=0)
+
+
+class ActivationKindState(WeightTrafficState):
+    chosen: dict[str, StrictBool]
+
+
+class ActivationsState(_Schema):
+    kinds: dict[str, ActivationKindState]
 
 
 class ReplicaState(_Schema):

@@ -56,6 +56,11 @@ def agree_on_setup(
     return config
 
 
+def agree_on_activations(config: Config, world: Transport) -> None:
+    check_in(world)
+    AllRanks(world).require_same("`activations`", str(config.activation_settings))
+
+
 def agree_on_state(policy: Policy, transport: Transport) -> None:
     """Compare the ranks' states and weights. Only at the first sync is all sure to be loaded."""
     position = f"{max(0, policy.config.warmup_steps - policy.step)} steps of warm-up left"

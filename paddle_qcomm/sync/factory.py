@@ -20,7 +20,8 @@ from ..paddle_compat import tensors
 from ..paddle_compat.layers import inside_wrapper, shared_state
 from ..paddle_compat.topology import Topology
 from ..paddle_compat.versions import warn_if_untested
-from .agreement import agree_on_job, agree_on_setup
+from .activations.exchanges import Activations
+from .agreement import agree_on_activations, agree_on_job, agree_on_setup
 from .data_parallel.strategy import DataParallelStrategy
 from .diloco.islands import Islands
 from .diloco.outer_loop import OuterLoop
@@ -55,8 +56,24 @@ class Job:
 
 def make_strategy(job: Job, source: ConfigLike) -> Strategy:
     """Agree on the config, and install the strategy. All ranks call it at the same point."""
-    if job.sharded is None:
-        return _replicated(job, source)
+    strategy = _replicated(job, source) if job.sharded is None else _sharded(job, source)
+    if strategy.channel.config.activation_settings:
+        with ExitStack() as on_error:
+            on_error.callback(strategy.close)
+            _add_activations(strategy, job)
+            on_error.pop_all()
+    return strategy
+
+
+def _add_activations(strategy: Strategy, job: Job) -> None:
+    if world := Transport.of():  # They also pass between ranks that share no gradients.
+        agree_on_activations(strategy.channel.config, world)
+        activations = Activations(strategy.channel.policy)
+        activations.add_model(job.model)
+        strategy.send_activations(activations)
+
+
+def _sharded(job: Job, source: ConfigLike) -> Strategy:
     config, in_trainer = agree_on_job(job.model, source, job.topology), job.driver == "Trainer"
     parts = job.model, job.sharded, job.optimizer, config, job.topology
     if config.diloco and job.driver in _DRIVERS_THAT_COUNT_STEPS:
@@ -77,6 +94,8 @@ def _replicated(job: Job, source: ConfigLike) -> Strategy:
     refuse_unsupported(model, topology, group)
     inside = world = Transport.of(group)
     inner = config = agree_on_setup(model, source, world, topology)
+    if world and world.size == 1 and not config.diloco:  # Under pure tensor or pipeline parallel.
+        inside = world = None
     if config.diloco and driver not in _DRIVERS_THAT_COUNT_STEPS:
         raise ValueError(f"`diloco` needs a Trainer or GradSync, since {driver} has no optimizer")
     if config.diloco and job.optimizer is None:

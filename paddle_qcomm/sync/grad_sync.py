@@ -77,6 +77,12 @@ class GradSync:
         self._strategy.channel.meter.read_events()
         return self._strategy.channel.stats
 
+    @property
+    def activation_stats(self) -> dict[str, Stats]:
+        """The same for each kind of activations that the config names."""
+        channels = self._strategy.activations.channels if self._strategy.activations else {}
+        return {kind: channel.stats for kind, channel in channels.items()}
+
     def per_weight_errors(self) -> dict[str, float]:
         """Tell how much of each gradient the codec loses, as Adam sees it.
 
@@ -151,4 +157,4 @@ class GradSync:
         self._strategy.close()
 
     def __str__(self) -> str:
-        return self._strategy.describe()
+        return self._strategy.first_line()

@@ -19,6 +19,7 @@ from rich.filesize import decimal
 from ..comm.timing import seconds_per_byte
 from ..compression.meter import Stats, total_of
 from ..compression.tuner import pays
+from ..config.names import ACTIVATION_KINDS
 from ..hooks.traffic import around_collectives
 from ..log import say
 from ..paddle_compat import tensors
@@ -41,6 +42,11 @@ class _Account(NamedTuple):
     is_main: bool
     stats: Stats
     seconds_per_byte: float
+
+    @property
+    def is_untimed(self) -> bool:
+        """Whether it has saved bytes on a link whose speed is not known yet."""
+        return not self.seconds_per_byte and self.stats.ratio > 1
 
 
 class _Step(NamedTuple):
@@ -93,7 +99,7 @@ class RunReport:
             speed = seconds_per_byte(transport, 4 * sum(weight.count for weight in weights))
         self._open[strategy], self._synced[strategy] = speed, channel.stats.steps
         strategy.undo.callback(self._sampling.close)
-        say_once(strategy.describe())
+        say_once(strategy.first_line())
 
     def end_step(self, strategy: Strategy | None = None) -> None:
         """Note a step of that strategy, or of the only one."""
@@ -135,7 +141,8 @@ class RunReport:
         # A finalizer may close a strategy at any moment.
         for strategy, speed in list(self._open.items()):
             for channel in strategy.channels:
-                account = _Account(channel.kind, channel is strategy.channel, channel.stats, speed)
+                own = speed if channel.seconds_per_byte is None else channel.seconds_per_byte
+                account = _Account(channel.kind, channel is strategy.channel, channel.stats, own)
                 self._accounts[id(channel.stats)] = account
         return [copy.copy(account.stats) for account in self._accounts.values()]
 
@@ -158,6 +165,7 @@ class RunReport:
 
     def _speak_if_due(self, seconds: float) -> None:
         is_early = len(self._steps) < _STEPS_TO_JUDGE and seconds < _SECONDS_TO_JUDGE
+        is_early = is_early or any(account.is_untimed for account in self._accounts.values())
         if not (self._has_judged or is_early) and (estimate := self._estimate()):
             self._has_judged = True
             is_fixed = not any(one.channel.policy.tuner for one in list(self._open))
@@ -175,10 +183,18 @@ class RunReport:
             return ""
         about = "about " if any(stats.timed_steps < stats.steps for stats in main) else ""
         seconds = f"{about}{sum(stats.seconds_per_step * stats.steps for stats in main):.1f} s"
-        facts = [f"sent {_saving(total_of(main))}, {seconds} in sync over {steps} steps"]
-        total = total_of([account.stats for account in accounts])
-        if kinds := dict.fromkeys(account.kind for account in accounts if not account.is_main):
+        total, ours = total_of([account.stats for account in accounts]), total_of(main)
+        facts = [f"sent {_saving(ours)}, {seconds} in sync over {steps} steps"]
+        further = [one for one in accounts if not one.is_main and one.stats.stock_bytes]
+        if further and not ours.stock_bytes:
+            facts = [f"sent {_saving(total)} over {steps} steps"]
+        elif kinds := dict.fromkeys(account.kind for account in further):
             facts.append(f"with the {' and '.join(kinds)}, {_saving(total)}")
+        facts += [
+            f"{kind} activations: {_saving(stats)}, with an error of {stats.error:.2g}"
+            for kind, _, stats, _ in further
+            if kind in ACTIVATION_KINDS and stats.ratio > 1
+        ]
         turns = steps if len(main) == 1 else self._turns.steps or steps
         least = _WORTH_NAMING * total.bytes_sent / turns
         if named := [kind for kind, nbytes in self._unchanged.most_common() if nbytes > least]:
@@ -221,6 +237,8 @@ class RunReport:
             verdict = "so compression does not pay here"
         elif self._is_on_device:
             verdict += ", or less if stock hides a part of its sync behind the computation"
+        if any(account.is_untimed for account in self._accounts.values()):
+            verdict += ", apart from what the activations gain"
         gbit = 8e-9 / max(account.seconds_per_byte for account in self._accounts.values())
         return (
             f"a step takes {step * 1e3:.0f} ms, {sync / step:.0%} of it in sync. At the measured "

@@ -12,6 +12,8 @@ from ..comm.transport import Transport
 from ..compression.channel import Channel
 from ..compression.gradient_channel import GradientChannel
 from ..compression.meter import Stats
+from ..hooks.activations.install import ACTIVATIONS
+from .activations.exchanges import Activations
 
 
 class Strategy(ABC):
@@ -21,6 +23,7 @@ class Strategy(ABC):
     """The channel whose sums cross the slow link."""
     undo: ExitStack
     """Holds each hook that the strategy has installed."""
+    activations: Activations | None = None
     makes_many_sums = False
     """Whether a step's sync comes in many parts, each of which a timed step has to time."""
     skips_steps_alone = False
@@ -37,6 +40,13 @@ class Strategy(ABC):
         channel.join(self.channel.transport)
         self.channel.followers.append(channel)
         return channel
+
+    def send_activations(self, activations: Activations) -> None:
+        """Take over the process's exchanges of activations, until this strategy closes."""
+        self.activations = activations
+        self.channel.followers += activations.channels.values()
+        self.undo.enter_context(ACTIVATIONS.listening(activations))
+        self.undo.callback(activations.finish_started)
 
     def stats(self) -> list[Stats]:
         """A copy of each channel's statistics. It does not wait for the device."""
@@ -72,15 +82,20 @@ class Strategy(ABC):
         """Leave all ranks with the same weights."""
 
     def state_dict(self) -> dict[str, Any]:
-        return self.channel.state_dict()
+        more = {"activations": self.activations.state_dict()} if self.activations else {}
+        return {**self.channel.state_dict(), **more}
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
         self.channel.set_state_dict(state)
+        if self.activations and "activations" in state:
+            self.activations.set_state_dict(state["activations"])
 
     def agree_on_choices(self, world: Transport) -> None:
         """Share `auto`'s saved choices with the ranks that have had no state to load."""
         if self.channel.policy.tuner:
             self.channel.policy.tuner.agree(world)
+        if self.activations:
+            self.activations.share_choices()
 
     def can_start_from(self, rank: int) -> bool:
         """Whether what that rank has saved, in a job of any size, is of use to this one."""
@@ -92,6 +107,11 @@ class Strategy(ABC):
 
     @abstractmethod
     def describe(self) -> str: ...
+
+    def first_line(self) -> str:
+        """What the log says at the start."""
+        more = self.activations.describe() if self.activations else ""
+        return ", ".join(filter(None, [self.describe(), more]))
 
     def close(self) -> None:
         self.undo.close()

@@ -13,12 +13,13 @@ from weakref import WeakSet
 from paddle import Tensor, nn
 
 from ..comm.transport import Transport, ranks_of
-from ..config import ConfigLike
+from ..config import ConfigLike, to_config
 from ..hooks.manual_all_reduce import MANUAL_ALL_REDUCE, redirect_data_all_reduce
-from ..hooks.wrappers import watch_wrappers
+from ..hooks.wrappers import model_inside, watch_wrappers
 from ..paddle_compat.layers import is_never_synced
 from ..paddle_compat.optimizers import unfused_parameters_in
 from ..paddle_compat.topology import Topology
+from .activations.whole_process import ActivationsOnly
 from .agreement import agree_on_setup
 from .data_parallel.reducer import Reducer
 from .factory import Job, data_parallel_part, make_strategy
@@ -31,22 +32,41 @@ class Takeover:
 
     def __init__(self, source: ConfigLike, is_on: Callable[[], bool]) -> None:
         self._source, self._is_on = source, is_on
-        self.has_taken_over = False
+        self._syncs = False
+        self._activations: ActivationsOnly | None = None
         self._hybrid_models: list[nn.Layer] = []
         self._sharded: WeakSet[Any] = WeakSet()
         self._hooks = ExitStack()
         self._hooks.enter_context(MANUAL_ALL_REDUCE.listening(self._on_manual_all_reduce))
         watch_wrappers(self)
 
+    @property
+    def has_taken_over(self) -> bool:
+        return self._syncs or bool(self._activations and self._activations.has_sent)
+
+    def take_over_activations(self) -> str:
+        """Start as the ranks connect, since such a loop may wrap no model. Returns the setting."""
+        try:
+            config = to_config(self._source)
+        except ValueError as error:  # The first model's start-up check tells all ranks.
+            warnings.warn(f"qcomm cannot load its config on this rank: {error}", stacklevel=2)
+            return "none"
+        if config.activation_settings:
+            self._activations = ActivationsOnly(config, self._is_on)
+            self._source = config.model_copy(update={"activations": "none"})
+        return str(config.activation_settings or "none")
+
     def reducer_for(self, wrapper: Any) -> Reducer | None:
         if not self._is_on():
             return None
-        self.has_taken_over = True
+        self._syncs = True
+        self._follow(model_inside(wrapper))
         return Reducer(wrapper, self._source, may_hand_back=True)
 
     def on_hybrid_model(self, model: nn.Layer) -> None:
         if self._is_on():
             self._hybrid_models.append(model)
+            self._follow(model)
 
     def on_sharded_model(
         self, model: nn.Layer, wrapper: nn.Layer, optimizer: Any, topology: Topology
@@ -62,6 +82,10 @@ class Takeover:
             if (topology := Topology.current()).sharding > 1:
                 model = self._model_of(unfused_parameters_in(optimizer))
                 self._shard(model, model, optimizer, topology)
+
+    def _follow(self, model: nn.Layer) -> None:
+        if self._activations:
+            self._activations.activations.add_model(model)
 
     def _shard(
         self, model: nn.Layer, wrapper: nn.Layer, optimizer: Any, topology: Topology
@@ -113,7 +137,7 @@ class Takeover:
         return nn.ParameterList(weights)
 
     def _report_on(self, strategy: Any) -> RunReport:
-        self.has_taken_over, report = True, RunReport.of_loops(strategy)
+        self._syncs, report = True, RunReport.of_loops(strategy)
         atexit.register(report.close, strategy)
         return report
 

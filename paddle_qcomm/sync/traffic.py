@@ -15,9 +15,14 @@ from paddle import Tensor
 from ..comm.tasks import TimedTask
 from ..compression.parameters import Parameter
 from ..paddle_compat import tensors
-from ..paddle_compat.collective_calls import Call, describe_call, group_of, kind_of_caller
+from ..paddle_compat.collective_calls import (
+    Call,
+    describe_call,
+    group_of,
+    kind_by_group,
+    kind_of_caller,
+)
 from ..paddle_compat.stopwatch import Stopwatch
-from ..paddle_compat.topology import Topology
 
 
 class Lane(NamedTuple):
@@ -107,7 +112,7 @@ class StepTraffic:
             return Lane(kind or "pipeline", tuple(pair), route)
         if not kind and route == "all-reduce" and self._is_gradient(call):
             return Lane("gradients", ranks, "by hand")
-        return Lane(kind or _kind_by_group(ranks, route), ranks, route)
+        return Lane(kind or kind_by_group(ranks, route), ranks, route)
 
     def _is_gradient(self, call: Call) -> bool:
         tensor = call.tensor
@@ -135,12 +140,3 @@ def _add(flow: Flow, sent: float, dtype: Any, element_size: int) -> None:
         flow.dtype = dtype
     flow.sent += sent
     flow.values += sent / element_size
-
-
-def _kind_by_group(ranks: tuple[int, ...], route: str) -> str:
-    """The kind of a call from code that we do not know."""
-    topology = Topology.current()
-    for kind, group in {"tensor": topology.tensor_group, "context": topology.sep_group}.items():
-        if group is not None and tuple(group.ranks) == ranks:
-            return kind
-    return "experts" if route == "all-to-all" else "other"

@@ -11,6 +11,7 @@ from ..comm.all_ranks import AllRanks
 from ..comm.transport import Transport
 from ..compression.meter import total_of
 from ..config import ConfigLike
+from ..config.names import ACTIVATION_KINDS
 from ..hooks.trainer import around_reporting, around_training_step, without_loss_scaler
 from ..paddle_compat.frames import is_running
 from ..paddle_compat.stopwatch import has_timed_events
@@ -109,7 +110,11 @@ class Session:
             "qcomm/error": round(recent.error, 6),
         }
         for channel, stats in zip(self._strategy.channels[1:], further):
-            logs[f"qcomm/{channel.kind}_ratio"] = round(stats.ratio, 3)
+            if channel.kind not in ACTIVATION_KINDS or stats.stock_bytes:
+                logs[f"qcomm/{channel.kind}_ratio"] = round(stats.ratio, 3)
+            if channel.kind in ACTIVATION_KINDS and stats.stock_bytes:
+                logs[f"qcomm/{channel.kind}_bytes"] = stats.bytes_sent // recent.steps
+                logs[f"qcomm/{channel.kind}_error"] = round(stats.error, 6)
         if overall.worst_error:
             logs["qcomm/worst_error"] = round(overall.worst_error, 6)
         if self._channel.config.diloco:  # Most intervals send nothing.

@@ -46,8 +46,8 @@ class CompressionInstaller:
         if self._codec_file:
             run_codec_file(self._codec_file)
         if self._source is not None:
-            require_qcomm_on_all_ranks()
             self._loops = Takeover(self._source, is_on=lambda: not self._injector.has_seen_trainer)
+            require_qcomm_on_all_ranks(self._loops.take_over_activations)
 
 
 class ProfileInstaller(CompressionInstaller):

@@ -121,7 +121,10 @@ class DataParallelStrategy(Strategy):
             agree_on_state(self.channel.policy, self.transport)
             self._is_agreed = True
         with self.guard.averaging(), swapped(self._averager, "is_accumulating", False):
-            return self._averager.average(votes, is_new)
+            counted = self._averager.average(votes, is_new)
+        if self.activations and not self.transport:
+            self.channel.end_step()
+        return counted
 
     def set_state_dict(self, state: Mapping[str, Any]) -> None:
         super().set_state_dict(state)

@@ -1,0 +1,1 @@
+"""Takes over the calls in which a model sends its activations."""

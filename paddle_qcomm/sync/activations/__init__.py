@@ -1,0 +1,1 @@
+"""Compresses activations, beside a strategy or in a loop that has none."""
