@@ -11,17 +11,28 @@ from typing import Any
 
 import numba
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
+from . import change_steps as steps
+from .change_steps import BATCH, GROUPS_IN_RUN, RUN
 from .compiler import compile_kernel, inlined
 from .formats import CHANGES_TILE, FP32, HASH_FACTORS
-from .intrinsics import pointer
+from .intrinsics import pointer, zeros_on_stack
 from .tasks import Call, Task
 
 _SIGNATURE = "void(int64, int64, int64, int64, int64, int64)"
-_GROUPS, _RUNS = CHANGES_TILE // 4, CHANGES_TILE // 64
-_BYTE_ESCAPE, _WORD_ESCAPE = 14, 15
-_AT_ONCE = 3
+_GROUPS, _RUNS = CHANGES_TILE // 4, CHANGES_TILE // RUN
+# The parts of a kernel's scratch memory, as offsets. Steps read and write past the end of their
+# data, so they work here and never in a payload. A coded tile takes two parts, which hold as much
+# as any masks and codes can call for.
+_PART = 2 * CHANGES_TILE + 256
+_NEW, _OLD, _WIDE, _CODED = range(0, 4 * _PART, _PART)
+_ALL_GROUPS = _CODED + 2 * _PART
+_PACKED_GROUPS = _ALL_GROUPS + _GROUPS
+_NO_MASK = _PACKED_GROUPS + 2 * _GROUPS
+_SCRATCH = _NO_MASK + 2
+_LOWER, _UPPER = 0, 16
+_FILLER = -8
+"""The change whose code is zero, as padding must be."""
 _POSITION, _FIRST_MIX, _SECOND_MIX = map(np.uint32, HASH_FACTORS)
 u8, u16, u32, u64, i16 = np.uint8, np.uint16, np.uint32, np.uint64, np.int16
 
@@ -49,42 +60,46 @@ def _padded(nbytes: int) -> int:
 
 
 @inlined
-def _classify(new: Any, old: Any, step: int, changes: Any, symbols: Any, groups: Any) -> None:
-    """Fills in a tile's changes, symbols and groups, and brings `old` up to date.
-
-    Symbols are 0 for no change, 1 for +1, 2 for -1 and 3 for more. A group packs four.
-    """
-    for at in range(len(old)):
-        change = i16(new[step * at + step - 1] - old[at])
-        old[at] = new[step * at + step - 1]
-        changes[at] = change
-        symbols[at] = u8(3) if u16(change + 1) > 2 else u8((change & 1) + (change < 0))
-    symbols[len(old) :] = 0
-    fours = symbols.view(u32)
-    for at in range(_GROUPS):
-        groups[at] = u8(u32(fours[at] * u32(0x01041040)) >> u32(24))
+def _copy(target: int, source: int, count: int) -> None:
+    """Copies 16-bit values."""
+    to, values = _array(target, count, u16), _array(source, count, u16)
+    for at in range(count):
+        to[at] = values[at]
 
 
 @inlined
-def _nonzero_bytes(word: Any) -> Any:
-    """One bit for each of a word's eight bytes, set if that byte is not zero."""
-    low = u64(0x7F7F7F7F7F7F7F7F)
-    return ((((word & low) + low) | word) & ~low) * u64(0x0002040810204081) >> u64(56)
+def _take_halves(target: int, weights: int, step: int, count: int, shift: int) -> None:
+    """Copies 16 bits of each weight: of fp32, those from bit `shift` on."""
+    if step == 1:
+        _copy(target, weights, count)
+    else:
+        halves, words = _array(target, count, u16), _array(weights, count, u32)
+        for at in range(count):
+            halves[at] = words[at] >> u32(shift)
 
 
 @inlined
-def _wide_symbols(word: Any) -> Any:
-    return word & (word >> u64(1)) & u64(0x5555555555555555)
+def _put_halves(weights: int, step: int, count: int, upper: int, lower: int) -> None:
+    """Writes weights from their halves. Only fp32 has lower ones."""
+    if step == 1:
+        _copy(weights, upper, count)
+    else:
+        # Whole words, since stores to every other half would not be vectorized.
+        high, low = _array(upper, count, u16), _array(lower, count, u16)
+        words = _array(weights, count, u32)
+        for at in range(count):
+            words[at] = u32(high[at]) << u32(16) | u32(low[at])
 
 
 def _checksum(step: int) -> Callable[..., None]:
     def checksum(address: int, count: int, copy: int, payload: int, layout: int, out: int) -> None:
-        total = u32(0)
+        total = position = u32(0)
         for start in range(0, count, CHANGES_TILE):
             size = min(CHANGES_TILE, count - start)
             halves = _array(address + 2 * step * start, step * size, u16)
             for at in range(size):
-                mixed = u32(halves[step * at + step - 1] + u32(start + at) * _POSITION)
+                mixed = u32(halves[step * at + step - 1] + position)
+                position = u32(position + _POSITION)
                 mixed = u32(mixed * _FIRST_MIX)
                 mixed = u32((mixed ^ (mixed >> u32(15))) * _SECOND_MIX)
                 total = u32(total + (mixed ^ (mixed >> u32(15))))
@@ -124,137 +139,119 @@ def _encode(step: int) -> Callable[..., None]:
     def encode(address: int, count: int, copy: int, payload: int, layout: int, out: int) -> None:
         tiles = -(-count // CHANGES_TILE)
         starts, ends = _array(layout, tiles + 1, np.int64), _array(payload, tiles, u32)
-        changes, symbols = np.empty(CHANGES_TILE, i16), np.empty(CHANGES_TILE, u8)
-        groups, kept = np.empty(_GROUPS, u8), np.empty(_GROUPS + 1, u8)
-        codes, escapes = np.empty(CHANGES_TILE + 1, u8), np.empty(2 * CHANGES_TILE + 2, u8)
-        words, places = groups.view(u64), np.empty(CHANGES_TILE + _AT_ONCE, u16)
+        scratch = zeros_on_stack(_SCRATCH)
         for tile in range(tiles):
             size = min(CHANGES_TILE, count - tile * CHANGES_TILE)
-            new = _array(address + 2 * step * tile * CHANGES_TILE, step * size, u16)
-            old = _array(copy + 2 * tile * CHANGES_TILE, size, u16)
+            weights, kept = address + 2 * step * tile * CHANGES_TILE, copy + 2 * tile * CHANGES_TILE
             ends[tile] = starts[tile + 1] - starts[0]
             first, raw = payload + 4 * tiles + starts[tile] - starts[0], _padded(2 * size)
             coded = starts[tile + 1] - starts[tile] - (step - 1) * raw
-            _classify(new, old, step, changes, symbols, groups)
-            lower = _array(first + coded, (step - 1) * size, u16)
-            for at in range(len(lower)):
-                lower[at] = new[step * at]
+            _take_halves(first + coded, weights, step, (step - 1) * size, _LOWER)
             if coded == raw:
-                upper = _array(first, size, u16)
-                for at in range(size):
-                    upper[at] = old[at]
+                _take_halves(kept, weights, step, size, _UPPER)
+                _copy(first, kept, size)
                 continue
-            octets, masks = _array(first, coded, u8), _array(first + 4, _RUNS, u16)
-            runs, run_bits, filled = 0, u32(0), u64(0)
+            new, old = weights, kept  # The steps take only whole tiles of 16-bit values.
+            if step > 1 or size < CHANGES_TILE:
+                new = scratch + _NEW
+                _take_halves(new, weights, step, size, _UPPER)
+            if size < CHANGES_TILE:
+                old = scratch + _OLD
+                _copy(old, kept, size)
+                _copy(kept, new, size)
+                _array(new, CHANGES_TILE, u16)[size:] = 0
+                _array(old, CHANGES_TILE, u16)[size:] = 0
+            wide_end = scratch + _WIDE
             for run in range(_RUNS):
-                mask = _nonzero_bytes(words[2 * run]) | _nonzero_bytes(words[2 * run + 1]) << u64(8)
-                if mask:
-                    masks[runs], runs, run_bits = mask, runs + 1, u32(run_bits | 1 << run)
-            _array(first, 1, u32)[0] = run_bits
-            for at in range(_GROUPS):  # No branch, as it would be mispredicted half of the time.
-                kept[filled] = groups[at]
-                filled += u64(groups[at] != 0)
-            end = _append(octets, 4 + 2 * runs, kept, np.int64(filled))
-            wide = _find_wide(words, places)
-            escaped = _code_wide_changes(places[:wide], changes, codes, escapes)
-            codes[wide] = 0
-            for at in range((wide + 1) // 2):
-                symbols[at] = codes[2 * at] | codes[2 * at + 1] << 4
-            _append(octets, _append(octets, end, symbols, (wide + 1) // 2), escapes, escaped)
+                _prefetch_next_tile(weights, step, run)
+                _prefetch_next_tile(kept, 1, run)
+                groups, at = scratch + _ALL_GROUPS + GROUPS_IN_RUN * run, 2 * RUN * run
+                wide_end = steps.classify_run(new + at, old + at, groups, wide_end)
+            _write_wide(scratch + _WIDE, wide_end, _write_groups(scratch))
+            _copy(first, scratch + _CODED, coded // 2)
 
     return encode
 
 
 @inlined
-def _append(octets: Any, start: int, source: Any, count: int) -> int:
-    target = octets[start:]
-    for at in range(count):
-        target[at] = source[at]
-    return _padded(start + count)
+def _prefetch_next_tile(tile: int, step: int, run: int) -> None:
+    """Asks for a run of the next tile. The CPU does not read that far ahead by itself."""
+    for part in range(step):
+        steps.prefetch_run(tile + 2 * step * (CHANGES_TILE + RUN * run) + 2 * RUN * part)
 
 
 @inlined
-def _code_wide_changes(places: Any, changes: Any, codes: Any, escapes: Any) -> Any:
-    escaped = u64(0)
-    for number in range(len(places)):
-        change = np.int64(changes[places[number]])
-        nbytes = (u64(change + 8) > u64(16)) + (u64(change + 128) > u64(255))
-        codes[number] = _BYTE_ESCAPE - 1 + nbytes if nbytes else change + 8 - 3 * (change > 0)
-        escapes[escaped], escapes[escaped + u64(1)] = change, change >> 8
-        escaped += u64(nbytes)
-    return np.int64(escaped)
+def _write_groups(scratch: int) -> int:
+    """Writes a tile's first section, and returns where the next one starts."""
+    first, packed = scratch + _CODED, scratch + _PACKED_GROUPS
+    masks, run_bits, runs, end = _array(first + 4, _RUNS, u16), 0, 0, packed
+    for run in range(_RUNS):
+        groups = scratch + _ALL_GROUPS + GROUPS_IN_RUN * run
+        masks[u64(runs)] = mask = steps.group_mask(groups)
+        run_bits, runs = run_bits | (mask != 0) << run, runs + (mask != 0)
+        end = steps.pack_groups(groups, end)
+    _array(first, 1, u32)[0] = run_bits
+    _array(end, 4, u8)[:] = 0
+    nbytes = _padded(4 + 2 * runs + end - packed)
+    _copy(first + 4 + 2 * runs, packed, nbytes // 2 - 2 - runs)
+    return first + nbytes
+
+
+@inlined
+def _write_wide(wide: int, wide_end: int, codes: int) -> None:
+    """Writes the sections of the codes and the escapes."""
+    count = (wide_end - wide) // 2
+    _array(wide_end, BATCH, i16)[:] = _FILLER
+    # The escapes replace the changes that are done, since the last codes reach past their section.
+    escapes = end = wide
+    for at in range(0, count, BATCH):
+        end = steps.pack_batch(wide + 2 * at, codes + at // 2, end)
+    _array(end, 4, u8)[:] = 0
+    _copy(codes + _padded((count + 1) // 2), escapes, _padded(end - escapes) // 2)
 
 
 def _decode(step: int) -> Callable[..., None]:
     def decode(address: int, count: int, copy: int, payload: int, layout: int, out: int) -> None:
         tiles = -(-count // CHANGES_TILE)
         ends, start = _array(payload, tiles, u32), np.int64(0)
-        groups, symbols = np.empty(_GROUPS, u8), np.empty(CHANGES_TILE, u8)
-        places, fours = np.empty(CHANGES_TILE + _AT_ONCE, u16), symbols.view(u32)
+        scratch = zeros_on_stack(_SCRATCH)
         for tile in range(tiles):
             size = min(CHANGES_TILE, count - tile * CHANGES_TILE)
-            halves = _array(address + 2 * step * tile * CHANGES_TILE, step * size, u16)
+            weights = address + 2 * step * tile * CHANGES_TILE
             first, raw = payload + 4 * tiles + start, _padded(2 * size)
             coded, start = ends[tile] - start - (step - 1) * raw, np.int64(ends[tile])
-            lower = _array(first + coded, (step - 1) * size, u16)
-            for at in range(len(lower)):
-                halves[step * at] = lower[at]
             if coded == raw:
-                upper = _array(first, size, u16)
-                for at in range(size):
-                    halves[step * at + step - 1] = upper[at]
+                _put_halves(weights, step, size, first, first + coded)
                 continue
-            octets = _array(first, coded, u8)
-            end = _read_groups(first, octets, groups)
-            for at in range(_GROUPS):
-                pairs = u32(groups[at]) | u32(groups[at]) << u32(12)
-                fours[at] = (pairs | pairs << u32(6)) & u32(0x03030303)
-            for at in range(size):
-                halves[step * at + step - 1] += u16((symbols[at] & 1) - (symbols[at] >> 1))
-            wide = _find_wide(groups.view(u64), places)
-            escape = end + _padded((wide + 1) // 2)
-            for number in range(wide):
-                code = np.int64(octets[u64(end + number // 2)] >> 4 * (number & 1) & 15)
-                # Each form is computed, so the bytes that are read must stay inside the tile.
-                low = octets[u64(min(escape, coded - 1))]
-                high = octets[u64(min(escape + 1, coded - 1))]
-                change = (code - 8 + 3 * (code > 6)) * (code < _BYTE_ESCAPE)
-                change += np.int8(low) * (code == _BYTE_ESCAPE)
-                change += np.int64(low | high << 8) * (code == _WORD_ESCAPE)
-                escape += max(code - _BYTE_ESCAPE + 1, 0)
-                halves[u64(step * places[number] + step - 1)] += u16(change)
+            _copy(scratch + _CODED, first, min(coded, raw) // 2)
+            codes, wide_count = _read_groups(scratch)
+            wide, escapes = scratch + _WIDE, codes + _padded((wide_count + 1) // 2)
+            for at in range(0, wide_count, BATCH):
+                escapes = steps.unpack_batch(codes + at // 2, escapes, wide + 2 * at)
+            is_staged = step > 1 or size < CHANGES_TILE
+            new = scratch + _NEW if is_staged else weights
+            if is_staged:
+                _take_halves(new, weights, step, size, _UPPER)
+            for run in range(_RUNS):
+                _prefetch_next_tile(weights, step, run)
+                groups = scratch + _ALL_GROUPS + GROUPS_IN_RUN * run
+                wide = steps.apply_run(new + 2 * RUN * run, groups, wide)
+            if is_staged:
+                _put_halves(weights, step, size, new, first + coded)
 
     return decode
 
 
 @inlined
-def _read_groups(first: int, octets: Any, groups: Any) -> int:
-    """Unpacks a tile's groups, and returns where the next section starts."""
-    run_bits, masks, runs = _array(first, 1, u32)[0], _array(first + 4, _RUNS, u16), 0
+def _read_groups(scratch: int) -> tuple[int, int]:
+    """Unpacks a tile's groups. Returns where the codes start, and how many there are."""
+    first = scratch + _CODED
+    run_bits, runs = _array(first, 1, u32)[0], 0
     for run in range(_RUNS):
         runs += run_bits >> run & 1
-    source, runs = u64(3 + 2 * runs), 0
+    mask, end, wide_count = first + 4, first + 4 + 2 * runs, 0
     for run in range(_RUNS):
-        mask = u64(masks[runs]) if run_bits >> run & 1 else u64(0)
-        runs += run_bits >> run & 1
-        for at in range(16):
-            bit = mask >> u64(at) & u64(1)
-            source += bit
-            groups[u64(16 * run + at)] = octets[source] * bit
-    return _padded(np.int64(source) + 1)
-
-
-@inlined
-def _find_wide(words: Any, places: Any) -> Any:
-    """Lists the places of the changes beyond 1, and returns their number."""
-    # It takes a few at once whether they are there or not, which is cheaper than a branch on each.
-    wide = u64(0)
-    for number in range(len(words)):
-        left = _wide_symbols(words[number])
-        while True:
-            for _ in range(_AT_ONCE):
-                places[wide] = u64(32 * number) + (trailing_zeros(left) >> u64(1))
-                left, wide = left & (left - u64(1)), wide + u64(left != 0)
-            if not left:
-                break
-    return np.int64(wide)
+        groups, has_change = scratch + _ALL_GROUPS + GROUPS_IN_RUN * run, run_bits >> run & 1
+        end = steps.unpack_groups(end, mask if has_change else scratch + _NO_MASK, groups)
+        mask, wide_count = mask + 2 * has_change, wide_count + steps.count_wide(groups)
+    return _padded(end), wide_count

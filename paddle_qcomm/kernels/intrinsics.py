@@ -11,7 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
 from .formats import FP16_LARGEST, TILE
-from .simd import F32, I1, I32, Memory, Vector
+from .simd import F32, I1, I8, I32, I64, Memory, Vector
 from .tile_formats import TILE_FORMATS
 
 _LLVM_TILE = ir.VectorType(F32, TILE)
@@ -186,3 +186,21 @@ def pointer(typing: Any, address: Any) -> Any:
         return builder.inttoptr(arguments[0], context.get_value_type(types.voidptr))
 
     return types.voidptr(types.int64), generate
+
+
+@intrinsic(prefer_literal=True)
+def zeros_on_stack(typing: Any, nbytes: Any) -> Any:
+    """The address of whole cache lines of zeros, which last until the kernel returns.
+
+    Numba would free an array once only its address is in use.
+    """
+    if not isinstance(nbytes, types.IntegerLiteral):
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        memory = cgutils.alloca_once(builder, I8, size=nbytes.literal_value)
+        memory.align = _CACHE_LINE
+        cgutils.memset(builder, memory, I64(nbytes.literal_value), 0)
+        return builder.ptrtoint(memory, I64)
+
+    return types.int64(nbytes), generate

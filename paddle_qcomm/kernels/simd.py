@@ -87,13 +87,21 @@ class Vector:
     def is_zero(self) -> Vector:
         return self._new(self.builder.fcmp_ordered("==", self.value, self.like(0.0).value))
 
+    def equals(self, other: Any) -> Vector:
+        """Which integer lanes equal the operand's."""
+        return self._new(self.builder.icmp_unsigned("==", self.value, self.like(other).value))
+
+    def ones(self) -> Vector:
+        """How many bits of a one-lane vector are set."""
+        return self._new(self.builder.ctpop(self.builder.extract_element(self.value, I32(0))))
+
     def where(self, if_true: Vector, if_false: Any) -> Vector:
         choices = if_true.value, if_true.like(if_false).value
         return self._new(self.builder.select(if_true.like(self).value, *choices))
 
     def largest(self) -> Vector:
         """The largest of the int32 lanes, as a one-lane vector."""
-        return self._call(f"llvm.vector.reduce.umax.v{self.lanes}i32", I32, self)
+        return self.call(f"llvm.vector.reduce.umax.v{self.lanes}i32", I32, self)
 
     def has_zero(self) -> Vector:
         """Whether any lane is zero, as a one-lane vector."""
@@ -108,9 +116,7 @@ class Vector:
 
     def count(self) -> Vector:
         """How many lanes of a comparison are true, as a one-lane vector."""
-        return self._call(
-            f"llvm.vector.reduce.add.v{self.lanes}i32", I32, self.convert("zext", I32)
-        )
+        return self.call(f"llvm.vector.reduce.add.v{self.lanes}i32", I32, self.convert("zext", I32))
 
     def mean(self) -> Vector:
         """The mean as a one-lane vector. The additions have a fixed order, and none overflows."""
@@ -121,7 +127,7 @@ class Vector:
         return total
 
     def root(self) -> Vector:
-        return self._call(f"llvm.sqrt.v{self.lanes}f32", self.value.type, self)
+        return self.call(f"llvm.sqrt.v{self.lanes}f32", self.value.type, self)
 
     def at_least(self, floor: Any) -> Vector:
         """Raises each lane to `floor`. NaN stays NaN."""
@@ -134,7 +140,7 @@ class Vector:
     def multiply_add(self, factor: Any, addend: Any) -> Vector:
         """`self * factor + addend`. Only some CPUs fuse it, so the product must be exact."""
         name = f"llvm.fmuladd.v{self.lanes}f32"
-        return self._call(name, self.value.type, self, self.like(factor), self.like(addend))
+        return self.call(name, self.value.type, self, self.like(factor), self.like(addend))
 
     def __add__(self, other: Any) -> Vector:
         return self._apply("fadd" if self.element == F32 else "add", other)
@@ -154,6 +160,9 @@ class Vector:
     def __or__(self, other: Any) -> Vector:
         return self._apply("or_", other)
 
+    def __xor__(self, other: Any) -> Vector:
+        return self._apply("xor", other)
+
     def __lshift__(self, other: Any) -> Vector:
         return self._apply("shl", other)
 
@@ -170,7 +179,8 @@ class Vector:
     def _apply(self, instruction: str, other: Any) -> Vector:
         return self._new(getattr(self.builder, instruction)(self.value, self.like(other).value))
 
-    def _call(self, name: str, returns: ir.Type, *arguments: Vector) -> Vector:
+    def call(self, name: str, returns: ir.Type, *arguments: Vector) -> Vector:
+        """The result of an LLVM intrinsic."""
         values = [argument.value for argument in arguments]
         signature = ir.FunctionType(returns, [value.type for value in values])
         function = cgutils.get_or_insert_function(self.builder.module, signature, name)
