@@ -71,7 +71,7 @@ def measure(old: np.ndarray, new: np.ndarray, target: float | None, repeats: int
         f"{8 * len(payload) / len(new):.2f}",
         f"{new.nbytes / median(copy_seconds) / 1e9:.1f}",
         *(f"{speed:.2f}x" for speed in speeds.values()),
-        f"{target}x {'met' if slowest >= target else 'missed'}" if target else "",
+        f"{target}x {'met' if slowest >= target else 'miss'}" if target else "",
     ]
 
 

@@ -175,7 +175,7 @@ def _encode(step: int) -> Callable[..., None]:
 
 @inlined
 def _prefetch_next_tile(tile: int, step: int, run: int) -> None:
-    """Asks for a run of the next tile. The CPU does not read that far ahead by itself."""
+    """Asks for a run of the next tile, which then arrives during the work in scratch memory."""
     for part in range(step):
         steps.prefetch_run(tile + 2 * step * (CHANGES_TILE + RUN * run) + 2 * RUN * part)
 
