@@ -67,6 +67,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/speed/kernels.py
 	$(BIN)/python benchmarks/speed/paddle_ops.py
 	$(BIN)/python benchmarks/speed/weight_kernels.py
+	$(BIN)/python benchmarks/speed/weight_ops.py
 	$(BIN)/python benchmarks/speed/all_reduce.py
 	$(BIN)/python benchmarks/speed/overlap.py
 	$(BIN)/python benchmarks/speed/hosts.py

@@ -42,6 +42,8 @@ def measure(
     from harness.counting_device import CountingDevice
     from harness.jobs.counted_jobs import step_of
 
+    if not is_fused:  # These weights never change. `weight_ops.py` counts the ops for real ones.
+        settings = {"weights": "none", **settings}
     device = CountingDevice(hosts, RANKS_PER_HOST, is_fused, int(spare_gib * 2**30))
     with device.installed():
         step = step_of(mode, device, settings, 1 if is_fused else SHRINK)

@@ -70,7 +70,7 @@ def judge(given: dict[str, Any], project: str, ranks: int) -> tuple[str, str]:
         refuse_other_modes(SimpleNamespace(**{**keys, "world_size": ranks}))
         if topology.sharding > 1:
             adapter = adapter_for(layer, type(sharding_class(keys), (), {})())
-            way, why = way_for(config, layer.weight, adapter.layout == Layout.STAGE_3)
+            way, why = way_for(config, gathers_layers=adapter.layout == Layout.STAGE_3)
             mode, weights = adapter.title, f"exact ({why})" if way == "none" else way
     except NotImplementedError as refusal:
         return "refused", f", because {refusal}"

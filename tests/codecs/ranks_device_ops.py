@@ -11,7 +11,10 @@ from ranks_collectives import mine
 
 import paddle_qcomm as qcomm
 from harness import ROOT
+from harness.jobs.memory_jobs import Memory
 from harness.ranks import RANK, traced
+from harness.weight_ops import passes, work_of
+from paddle_qcomm.codecs.formats import change_codes
 from paddle_qcomm.codecs.packers import RESIDUAL, packer_for
 from paddle_qcomm.codecs.pieces import Matrix
 from paddle_qcomm.collectives.plans.chunks import Tiles, lay_out
@@ -126,3 +129,38 @@ def test_codecs_and_sync_use_xpu_kernels_only(capfd):
 
             used |= kernels_used(capfd, work)
     assert len(used) > 30 and not missing_on_xpu(used), ", ".join(missing_on_xpu(used))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_lossless_weights_use_xpu_kernels_only(capfd, dtype):
+    with tensors.plain_ops():
+        used = kernels_used(capfd, lambda: change_codes.check_round_trip(paddle.zeros([1])))
+        for how in [{"step": 0.0}, {}, {"whole": True}]:
+            for work in passes(2, 3001, dtype, **how).values():
+                used |= kernels_used(capfd, work)
+    assert len(used) > 15 and not missing_on_xpu(used), ", ".join(missing_on_xpu(used))
+
+
+def test_lossless_weights_take_few_ops_however_many_slices(capfd):
+    def ops_for(slices):
+        return {name: ops_in(work) for name, work in passes(slices, 4096).items()}
+
+    def ops_in(work):
+        return sum(kernel not in XPU["views"] for kernel, _ in kernels_called(capfd, work))
+
+    with tensors.plain_ops():
+        counted = {name: work_of(work).ops for name, work in passes(2, 4096).items()}
+        assert ops_for(2) == ops_for(30) == counted
+    assert sum(counted.values()) <= 65, counted
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_lossless_weights_keep_to_their_memory_and_wait_only_for_the_survey(dtype):
+    count, peaks, waits = 1 << 16, {}, {}
+    with tensors.plain_ops():
+        for name, work in passes(2, count, dtype).items():
+            with Memory() as memory, traced() as calls:
+                work()
+            peaks[name], waits[name] = memory.peak / (2 * count), len(calls)
+    assert 8 < max(peaks.values()) <= change_codes.TEMPORARY_BYTES, peaks
+    assert waits == {"checksum": 1, "measure": 1, "encode": 0, "decode": 0}

@@ -97,6 +97,16 @@ def test_limits_may_differ_by_rank_and_across_a_resume(mode, layout, config, bac
     assert min(counts) > len(sizes(expected)) and len(set(counts)) > 1
 
 
+@pytest.mark.parametrize("backend", ["portable"], indirect=True)
+def test_lossless_weights_as_paddle_ops_keep_to_the_budget(backend):
+    limit = just_enough("split_param") + 2 * MIB  # The copy takes half of that.
+    tight, plenty, whole = (
+        train("split_param", {**NO_OVERLAP, "weights": way}, [one])
+        for way, one in [("lossless", limit), ("lossless", None), ("none", None)]
+    )
+    assert tight.weights == plenty.weights == whole.weights and plenty.peak > limit
+
+
 @with_kernels
 def test_buckets_grow_into_spare_memory_and_weights_start_to_travel_losslessly(backend):
     job = train("split_param", "int8", [just_enough("split_param") + 64 * MIB], steps=6)

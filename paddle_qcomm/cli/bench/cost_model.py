@@ -9,6 +9,8 @@ from typing import NamedTuple
 # Paddle's buffers hold 256 MiB of bf16 weights by default.
 BUFFER_VALUES = 128 << 20
 WEIGHT_BYTES = 2
+OPS_BYTES = {"checksum": 38, "measure": 64, "encode": 135, "decode": 94}
+"""What each pass of lossless weights reads and writes for a weight, as Paddle ops."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Fleet:
     gradient_buffer: float
     """Seconds that the host spends on a buffer, whatever its size."""
     weight_buffer: float
+    has_kernels: bool = True
 
     @property
     def ranks(self) -> int:
@@ -92,6 +95,10 @@ def _lossless_seconds(fleet: Fleet, params: float, bits: float) -> float:
     # Ranks compare checksums before anything travels, and then decode beside the link.
     one_pass = params * WEIGHT_BYTES * fleet.memory
     link = params * bits / 8 * _share_sent(fleet.ranks) * fleet.all_gather
+    if not fleet.has_kernels:  # An XPU's collectives share the compute stream, so nothing overlaps.
+        nbytes = OPS_BYTES["checksum"] + OPS_BYTES["decode"] * _share_sent(fleet.ranks)
+        nbytes += (OPS_BYTES["measure"] + OPS_BYTES["encode"]) / fleet.ranks
+        return link + params * nbytes * fleet.memory
     # An owner also reads its shard and its copy twice more: to measure, and to encode.
     return one_pass * (1 + 4 / fleet.ranks) + max(link, 2 * one_pass * _share_sent(fleet.ranks))
 

@@ -55,6 +55,7 @@ class FleetCosts:
             memory=self._seconds_per_memory_byte(),
             gradient_buffer=self._smallest_sum(int8),
             weight_buffer=self._smallest_transfer(),
+            has_kernels=bool(backends.kernels_for(paddle.zeros([1]))),
         )
 
     def codec(self, name: str, dtype: str) -> CodecCost:

@@ -18,7 +18,6 @@ from ...comm.timing import seconds_for
 from ...comm.transport import Transport
 from ...config import Config
 from ...config.names import LOSSLESS, canonical_name
-from ...sync.sharded.weights import way_for
 from ..check.trials import relative_error
 from ..outputs import check_outputs
 from ..weight_updates import WeightUpdates
@@ -106,12 +105,10 @@ def _measure(codecs: Sequence[str], mib: int, dtype: str, transport: Transport) 
 def _measure_weights(mib: int, transport: Transport) -> Iterator[Result]:
     stock = 0.0
     for way in ("none", LOSSLESS, "int4"):
-        # As Paddle ops, lossless is no candidate, and would take minutes.
-        if way != LOSSLESS or way_for(Config(), paddle.zeros([1]))[0] == LOSSLESS:
-            job = WeightUpdates(Config(weights=way), mib << 19, transport)
-            seconds, bits = job.measure()
-            stock, name = stock or seconds, STOCK if way == "none" else way
-            yield Result(name, mib, bits, seconds, stock / seconds, job.error())
+        job = WeightUpdates(Config(weights=way), mib << 19, transport)
+        seconds, bits = job.measure()
+        stock, name = stock or seconds, STOCK if way == "none" else way
+        yield Result(name, mib, bits, seconds, stock / seconds, job.error())
 
 
 def _predict(

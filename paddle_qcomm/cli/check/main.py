@@ -139,7 +139,7 @@ def _try_steps(report: CheckReport, codec: FlatCodec, config: Config, transport:
 
 
 def _try_weights(report: CheckReport, config: Config, mib: int, transport: Transport) -> None:
-    way, why = way_for(config, paddle.zeros([1]))
+    way, why = way_for(config)
     if way == "none":
         text = "under sharding, they travel as in stock"
         report.fact("weights", f"{text} ({why})" if why else text)

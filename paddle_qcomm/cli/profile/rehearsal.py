@@ -28,7 +28,6 @@ from ...config.names import LOSSLESS
 from ...kernels.formats import TILE
 from ...paddle_compat import tensors
 from ...paddle_compat.layers import is_never_synced
-from ...sync.sharded.weights import way_for
 from ...sync.traffic import Flow, Lane
 from ..weight_updates import WeightUpdates
 from .model import CODECS, Cost, Links, is_compressible
@@ -189,9 +188,9 @@ def _weight_costs(
     after: Tensor | None,
     transport: Transport,
 ) -> list[Cost]:
-    """The cost of lossless weights, where they are the default."""
+    """The cost of lossless weights."""
     size = 0
-    if before is not None and after is not None and way_for(Config(), after)[0] == LOSSLESS:
+    if before is not None and after is not None:
         size = len(after) if before.shape == after.shape else 0
     size = -largest([-size], transport)[0] // transport.size * transport.size
     if not size:

@@ -1,6 +1,7 @@
 """Lossless changes of weights: what differs from a copy that the receiver holds too.
 
 The copy has a weight's upper 16 bits. Those of fp32 below them always travel as they are.
+This is the kernels' format. Devices without kernels send that of `change_codes.py`.
 """
 
 from __future__ import annotations
@@ -21,6 +22,10 @@ from . import changes_portable as portable
 
 COPY_BYTES = 2
 """The bytes that the copy takes for each weight."""
+FAILED_TRIAL = (
+    "in a trial on this device, lossless weights arrived wrong. Set `weights: none`, and "
+    "please report it."
+)
 
 
 def new_copy(weights: Tensor) -> Tensor:
@@ -66,8 +71,7 @@ def measure(weights: Sequence[Tensor], copies: Sequence[Tensor]) -> Tensor:
 
 def upload(layout: np.ndarray, device_of: Tensor) -> None:
     """Copies a layout to the device for `encode`. That waits, so do it while nothing is queued."""
-    if backends.kernels_for(device_of):
-        backends.layout_address(layout, device_of)
+    backends.layout_address(layout, device_of)
 
 
 def encode(
@@ -134,7 +138,4 @@ def check_round_trip(device_of: Tensor) -> None:
     decode([receiver], [payload])
     is_same = len(set(tensors.to_host(checksums([owner, receiver, copy])).tolist())) == 1
     if not (is_same and np.array_equal(tensors.to_host(receiver).view(np.uint16), new)):
-        raise RuntimeError(
-            "in a trial on this device, lossless weights arrived wrong. Set `weights: none`, and "
-            "please report it."
-        )
+        raise RuntimeError(FAILED_TRIAL)

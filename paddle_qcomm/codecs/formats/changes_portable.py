@@ -1,4 +1,7 @@
-"""The lossless changes of weights in Paddle ops, on int32 with one row for each tile."""
+"""The reference for the kernels of `changes.py`: Paddle ops on int32, with a row for each tile.
+
+Only `checksum` runs in training, for quantized weights on a device without kernels.
+"""
 
 from __future__ import annotations
 

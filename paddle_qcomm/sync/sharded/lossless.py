@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -9,17 +10,21 @@ import paddle
 from paddle import Tensor
 
 from ...codecs import backends
-from ...codecs.formats import changes
+from ...codecs.formats import change_codes, changes
+from ...codecs.formats.change_codes import Plan
 from ...codecs.views import Views
 from ...collectives.plans.bucket_size import bucket_mb_for, chosen_bucket_mb, halved_until
 from ...comm.transport import Transport
+from ...compression.channel import Channel
 from ...paddle_compat import tensors
 from .weight_slices import WeightSlice, WeightSlices, in_whole_tiles, values_for
 from .weight_transfer import Key, Passes, WeightTransfer
 
 _FEWEST_VALUES = 1 << 14
-_BYTES_FOR_EACH_OWNER, _BYTES_AS_OPS = 12, 160
-"""What the rounds in flight hold for each value of a slice, at most, and Paddle ops beside that."""
+_BYTES_FOR_EACH_OWNER = 12
+"""What the rounds in flight hold for each value of a slice, at most."""
+_FULL_SLICE_RANKS = 8
+"""The most ranks whose slices have the full size. In larger groups they shrink in proportion."""
 
 
 class LosslessTransfer(WeightTransfer):
@@ -32,9 +37,11 @@ class LosslessTransfer(WeightTransfer):
         if chosen_bucket_mb(config, transport) or budget.nbytes is None:
             return most
         budget.note_use()
-        value_bytes = _BYTES_FOR_EACH_OWNER * (transport.size + 1)
-        value_bytes += 0 if backends.kernels_for(self.channel.device_of) else _BYTES_AS_OPS
-        return in_whole_tiles(halved_until(most, max(budget.nbytes / value_bytes, _FEWEST_VALUES)))
+        fitting = budget.nbytes / self._bytes_for_each_value(transport)
+        return in_whole_tiles(halved_until(most, max(fitting, _FEWEST_VALUES)))
+
+    def check_round_trip(self) -> None:
+        changes.check_round_trip(self.channel.device_of)
 
     def payloads(self, slices: WeightSlices, transport: Transport) -> Passes:
         values, own = slices.values(), slices.own
@@ -71,7 +78,67 @@ class LosslessTransfer(WeightTransfer):
     def forget_all_but(self, keys: Collection[Key]) -> None:
         self.copies = {key: copy for key, copy in self.copies.items() if key in keys}
 
+    def _bytes_for_each_value(self, transport: Transport) -> int:
+        return _BYTES_FOR_EACH_OWNER * (transport.size + 1)
+
     def _copy_of(self, part: WeightSlice) -> Tensor:
         if part.key not in self.copies:
             self.copies[part.key] = changes.new_copy(part.values)
         return self.copies[part.key]
+
+
+class LosslessOpsTransfer(LosslessTransfer):
+    """The same for a device without kernels, in a format that takes few Paddle ops."""
+
+    def __init__(self, channel: Channel) -> None:
+        super().__init__(channel)
+        self._turns: Counter[Transport] = Counter()
+        """The transfers so far, which all ranks of a group count alike."""
+
+    def check_round_trip(self) -> None:
+        change_codes.check_round_trip(self.channel.device_of)
+
+    def payloads(self, slices: WeightSlices, transport: Transport) -> Passes:
+        values, own = list(slices.values()), slices.own
+        copies = {number: self._copy_of(slices[number]) for number in own}
+        most = self.values_per_slice(transport) * slices_per_batch(transport.size)
+        self._turns[transport] += 1
+        held = [copies.get(number, tensor) for number, tensor in enumerate(values)]
+        checksums, own_plans = change_codes.survey(
+            held, [values[at] for at in own], list(copies.values()), self._turns[transport], most
+        )
+        mine = np.zeros((len(slices), len(Plan._fields)), np.int32)
+        mine[own] = np.reshape(own_plans, (-1, mine.shape[1]))
+        is_same, agreed = self.agree_on_checksums(np.array(checksums), mine.ravel(), transport)
+        plans = [
+            Plan(*row) if same else Plan(change_codes.WHOLE)
+            for same, row in zip(is_same.tolist(), np.reshape(agreed, mine.shape).tolist())
+        ]
+        sizes = [
+            plan.nbytes(one.count, one.tensor.element_size()) for plan, one in zip(plans, slices)
+        ]
+
+        def encode(numbers: Sequence[int], payloads: Views) -> None:
+            rows = ((values[at], copies[at], plans[at]) for at in numbers)
+            weights, own_copies, their_plans = zip(*rows)
+            change_codes.encode(weights, own_copies, their_plans, payloads, most)
+
+        def decode(numbers: Sequence[int], payloads: Views) -> None:
+            weights, their_plans = zip(*((values[at], plans[at]) for at in numbers))
+            change_codes.decode(weights, their_plans, payloads, most)
+
+        return sizes, encode, decode
+
+    def _bytes_for_each_value(self, transport: Transport) -> int:
+        temporaries = change_codes.TEMPORARY_BYTES * slices_per_batch(transport.size)
+        return super()._bytes_for_each_value(transport) + temporaries
+
+
+def lossless_transfer(channel: Channel) -> LosslessTransfer:
+    has_kernels = backends.kernels_for(channel.device_of)
+    return LosslessTransfer(channel) if has_kernels else LosslessOpsTransfer(channel)
+
+
+def slices_per_batch(ranks: int) -> int:
+    """How many slices Paddle ops take at once, so that a larger group launches no more of them."""
+    return max(1, ranks // _FULL_SLICE_RANKS)

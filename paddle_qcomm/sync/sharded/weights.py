@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 from paddle import Tensor
 
-from ...codecs import backends
 from ...codecs.catalog import get_codec
 from ...codecs.formats import changes
 from ...comm.tasks import Finished
@@ -20,7 +19,7 @@ from ...config import Config
 from ...config.names import AUTO, LOSSLESS
 from ...paddle_compat import tensors
 from ...paddle_compat.sharding_buffers import offsets_in
-from .lossless import LosslessTransfer
+from .lossless import lossless_transfer
 from .quantized import QuantizedTransfer
 from .weight_slices import Span, WeightSlice, WeightSlices
 from .weight_transfer import WeightTransfer
@@ -51,9 +50,10 @@ class WeightSync:
     def __init__(self, channel: Channel, gathers_layers: bool) -> None:
         self.channel, self._policy, self._config = channel, channel.policy, channel.config
         self._gathers_layers = gathers_layers
-        self._way, self._why = way_for(self._config, channel.device_of, gathers_layers)
+        self._way, self._why = way_for(self._config, gathers_layers=gathers_layers)
         self._tuner = channel.tuner = Tuner.for_weights() if self._way == AUTO else None
-        self._transfer: WeightTransfer = LosslessTransfer(channel)
+        lossless = lossless_transfer(channel)
+        self._transfer: WeightTransfer = lossless
         self._codec = None
         if self._way not in (AUTO, LOSSLESS, "none"):
             self._codec = get_codec(self._way, bits=self._config.bits)
@@ -66,7 +66,7 @@ class WeightSync:
                 )
         elif self._way != "none":
             with tensors.plain_ops():
-                changes.check_round_trip(channel.device_of)
+                lossless.check_round_trip()
         self._exact = {id(tensor): tensor for tensor in self._policy.exact_weights}
         self._transports = {tuple(channel.transport.group.ranks): channel.transport}
         self._slices: dict[_Key, WeightSlices] = {}
@@ -227,14 +227,11 @@ class WeightSync:
         return self._transports[ranks]
 
 
-def way_for(config: Config, device_of: Tensor, gathers_layers: bool = False) -> tuple[str, str]:
+def way_for(config: Config, *, gathers_layers: bool = False) -> tuple[str, str]:
     """A value of `weights`, and the reason if it is not the one that the config asks for."""
     way = config.weights or (config.codec if config.codec in (AUTO, "none") else LOSSLESS)
     if way in (AUTO, LOSSLESS) and gathers_layers:
         return "none", "stage 3 keeps no earlier weights to compare with"
-    is_optional = way == AUTO or (way == LOSSLESS and not config.weights)
-    if is_optional and not backends.kernels_for(device_of):
-        return "none", "lossless would run on Paddle ops, which cost more than they save"
     return way, ""
 
 

@@ -61,3 +61,14 @@ def test_the_verdict_leaves_weights_alone_where_their_kernels_are_too_slow():
     assert "With int8 and `weights: none`, a step would take about 38 s" in prediction.verdict(
         {"int8"}
     )
+
+
+def test_paddle_ops_add_their_passes_to_the_link():
+    link_only = replace(LINKS_ONLY, has_kernels=False)
+    with_memory = replace(link_only, memory=GB / 1000)
+    link, both = (
+        compressed_sync(fleet, 1e9, 4, CodecCost(8, 0), 2.5).weights
+        for fleet in (link_only, with_memory)
+    )
+    assert link == pytest.approx(2.5 / 8 * 7 / 8)
+    assert both - link == pytest.approx((38 + 94 * 7 / 8 + (64 + 135) / 8) / 1000)

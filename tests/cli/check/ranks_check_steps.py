@@ -18,6 +18,7 @@ from paddle_qcomm.hooks.backward.in_flight_gradients import InFlightGradient
 from paddle_qcomm.hooks.sharding import gradient_adapters as sharding_adapters
 from paddle_qcomm.sync.data_parallel.overlap import Overlap
 from paddle_qcomm.sync.sharded.strategy import ShardedStrategy
+from paddle_qcomm.sync.sharded.weight_transfer import WeightTransfer
 
 dist.init_parallel_env()
 EXACT = qcomm.get_codec("none")
@@ -105,6 +106,10 @@ def test_ranks_that_differ_within_the_codecs_error(monkeypatch):
 def test_weights_that_drift_unnoticed(way, backend, monkeypatch):
     config = qcomm.Config(weights=way)
     assert not weights_trial(config, Transport.of()).problem
-    blind = "paddle_qcomm.codecs.formats.changes.checksums"
-    monkeypatch.setattr(blind, lambda values, **kwargs: paddle.zeros([len(values)], "int32"))
+    agree = WeightTransfer.agree_on_checksums
+
+    def blind(transfer, checksums, *others):
+        return agree(transfer, 0 * checksums, *others)
+
+    monkeypatch.setattr(WeightTransfer, "agree_on_checksums", blind)
     assert weights_trial(config, Transport.of()).problem

@@ -12,6 +12,7 @@ from paddle_qcomm.paddle_compat import tensors
 from paddle_qcomm.paddle_compat.frames import calling_trainer
 
 numba = pytest.mark.parametrize("backend", ["numba"], indirect=True)
+portable = pytest.mark.parametrize("backend", ["portable"], indirect=True)
 STOCK_JOB = job(1, "split_param")
 FP32 = {"make_model": of(Small, dtype="float32"), "bf16": False, "amp_master_grad": False}
 FP32["fp16_opt_level"] = "O1"
@@ -63,9 +64,17 @@ def test_fp32_weights(stage, backend):
     assert all_bytes(rounded) < 0.7 * all_bytes(exact)
 
 
-@pytest.mark.parametrize("backend", ["cuda", "portable"], indirect=True)
-def test_lossless_on_each_back_end(backend):
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+def test_lossless_on_a_gpu(backend):
     check_lossless({**STOCK_JOB, "max_steps": 4}, lambda: [])
+
+
+@portable
+@pytest.mark.parametrize(
+    "name", ["stage 1", "split_param", "stage 2 with overlap", "tensor fusion in fp32"]
+)
+def test_paddle_ops_give_the_bits_of_stocks_transfer_across_every_event(name, backend):
+    check_lossless(MODES[name])
 
 
 @numba
@@ -88,8 +97,14 @@ def test_resume_is_bit_identical(name, config, backend):
     assert resumed.losses == unbroken.losses[4:] and bits(resumed) == bits(unbroken)
 
 
-@numba
-@pytest.mark.parametrize(("rate", "most_bits"), [(1e-6, 0.5), (1e-5, 1.5), (3e-4, 5), (10, 16.16)])
+@pytest.mark.parametrize(
+    ("backend", "rate", "most_bits"),
+    [
+        *(("numba", *case) for case in [(1e-6, 0.5), (1e-5, 1.5), (3e-4, 5), (10, 16.16)]),
+        *(("portable", *case) for case in [(1e-5, 3), (3e-4, 8)]),
+    ],
+    indirect=["backend"],
+)
 def test_bits_for_each_weight(rate, most_bits, backend):
     options = {**STOCK_JOB, "learning_rate": rate, "max_steps": max(STEPS, 24)}
     whole, ours = (train({"weights": way}, options) for way in ("none", "lossless"))
@@ -99,15 +114,16 @@ def test_bits_for_each_weight(rate, most_bits, backend):
     assert 0.2 < found <= most_bits
 
 
-@numba
 @pytest.mark.parametrize(
-    ("config", "rate", "most"),
+    ("backend", "config", "rate", "most"),
     [
-        ({"codec": "int8"}, 1e-5, 0.21),
-        ({"codec": "int4"}, 1e-5, 0.13),
-        (INT4, 1e-5, 0.19),
-        (INT4, 1e-2, 0.19),
+        ("numba", {"codec": "int8"}, 1e-5, 0.21),
+        ("portable", {"codec": "int8"}, 1e-5, 0.25),
+        ("numba", {"codec": "int4"}, 1e-5, 0.13),
+        ("numba", INT4, 1e-5, 0.19),
+        ("numba", INT4, 1e-2, 0.19),
     ],
+    indirect=["backend"],
 )
 def test_all_bytes_of_the_stock_job_and_their_log(config, rate, most, backend, capsys):
     options = {**STOCK_JOB, **FINITE, "learning_rate": rate, "max_steps": max(STEPS, 12)}
@@ -198,7 +214,7 @@ def test_stage_3_gathers_int8_and_keeps_its_slices_exact(masters, backend, capsy
     [
         ("numba", "int8", "weights lossless"),
         ("numba", "none", "weights as in stock\n"),
-        ("portable", "int8", "weights as in stock (lossless would run on Paddle ops"),
+        ("portable", "int8", "weights lossless"),
         ("numba", {"codec": "none", "weights": "lossless"}, "weights lossless"),
     ],
     indirect=["backend"],

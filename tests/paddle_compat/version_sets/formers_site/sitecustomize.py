@@ -56,7 +56,7 @@ def adapt_trainer():
 
 
 def give_the_device_kernels():
-    """As a GPU has, or else the weights would travel as in stock. Its memory is the host's."""
+    """As a GPU has. Its memory is the host's."""
     from paddle_qcomm.codecs import backends
     from paddle_qcomm.kernels.cpu import run_on_cpu
 
