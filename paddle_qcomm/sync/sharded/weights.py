@@ -19,6 +19,7 @@ from ...config import Config
 from ...config.names import AUTO, LOSSLESS
 from ...paddle_compat import tensors
 from ...paddle_compat.sharding_buffers import offsets_in
+from .freed_weights import FreedWeights
 from .lossless import lossless_transfer
 from .quantized import QuantizedTransfer
 from .weight_slices import Span, WeightSlice, WeightSlices
@@ -68,6 +69,7 @@ class WeightSync:
             with tensors.plain_ops():
                 lossless.check_round_trip()
         self._exact = {id(tensor): tensor for tensor in self._policy.exact_weights}
+        self._freed = FreedWeights(parameter.tensor for parameter in self._policy.parameters)
         self._transports = {tuple(channel.transport.group.ranks): channel.transport}
         self._slices: dict[_Key, WeightSlices] = {}
         self._last_used: dict[_Key, int] = {}
@@ -126,6 +128,7 @@ class WeightSync:
             return self.channel.all_gather(own, codec, self._transport_for(group))
 
     def before_update(self) -> None:
+        self._freed.before_update()
         with tensors.plain_ops():
             self._transfer.before_update()
 
@@ -164,6 +167,7 @@ class WeightSync:
         nbytes = request.size * request.tensor.element_size()
         way = self._tuner.candidate if self._tuner else self._way
         is_ours = way != "none" and group.nranks > 1 and _is_plain(request.tensor)
+        is_ours = is_ours and request.tensor not in self._freed
         is_ours = is_ours and self._has_memory_for(request, group)
         self.channel.note_stock_gather(nbytes, group.nranks, is_sent=not is_ours)
         with self.batch():

@@ -193,6 +193,34 @@ def test_a_rank_keeps_one_16_bit_copy_of_its_own_shard(config, backend):
     assert max(seen.kept) == sum(map(tensors.nbytes_of, buffers)) // WORLD
 
 
+class FreesExperts(TrainerCallback):
+    """As PaddleFormers' FP8 callback, but after the backward pass: this model has no FP8 copy."""
+
+    def on_optimizer_begin(self, args, state, control, optimizer, **kwargs):
+        optimizer.clear_param_storage("moe_expert")
+
+
+def with_experts():
+    model = Small(odd=())
+    for weight in model.layers.parameters():
+        weight.color = "moe_expert"
+    return model
+
+
+@numba
+@pytest.mark.parametrize("way", [None, "int4"])
+def test_weights_that_are_freed_between_steps_get_no_copy(way, backend):
+    options = {**STOCK_JOB, "make_model": with_experts, "max_steps": 3}
+    ours = train({"weights": way}, options, None, [FreesExperts(), seen := EachStep()])
+    experts, others = (
+        sum(tensors.nbytes_of(buffer.param_storage) for buffer in buffers) // WORLD
+        for buffers in map(ours.optimizer._color_to_comm_buffer_list.get, ["moe_expert", -1])
+    )
+    assert experts and max(seen.kept) == others
+    assert gather(seen.digests) == [seen.digests] * WORLD
+    assert way or bits(ours) == bits(train({"weights": "none"}, options))
+
+
 @numba
 @pytest.mark.parametrize("masters", [True, False])
 def test_stage_3_gathers_int8_and_keeps_its_slices_exact(masters, backend, capsys):
