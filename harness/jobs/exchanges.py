@@ -44,7 +44,9 @@ class Experts(nn.Layer):
         super().__init__()
         self.group, self.top = group, top
         self.router = nn.Linear(width, group.nranks, bias_attr=False)
-        self.expert = nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width))
+        self.expert = nn.Sequential(
+            nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        )
         for weight in self.expert.parameters():
             weight.no_sync = True
 
@@ -52,10 +54,15 @@ class Experts(nn.Layer):
         tokens, ranks = hidden.reshape([-1, hidden.shape[-1]]), self.group.nranks
         weights, chosen = nn.functional.softmax(self.router(tokens)).topk(self.top)
         order = chosen.flatten().argsort(stable=True)
-        sent, received = paddle.bincount(chosen.flatten(), minlength=ranks), paddle.empty([ranks], "int64")
+        sent, received = (
+            paddle.bincount(chosen.flatten(), minlength=ranks),
+            paddle.empty([ranks], "int64"),
+        )
         dist.alltoall_single(received, sent, group=self.group)
         sent, received = sent.tolist(), received.tolist()
-        arrived = TokensToExperts.apply(tokens.gather(order // self.top), sent, received, self.group)
+        arrived = TokensToExperts.apply(
+            tokens.gather(order // self.top), sent, received, self.group
+        )
         answers = TokensToExperts.apply(self.expert(arrived), received, sent, self.group)
         answers = answers.gather(order.argsort()).reshape([len(tokens), self.top, -1])
         return (answers * weights.unsqueeze(-1)).sum(axis=1).reshape(hidden.shape)

@@ -33,3 +33,14 @@ def test_the_host_counts_for_each_buffer():
     fleet = replace(LINKS_ONLY, gradient_buffer=0.001, weight_buffer=0.002)
     assert compressed_sync(fleet, 7e9, 4, INT8, 2).host == pytest.approx(53 * 0.003)
     assert compressed_sync(fleet, 7e9, 4, INT8, None).host == pytest.approx(53 * 0.001)
+
+
+def test_paddle_ops_add_their_passes_to_the_link():
+    link_only = replace(LINKS_ONLY, has_kernels=False)
+    with_memory = replace(link_only, memory=GB / 1000)
+    link, both = (
+        compressed_sync(fleet, 1e9, 4, CodecCost(8, 0), 2.5).weights
+        for fleet in (link_only, with_memory)
+    )
+    assert link == pytest.approx(2.5 / 8 * 7 / 8)
+    assert both - link == pytest.approx((38 + 94 * 7 / 8 + (64 + 135) / 8) / 1000)

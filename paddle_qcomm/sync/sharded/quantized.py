@@ -52,7 +52,7 @@ class QuantizedTransfer(WeightTransfer):
         self._updates += 1
 
     def after_update(self) -> None:
-        unsent = [part for part in self._exact.values() if part.tensor.data_ptr()]
+        unsent = [part for part in self._exact.values() if _has_storage(part)]
         for part in unsent:
             _swap(part.values, self.copies[part.key])
         self._exact = {}
@@ -166,7 +166,7 @@ class QuantizedTransfer(WeightTransfer):
     def _take_exact_weights(self, keys: Sequence[Key]) -> None:
         """Swap these slices with their copies. An edit since, as a callback may make, stays."""
         # Paddle frees some buffers between steps, and their optimizer then writes them anew.
-        held = [one for one in map(self._shared.pop, keys) if one[0].tensor.data_ptr()]
+        held = [one for one in map(self._shared.pop, keys) if _has_storage(one[0])]
         if not held:
             return
         batches = {id(checksums): checksums for _, checksums, _ in held}
@@ -219,3 +219,7 @@ def _swap(first: Tensor, second: Tensor) -> None:
     kept = tensors.copy_of(first)
     tensors.copy_into(first, second)
     tensors.copy_into(second, kept)
+
+
+def _has_storage(part: WeightSlice) -> bool:
+    return tensors.has_memory(part.tensor) and bool(part.tensor.data_ptr())

@@ -44,8 +44,9 @@ def train(kind, door, config=None, resume=None, **changes):
 @pytest.mark.parametrize("kind", MODES)
 def test_it_trains_as_stock_does_and_resumes(kind, backend, monkeypatch, caplog):
     def sent(trainer):
-        # Without the gradients and, under tensor parallel, the logits, which are larger.
-        sizes = (size for call, dtype, size in trainer.calls if dtype != "-" and 8000 < size <= 32768)
+        # Without the gradients, which are larger, and the logits that tensor parallel gathers.
+        calls = (call for call in trainer.calls if call[:2] != ("all_gather", "float32"))
+        sizes = (size for _, dtype, size in calls if dtype != "-" and 8000 < size <= 32768)
         return sum(gather(sum(sizes)))
 
     monkeypatch.setattr(logging.getLogger("paddle_qcomm"), "handlers", [caplog.handler])
@@ -76,7 +77,12 @@ class Block(nn.Layer):
 
     def forward(self, given):
         if not isinstance(given, tuple):
-            given = given, given * self.linear.bias.exp(), given.detach(), self.linear(given)[..., :64] * 1
+            given = (
+                given,
+                given * self.linear.bias.exp(),
+                given.detach(),
+                self.linear(given)[..., :64] * 1,
+            )
         hidden, residual, mask, logits = given
         self.masks.append(as_numpy(mask))
         return self.linear(hidden).tanh() + residual, residual + hidden, mask, logits * 1
@@ -93,19 +99,28 @@ def pipeline_step(activations, chunks=1, lengths=(16,) * 4, evaluates=False, **s
     strategy.pipeline_configs = {"accumulate_steps": len(lengths), "micro_batch_size": 2}
     strategy.hybrid_configs = {"pp_configs": settings}
     layers = [LayerDesc(Block, number) for number in range(4)]
-    more = {"num_virtual_pipeline_stages": chunks} if chunks > 1 else {}
+    more = (
+        {"num_virtual_pipeline_stages": chunks, "seg_method": "layer:Block"} if chunks > 1 else {}
+    )
     model = PipelineLayer(layers, topology=groups.topology(), loss_fn=loss_of, **more)
     kinds = fleet.meta_parallel.PipelineParallel, fleet.meta_parallel.PipelineParallelWithInterleave
     wrapper = kinds[chunks > 1](model, groups, strategy)
-    batches = [paddle.to_tensor(draws(at, (2, length, 128), 1)) for at, length in enumerate(lengths)]
+    batches = [
+        paddle.to_tensor(draws(at, (2, length, 128), 1)) for at, length in enumerate(lengths)
+    ]
     config = {"codec": "none", "activations": activations}
-    with closing(qcomm.GradSync(model, config, group=groups.get_data_parallel_group())), traced() as calls:
+    with (
+        closing(qcomm.GradSync(model, config, group=groups.get_data_parallel_group())),
+        traced() as calls,
+    ):
         if evaluates:
             found = [wrapper.eval_batch([batches, batches], compute_loss=True)]
         else:
             wrapper.forward_backward_pipeline([batches, batches])
             found = [weight.grad for weight in model.parameters()]
-    masks = [mask for block in model.sublayers() if isinstance(block, Block) for mask in block.masks]
+    masks = [
+        mask for block in model.sublayers() if isinstance(block, Block) for mask in block.masks
+    ]
     assert all(any(np.array_equal(mask, as_numpy(one)) for one in batches) for mask in masks)
     sends = [(dtype, size) for call, dtype, size in calls if call == "send" and size > 1000]
     return np.concatenate([as_numpy(one).ravel() for one in found]), sends
@@ -117,7 +132,9 @@ def pipeline_step(activations, chunks=1, lengths=(16,) * 4, evaluates=False, **s
     ids=["tuples", "interleaved", "shapes that vary"],
 )
 def test_a_pipeline_encodes_only_its_hidden_states(options, backend):
-    (stock, stock_sends), (ours, sends) = (pipeline_step(one, **options) for one in ("none", "int8"))
+    (stock, stock_sends), (ours, sends) = (
+        pipeline_step(one, **options) for one in ("none", "int8")
+    )
     assert 1e-4 < relative_error(ours, stock) < 0.02
     pairs = list(zip(sends, stock_sends))
     encoded = [size / whole for (dtype, size), (_, whole) in pairs if dtype == "int32"]
@@ -132,5 +149,7 @@ def test_sends_that_overlap_give_the_same_bits(backend):
 
 
 def test_a_pipelines_evaluation_is_exact(backend):
-    (stock, stock_sends), (ours, sends) = (pipeline_step(one, evaluates=True) for one in ("none", "int8"))
+    (stock, stock_sends), (ours, sends) = (
+        pipeline_step(one, evaluates=True) for one in ("none", "int8")
+    )
     assert np.array_equal(ours, stock) and sends == stock_sends

@@ -43,7 +43,10 @@ def topology():
 
 def uneven(tokens, group):
     """No token goes to the first rank, and the last rank sends none."""
-    counts = [[7 * (to + source) if to and source < WORLD - 1 else 0 for to in range(WORLD)] for source in range(WORLD)]
+    counts = [
+        [7 * (to + source) if to and source < WORLD - 1 else 0 for to in range(WORLD)]
+        for source in range(WORLD)
+    ]
     counts = np.minimum(counts, TOKENS // WORLD)
     sent = counts[RANK].tolist()
     return TokensToExperts.apply(tokens[: sum(sent)], sent, counts[:, RANK].tolist(), group)
@@ -58,7 +61,9 @@ def ring(tokens, group):
 
 
 def in_heads(tokens, group):
-    wide = paddle.concat([tokens] * WORLD, axis=1).unsqueeze(0)
+    wide = (
+        paddle.concat([tokens.astype("float32")] * WORLD, axis=1).astype(tokens.dtype).unsqueeze(0)
+    )
     return SequenceToHeads.apply(wide, group)
 
 
@@ -100,7 +105,9 @@ def both_passes(model, width=256, dtype="float32", values=None):
         if not output.stop_gradient:
             output.backward(paddle.to_tensor(draws(RANK, output.shape, 1)).astype(dtype))
         gradient = np.zeros(0) if tokens.grad is None else as_numpy(tokens.grad)
-    return np.concatenate([result.ravel(), gradient.ravel()]), [one for one in calls if one[1] != "-"]
+    return np.concatenate([result.ravel(), gradient.ravel()]), [
+        one for one in calls if one[1] != "-"
+    ]
 
 
 def bytes_in(calls):
@@ -108,7 +115,10 @@ def bytes_in(calls):
 
 
 @each_exchange
-@pytest.mark.parametrize(("width", "dtype", "most"), [(256, "bfloat16", 0.52), (128, "float32", 0.26), (200, "float32", 0.33)])
+@pytest.mark.parametrize(
+    ("width", "dtype", "most"),
+    [(256, "bfloat16", 0.52), (128, "float32", 0.26), (200, "float32", 0.33)],
+)
 def test_it_sends_a_byte_for_each_value(name, width, dtype, most, backend):
     kind, exchange = EXCHANGES[name]
     stock, stock_calls = both_passes(model := Sends(exchange), width, dtype)
@@ -117,7 +127,9 @@ def test_it_sends_a_byte_for_each_value(name, width, dtype, most, backend):
         before = sync.activation_stats[kind].bytes_sent
         ours, calls = both_passes(model, width, dtype)
         counted = sync.activation_stats[kind].bytes_sent - before
-    assert 1e-3 < relative_error(np.concatenate(gather(ours)), np.concatenate(gather(stock))) < 0.012
+    assert (
+        1e-3 < relative_error(np.concatenate(gather(ours)), np.concatenate(gather(stock))) < 0.012
+    )
     assert sum(gather(counted)) == bytes_in(calls) <= most * bytes_in(stock_calls)
     assert len(calls) == len(stock_calls) * (2 if "all-reduce" in name and WORLD > 2 else 1)
 
@@ -126,7 +138,9 @@ def test_it_sends_a_byte_for_each_value(name, width, dtype, most, backend):
 def test_one_token_changes_no_other_and_an_inf_arrives(name, backend):
     def rows_of(values):
         with paddle.no_grad():
-            return np.concatenate(gather(as_numpy(model(paddle.to_tensor(values))).reshape(-1, 200)))
+            return np.concatenate(
+                gather(as_numpy(model(paddle.to_tensor(values))).reshape(-1, 200))
+            )
 
     model, values = Sends(EXCHANGES[name][1]), draws(RANK, (TOKENS, 200))
     changed, broken = values.copy(), values.copy()
@@ -164,7 +178,9 @@ def test_a_started_sum_is_decoded_only_when_it_is_waited_for(backend, monkeypatc
         return lambda *args, **kwargs: (order.append(name), stock(*args, **kwargs))[1]
 
     def overlapped(tokens, group):
-        return mp_layers.InnerOverlapLinear.apply(tokens, weight, None, False, True, True, False, group)
+        return mp_layers.InnerOverlapLinear.apply(
+            tokens, weight, None, False, True, True, False, group
+        )
 
     weight, order = paddle.to_tensor(draws(RANK, (256, 8), 2), stop_gradient=False), []
     stock, _ = both_passes(model := Sends(overlapped))
@@ -190,7 +206,9 @@ def test_recompute_gives_the_same_bits(backend):
     stock = gradients(model)
     with synced(model):
         ours = gradients(model)
-        assert np.array_equal(gradients(lambda x: recompute(model, x, preserve_rng_state=False)), ours)
+        assert np.array_equal(
+            gradients(lambda x: recompute(model, x, preserve_rng_state=False)), ours
+        )
     assert 1e-3 < relative_error(ours, stock) < 0.02
 
 
@@ -261,10 +279,14 @@ def test_ranks_whose_settings_differ_all_raise(backend):
 
 @numba
 @pytest.mark.parametrize("slow_part", ["link", "codec"])
-def test_auto_compresses_where_that_is_faster_and_a_resume_keeps_its_choice(slow_part, backend, monkeypatch):
+def test_auto_compresses_where_that_is_faster_and_a_resume_keeps_its_choice(
+    slow_part, backend, monkeypatch
+):
     def delayed(owner, name, seconds_for):
         stock = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *args: (time.sleep(seconds_for(*args)), stock(*args))[1])
+        monkeypatch.setattr(
+            owner, name, lambda *args: (time.sleep(seconds_for(*args)), stock(*args))[1]
+        )
 
     def ratio_with(state):
         with synced(model, "auto") as sync:
@@ -302,5 +324,12 @@ def test_the_first_line_names_deepep_and_nothing_stays_patched(backend):
     model, before = Sends(None), dict(vars(paddle.base.core.ProcessGroup))
     model.communication = DeepEPMoECommunication()
     with synced(model, {"experts": "int8", "tensor": "auto"}) as sync:
-        assert "activations (int8 for experts; auto for tensor), but not those that pass DeepEP" in str(sync)
-    assert [name for name, one in vars(paddle.base.core.ProcessGroup).items() if hasattr(one, "__wrapped__") != hasattr(before[name], "__wrapped__")] == []
+        assert (
+            "activations (int8 for experts; auto for tensor), but not those that pass DeepEP"
+            in str(sync)
+        )
+    assert [
+        name
+        for name, one in vars(paddle.base.core.ProcessGroup).items()
+        if hasattr(one, "__wrapped__") != hasattr(before[name], "__wrapped__")
+    ] == []
