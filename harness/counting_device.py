@@ -67,7 +67,7 @@ class CountingDevice:
         self._is_fused, self._is_busy, self._has_measured = is_fused, False, False
         ranks = np.arange(hosts * ranks_per_host).reshape(hosts, -1)
         self._members, self.world = ranks.tolist(), Group(ranks.ravel().tolist())
-        self._settle(self.world)
+        self.settle(self.world)
         arena = mmap.mmap(-1, _ARENA_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         self._buffers: dict[tuple[int, Any], Tensor] = {}
         self._arenas = {
@@ -129,7 +129,7 @@ class CountingDevice:
                 stack.enter_context(patch.multiple(owner, **attributes))
             yield
 
-    def _settle(self, group: Group) -> Transport:
+    def settle(self, group: Group) -> Transport:
         """What the ranks would find out at the start."""
         transport = Transport(group)
         agreed = transport.agreed
@@ -142,7 +142,7 @@ class CountingDevice:
     def _subgroup(self, parent: Transport, members: Sequence[int], inline: bool = False) -> Any:
         if len(members) < 2:
             return None
-        made = self._settle(Group(members))
+        made = self.settle(Group(members))
         made.is_inline = made.agreed.is_inline = inline or parent.is_inline
         return made
 

@@ -10,17 +10,19 @@ import pytest
 from harness import ROOT
 
 
-def counts(codecs):
+def counts(codecs, *more):
     command = [sys.executable, ROOT / "benchmarks/speed/host_cost.py", "--measure"]
-    command += ["--codecs", codecs, "--modes", "data parallel", "split_param"]
-    environment = {**os.environ, "GLOG_vmodule": "api=0"}
+    command += ["--codecs", codecs, "--modes", "data parallel", "split_param", *more]
+    environment = {**os.environ, "GLOG_vmodule": "api=0", "PYTHONPATH": str(ROOT)}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
 
 
 def test_a_step_makes_few_calls_and_waits_at_most_twice():
-    for step in counts("kernels"):
+    *steps, all_to_all = counts("kernels", "experts")
+    assert (all_to_all["calls"], all_to_all["launches"], all_to_all.get("waits", 0)) == (1, 2, 0)
+    for step in steps:
         # 27 GB of gradients in buckets of under 1 GB, with two calls for each, cannot take fewer.
         assert 54 < step["calls"] <= 600 and 1 <= step["waits"] <= 2
 

@@ -40,17 +40,18 @@ ON_THE_DEVICE += (
 MEMORY = "any_bucket_size device_memory"
 MORE_OF_MEMORY = "(holds_no_more and not (aabb and numba)) or (portable and not (no_bit and aaaa))"
 MORE_OF_MEMORY += " or (no_bit and bfloat16 and not aabb) or (just_fits and aaab)"
+MORE_OF_ACTIVATIONS = "portable or as_stock_does or stays_exact or auto_compresses"
 # Ranks; files; None for Gloo, or what the test device's CCL lacks; and which tests to take.
 JOBS = [
     (1, f"{EVERYWHERE} trainer_alone", None, f"not ({RARER_CODECS})"),
     (
         2,
         f"{EVERYWHERE} overlap {DILOCO} differing_configs mistakes check_steps wrapper report"
-        " further_passes own_state qcomm_on_some protection uneven_scales",
+        " further_passes own_state qcomm_on_some protection uneven_scales token_chunks",
         None,
         f"not ({RARER_CODECS})",
     ),
-    (3, "collectives one_way diloco_resize", None, ""),
+    (3, "collectives one_way diloco_resize token_chunks", None, ""),
     (2, TRAINER, None, f"not ({RARER_CODECS})"),
     (2, "trainer_under_fleet", None, ""),
     (2, "background_saves", "bool", "not use_async_save"),
@@ -58,6 +59,8 @@ JOBS = [
     (2, "precision sharding weights strategies released_state", "bool", ""),
     (4, f"{NEED_FOUR} {ON_FOUR} released_state", "bool", f"test_islands or not ({VARIANTS})"),
     (2, "protection protected_shards plain_loops random_loops", "bool", "not its_codec_back"),
+    (2, "exchanges activations_in_trainer", "bool", ""),
+    (4, "exchanges activations_in_trainer", "bool", f"not ({MORE_OF_ACTIVATIONS})"),
     (4, MEMORY, "bool", f"not ({MORE_OF_MEMORY})"),
     (3, "device_route", "bool all_to_all send reduce_scatter", ""),
 ]
@@ -70,6 +73,7 @@ THOROUGH_JOBS = [
     (3, f"{EVERYWHERE} device_ops overlap", "bool", ""),
     (4, ON_FOUR, "bool", VARIANTS),
     (4, MEMORY, "bool", MORE_OF_MEMORY),
+    (4, "exchanges activations_in_trainer", "bool", MORE_OF_ACTIVATIONS),
     (4, "protection protected_shards", "bool", "not its_codec_back"),
     (2, "uneven_scales", "bool", ""),
     (4, "device_route device_trainer", "bool all_to_all", ""),

@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -25,6 +26,7 @@ ROOT = Path(__file__).parents[2]
 sys.path.append(str(ROOT))
 
 MODES = "data parallel", "data parallel, no overlap", "split_param", "stage 1", "stage 2", "stage 3"
+EXPERTS = "experts"
 HOSTS, RANKS_PER_HOST = 8, 8
 SPARE_GIB = 40
 SHRINK = 256
@@ -60,6 +62,27 @@ def measure(
             step()
             times.append(time.process_time() - start)
     return {**counts, "ms": median(times) * 1e3}
+
+
+def measure_experts() -> dict[str, float]:
+    """What `activations: int8` adds to one all-to-all."""
+    from harness.counting_device import CountingDevice
+    from harness.jobs.counted_jobs import EXPERT_CALLS, expert_steps
+
+    def seconds_of(step: Callable[[], None]) -> float:
+        start = time.process_time()
+        step()
+        return time.process_time() - start
+
+    device = CountingDevice(HOSTS, RANKS_PER_HOST, True, SPARE_GIB << 30)
+    with device.installed(), ExitStack() as undo:
+        stock, ours = expert_steps(device, undo)
+        ours()
+        device.counts.clear()
+        ours()
+        counts = {key: count / EXPERT_CALLS for key, count in device.counts.items()}
+        added = median(seconds_of(ours) - seconds_of(stock) for _ in range(9))
+    return {**counts, "ms": added / EXPERT_CALLS * 1e3}
 
 
 def ops_in(step: Callable[[], None]) -> int:
@@ -106,7 +129,7 @@ def results_for(checkout: Path, options: argparse.Namespace) -> list[dict[str, f
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+    parser.add_argument("--modes", nargs="+", choices=[*MODES, EXPERTS], default=[*MODES, EXPERTS])
     parser.add_argument(
         "--codecs", nargs="+", choices=["kernels", "ops"], default=["kernels", "ops"]
     )
@@ -120,16 +143,23 @@ def main() -> None:
     parser.add_argument("--baseline", type=Path, help="another checkout, to measure as well")
     parser.add_argument("--measure", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    cases = [(mode, codecs) for codecs in options.codecs for mode in options.modes]
+    cases = [
+        (mode, codecs) for codecs in options.codecs for mode in options.modes if mode != EXPERTS
+    ]
     if options.measure:
         settings = options.config, HOSTS, options.spare
-        print(json.dumps([measure(mode, how == "kernels", *settings) for mode, how in cases]))
+        rows = [measure(mode, how == "kernels", *settings) for mode, how in cases]
+        has_experts = EXPERTS in options.modes and os.environ.get("PYTHONPATH", str(ROOT)) == str(
+            ROOT
+        )
+        print(json.dumps([*rows, measure_experts()] if has_experts else rows))
         return
     checkouts = [ROOT, *filter(None, [options.baseline])]
     title = "One step of 7B weights on 8 x 8"
     title += " (the baseline in brackets)" if options.baseline else ""
     table = Table("Mode", "Codecs as", "Calls", "Launches", "Waits", "Host ms", title=title)
-    for case, *rows in zip(cases, *(results_for(checkout, options) for checkout in checkouts)):
+    results = [results_for(checkout, options) for checkout in checkouts]
+    for case, *rows in zip(cases, *results):
         cells = []
         for key in ("calls", "launches", "waits", "ms"):
             ours, *baseline = (f"{row.get(key, 0):,.0f}" for row in rows)
@@ -137,6 +167,11 @@ def main() -> None:
             cells.append(" ".join([ours, *map("({})".format, baseline)]) if is_known else "")
         table.add_row(*case, *cells)
     Console(width=110).print(table)
+    for row in results[0][len(cases) :]:
+        counts = ", ".join(f"{row.get(key, 0):g} {key}" for key in ("calls", "launches", "waits"))
+        print(
+            f"An all-to-all of tokens to experts takes {counts}, and {row['ms'] * 1e3:.0f} µs more"
+        )
 
 
 if __name__ == "__main__":

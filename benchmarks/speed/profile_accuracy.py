@@ -26,7 +26,7 @@ LINKS = {
     "1gbit": Link("1gbit", "256kb"),
     "unlimited": Link("1000gbit", "32mb"),
 }
-JOB_NAMES = "data-parallel", "gan", "sharded"
+JOB_NAMES = "data-parallel", "gan", "sharded", "experts"
 
 
 class Measured(NamedTuple):

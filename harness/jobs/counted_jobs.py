@@ -4,18 +4,22 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
 
+import numpy as np
 import paddle
+import paddle.distributed as dist
 from paddle import Tensor, nn
 from paddle.distributed import ReduceOp
 
-from harness.counting_device import CountingDevice
+from harness.counting_device import CountingDevice, Group
 from paddle_qcomm.collectives.plans.bucket_size import bucket_mb_for
 from paddle_qcomm.comm.tasks import Finished
 from paddle_qcomm.comm.transport import Transport
+from paddle_qcomm.compression.policy import Policy
 from paddle_qcomm.config import Config, to_config
 from paddle_qcomm.hooks.backward.end import BACKWARD_END
 from paddle_qcomm.hooks.sharding.gradient_adapters import Adapter
@@ -30,6 +34,8 @@ Step = Callable[[], None]
 _WIDTH, _FEED_FORWARD, _VOCABULARY, _LAYERS = 4096, 11008, 32000, 32
 _BUFFER_VALUES = 128 << 20
 """Paddle's default of 256 MiB, in bf16."""
+_EXPERT_RANKS, _EXPERT_TOKENS, _EXPERT_WIDTH, EXPERT_CALLS = 8, 8 * 4096, 2048, 4 * 48
+_ALL_TO_ALL = dist.stream.alltoall_single
 
 
 class Embedding(nn.Layer):
@@ -63,6 +69,54 @@ def step_of(mode: str, device: CountingDevice, settings: dict[str, Any], shrink:
         strategy.after_update()
 
     return step
+
+
+def expert_steps(device: CountingDevice, undo: ExitStack) -> tuple[Step, Step]:
+    """The all-to-alls of a micro-batch like Qwen3-30B-A3B's, as in stock and with `activations`."""
+    from paddle_qcomm.hooks.activations.install import ACTIVATIONS  # A baseline may lack them.
+    from paddle_qcomm.sync.activations import exchanges
+
+    kind, group = paddle.base.core.ProcessGroup, Group(range(_EXPERT_RANKS))
+
+    class StandIn:
+        def all_to_all_single(self, *args: Any) -> Any:
+            return kind.all_to_all_single(self, *args)
+
+    class Send(paddle.autograd.PyLayer):
+        @staticmethod
+        def forward(context: Any, tokens: Tensor, counts: list[int]) -> Tensor:
+            dist.stream.alltoall_single(arrived, tokens, counts, counts, group, False).wait()
+            return done
+
+    class Experts(nn.Layer):
+        def forward(self) -> None:
+            for counts in routing:
+                Send.apply(tokens, counts)
+
+    def call(*_: Any) -> Finished:
+        device.counts["calls"] += 1
+        return Finished()
+
+    shape, done = [_EXPERT_TOKENS, _EXPERT_WIDTH], paddle.zeros([1])
+    tokens, arrived = (
+        device.tensor(math.prod(shape), paddle.bfloat16).reshape(shape) for _ in "ab"
+    )
+    shares = [1 / _EXPERT_RANKS] * _EXPERT_RANKS
+    routing = np.random.default_rng(0).multinomial(_EXPERT_TOKENS, shares, EXPERT_CALLS).tolist()
+    vars(group).update(process_group=StandIn(), is_member=lambda: True)
+    device.settle(group)
+    undo.enter_context(patch.object(kind, "all_to_all_single", call))
+    undo.enter_context(patch.object(dist.stream, "alltoall_single", _ALL_TO_ALL))
+    undo.enter_context(patch.object(exchanges, "group_of", lambda _: group))
+    activations = exchanges.Activations(Policy(Config(activations="int8"), [], set()))
+    activations.channels["experts"].meter._has_measured = True  # Only steady steps are counted.
+    layer = Experts()
+
+    def encoded() -> None:
+        with ACTIVATIONS.listening(activations):
+            layer()
+
+    return layer, encoded
 
 
 def _bucket_mb(config: Config, device: CountingDevice, mode: str) -> float:

@@ -21,7 +21,9 @@ import psutil
 from paddle import Tensor, nn
 
 sys.path.append(str(Path(__file__).parents[2]))
-from harness.ranks import ON_DEVICE, RANK, WORLD, digest, draws, trace
+from harness.all_to_all import give_gloo_an_all_to_all
+from harness.jobs.exchanges import Experts
+from harness.ranks import ON_DEVICE, RANK, digest, draws, trace
 
 SHARDED = {"sharding": "stage1", "sharding_parallel_config": "split_param"}
 TRAINER_JOBS: dict[str, dict[str, Any]] = {
@@ -113,14 +115,15 @@ def sparse(width: int) -> Loop:
 
 
 def experts(width: int) -> Loop:
-    """Each rank sends another number of tokens to each expert, by a call on the process group."""
-    model, expert = paddle.DataParallel(mlp(width, width)), nn.Linear(width, width)
-    optimizer = paddle.optimizer.Adam(1e-4, parameters=[*model.parameters(), *expert.parameters()])
-    sent, received = [100 * (1 + rank) for rank in range(WORLD)], [100 * (1 + RANK)] * WORLD
-    for batch in batches(sum(sent), width):
-        tokens = paddle.empty([sum(received), width])
-        model.group.process_group.all_to_all_single(tokens, batch, received, sent, True).wait()
-        step(optimizer, model(expert(tokens)).square().mean())
+    """An expert on each rank, which gets its tokens by an uneven all-to-all."""
+    group = dist.get_group(0)
+    if not ON_DEVICE:
+        give_gloo_an_all_to_all()
+    layers = nn.Linear(width, width), Experts(width, group, top=2), nn.Linear(width, 1)
+    model = paddle.DataParallel(nn.Sequential(*layers))
+    optimizer = paddle.optimizer.Adam(1e-4, parameters=model.parameters())
+    for batch in batches(512, width):
+        step(optimizer, model(batch).square().mean())
         yield model.parameters()
 
 

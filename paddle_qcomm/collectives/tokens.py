@@ -7,12 +7,18 @@ that a token's result does not depend on where it goes, and all ranks of a sum h
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import ExitStack
+from itertools import accumulate
 from typing import NamedTuple
 
+from paddle import Tensor
+
 from ..codecs.tokens import TokenCodec, Tokens
+from ..comm.flags import largest
 from ..comm.transport import Transport, gather_bytes, ring_bytes
+from ..paddle_compat import tensors
 from ..paddle_compat.streams import finish_current_stream
-from .pipeline import InFlight, Job
+from .pipeline import Job, run_pipelined
 
 ALL_TO_ALL, ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE = OPERATIONS = (
     "all-to-all",
@@ -20,6 +26,7 @@ ALL_TO_ALL, ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE = OPERATIONS = (
     "reduce-scatter",
     "all-reduce",
 )
+_CHUNK_BYTES, _MOST_CHUNKS = 1 << 19, 32
 
 
 class Exchange(NamedTuple):
@@ -46,8 +53,22 @@ class Exchange(NamedTuple):
         return gather_bytes(nbytes * ranks if self.operation == ALL_GATHER else nbytes, ranks)
 
 
-class Started(InFlight):
-    """An exchange that is on the wire. Whoever asks about it gets it decoded, in stream order."""
+class Started:
+    """The task of a job that is on the wire. Whoever asks about it gets it decoded.
+
+    Unlike `InFlight`, it sets no mode for Paddle ops, which takes as long as a launch.
+    """
+
+    def __init__(self, job: Job) -> None:
+        next(job)
+        self._job, self._task = job, next(job)
+
+    def wait(self, timeout: object = None) -> bool:
+        task, self._task = self._task, None
+        if task is not None:
+            task.wait()
+            finish(self._job)
+        return True
 
     def synchronize(self) -> None:
         self.wait()
@@ -58,7 +79,7 @@ class Started(InFlight):
 
     @property
     def is_decoded(self) -> bool:
-        return super().is_completed()
+        return self._task is None
 
 
 def finish(job: Job) -> None:
@@ -70,6 +91,54 @@ def finish(job: Job) -> None:
 
 def job_for(exchange: Exchange, codec: TokenCodec, transport: Transport) -> Job:
     return _JOBS[exchange.operation](exchange, codec, transport)
+
+
+def run_in_chunks(exchange: Exchange, codec: TokenCodec, transport: Transport) -> None:
+    """Exchange over a group whose calls block, with one chunk's kernels beside the next's call.
+
+    A CPU's kernels take a third as long as a link of 1 Gbit. Tokens keep their bits in any chunk.
+    """
+    operation, ranks, most = exchange.operation, transport.size, exchange.tokens
+    if exchange.sent:
+        (most,) = largest([most], transport)
+    count = max(1, min(_MOST_CHUNKS, most * codec.nbytes // _CHUNK_BYTES))
+    if count == 1:
+        return finish(job_for(exchange, codec, transport))
+    with tensors.plain_ops(), ExitStack() as stack:
+        targets = [
+            (stack.enter_context(tensors.dense_in_place(one)), n) for one, n in exchange.outputs
+        ]
+        sources = [(tensors.dense(one), tokens) for one, tokens in exchange.inputs]
+        shares = ranks if operation in (ALL_TO_ALL, REDUCE_SCATTER) else 1
+        inputs = _in_chunks(sources, exchange.sent, shares, count, codec.width)
+        shares = ranks if operation in (ALL_TO_ALL, ALL_GATHER) else 1
+        outputs = _in_chunks(targets, exchange.received, shares, count, codec.width)
+        jobs = []
+        for pair in zip(inputs, outputs):
+            sent, received = ([tokens for _, tokens in parts] for parts in pair)
+            if exchange.sent or any(sent):
+                chunk = Exchange(operation, *pair, *((sent, received) if exchange.sent else ()))
+                jobs.append(job_for(chunk, codec, transport))
+        run_pipelined(jobs, 5 if operation == ALL_REDUCE and ranks > 2 else 3, calls_block=True)
+
+
+def _in_chunks(
+    parts: Tokens, splits: Sequence[int], shares: int, chunks: int, width: int
+) -> list[Tokens]:
+    """For each chunk, its piece of each rank's share. `parts` are those shares, or one tensor."""
+    runs = [(tensor, 0, tokens) for tensor, tokens in parts]
+    if len(parts) == 1:
+        ((tensor, tokens),) = parts
+        splits = splits or [tokens // shares] * shares
+        runs = [(tensor, end - size, size) for size, end in zip(splits, accumulate(splits))]
+
+    def piece(tensor: Tensor, start: int, tokens: int, number: int) -> tuple[Tensor, int]:
+        first, stop = (start + tokens * at // chunks for at in (number, number + 1))
+        if first == stop:
+            return tensor, 0
+        return tensors.narrow(tensor.reshape([-1]), first * width, stop * width), stop - first
+
+    return [[piece(*run, number) for run in runs] for number in range(chunks)]
 
 
 def _all_to_all(exchange: Exchange, codec: TokenCodec, transport: Transport) -> Job:

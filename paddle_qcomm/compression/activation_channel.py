@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 import paddle
 
 from ..codecs.tokens import TokenCodec, Tokens, token_codec
-from ..collectives.pipeline import Job
 from ..collectives.same_setup import agree_on_kernels
-from ..collectives.tokens import Exchange, job_for
+from ..collectives.tokens import Exchange, Started, job_for, run_in_chunks
 from ..comm.flags import largest
 from ..comm.timing import grown_until_slow, seconds_for
 from ..comm.transport import Transport, gather_bytes
@@ -21,9 +20,9 @@ from .channel import Channel
 from .policy import Policy
 from .tuner import pays
 
-FEWEST_BYTES = 4096
+_FEWEST_BYTES = 4096
 """Below this, even a link of 200 Mbit would not repay the two launches."""
-_MOST_TRIAL_BYTES, _TRIAL_RUNS = 32 << 20, 4
+_MOST_TRIAL_BYTES, _TRIAL_RUNS = 16 << 20, 4
 _CALLS_BEFORE_A_TRIAL = 2000
 """When a named codec is timed, for the closing line. By then the trial's bytes do not count."""
 _CHOICES = None, False, True
@@ -62,9 +61,8 @@ class ActivationChannel(Channel):
         """
         if dtype not in tensors.ELEMENTS or not width or self.policy.is_warming_up:
             return None
-        codec, nbytes = token_codec(self.codec_name, width), width * tensors.size_of(dtype)
-        is_large = tokens is None or tokens * nbytes >= FEWEST_BYTES
-        return codec if is_large and codec.nbytes < nbytes else None
+        codec = token_codec(self.codec_name, width)
+        return codec if is_worth_encoding(codec, dtype, tokens) else None
 
     def is_worth_it(self, transport: Transport, codec: TokenCodec, parts: Tokens) -> bool:
         """Whether to compress on this group. All its ranks ask together, for the same exchange."""
@@ -104,11 +102,15 @@ class ActivationChannel(Channel):
         self.chosen = {**self.chosen, **chosen}
         self._pays = {one: self.chosen[key_of(one)] for one in groups if one in self._pays}
 
-    def exchange(self, exchange: Exchange, codec: TokenCodec, transport: Transport) -> Job:
+    def start(self, exchange: Exchange, codec: TokenCodec, transport: Transport) -> Started | None:
+        """Start an exchange. Returns its task, or None if the group's calls block."""
         nbytes = codec.width * exchange.inputs[0][0].element_size()
         sent = exchange.bytes_sent(codec.nbytes, transport)
-        self.note(exchange.inputs, codec, sent, exchange.bytes_sent(nbytes, transport))
-        return job_for(exchange, codec, transport)
+        self.note(exchange.inputs, codec, sent, sent * nbytes // codec.nbytes)
+        if transport.blocks:
+            run_in_chunks(exchange, codec, transport)
+            return None
+        return Started(job_for(exchange, codec, transport))
 
     def note(self, parts: Tokens, codec: TokenCodec, sent: int, stock: int) -> None:
         """Count tokens that are about to be encoded, and measure their error if that is due."""
@@ -136,21 +138,22 @@ class ActivationChannel(Channel):
         return self._times
 
 
+def is_worth_encoding(codec: TokenCodec, dtype: Any, tokens: int | None) -> bool:
+    nbytes = codec.width * tensors.size_of(dtype)
+    return codec.nbytes < nbytes and (tokens is None or tokens * nbytes >= _FEWEST_BYTES)
+
+
 @tensors.plain_ops()
 def time_exchange(transport: Transport, codec: TokenCodec, dtype: Any, tokens: int) -> TrialTimes:
     """Time an all-to-all of about that many tokens, as they are and encoded. All ranks call it."""
     ranks, token_bytes = transport.size, codec.width * tensors.size_of(dtype)
     (most,) = largest([min(tokens * token_bytes, _MOST_TRIAL_BYTES)], transport)
 
-    def values_of(nbytes: int) -> paddle.Tensor:
-        count = max(1, nbytes // token_bytes // ranks) * ranks
-        # Not drawn, which would move the job's generator.
-        return paddle.linspace(1, 2, count * codec.width).astype(dtype)
+    def tokens_in(nbytes: int) -> int:
+        return max(1, nbytes // token_bytes // ranks) * ranks
 
     def stock_seconds(nbytes: int) -> float:
-        payload = tensors.zeros(
-            tensors.nbytes_of(values_of(nbytes)), paddle.uint8, paddle.zeros([1])
-        )
+        payload = tensors.zeros(tokens_in(nbytes) * token_bytes, paddle.uint8, paddle.zeros([1]))
         return seconds_for(
             lambda: transport.all_to_all(payload)[1].wait(), transport, runs=_TRIAL_RUNS
         )
@@ -161,9 +164,9 @@ def time_exchange(transport: Transport, codec: TokenCodec, dtype: Any, tokens: i
         codec.decode(incoming, parts)
 
     nbytes, stock = grown_until_slow(stock_seconds, max(1, most))
-    values = values_of(nbytes)
-    count = len(values) // codec.width
-    parts, sent = [(values, count)], gather_bytes(count * token_bytes, ranks)
+    count = tokens_in(nbytes)
+    parts = [(paddle.ones([count * codec.width], dtype), count)]
+    sent = gather_bytes(count * token_bytes, ranks)
     return TrialTimes(stock / sent, seconds_for(encoded, transport, runs=_TRIAL_RUNS) / sent)
 
 

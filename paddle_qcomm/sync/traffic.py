@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -12,8 +13,11 @@ import paddle
 import paddle.distributed as dist
 from paddle import Tensor
 
+from ..codecs.tokens import token_codec
 from ..comm.tasks import TimedTask
+from ..compression.activation_channel import is_worth_encoding
 from ..compression.parameters import Parameter
+from ..hooks.activations.calls import METHODS, activation_call
 from ..paddle_compat import tensors
 from ..paddle_compat.collective_calls import (
     Call,
@@ -40,6 +44,24 @@ class Lane(NamedTuple):
 
 
 @dataclass
+class Tokens:
+    """The part of a flow that `activations: int8` would encode, and the largest of its calls."""
+
+    sent: float = 0.0
+    count: int = 0
+    width: int = 0
+    dtype: Any = None
+
+    def add(self, sent: float, count: int, width: int, dtype: Any) -> None:
+        if dtype in tensors.ELEMENTS and is_worth_encoding(
+            token_codec("int8", width), dtype, count
+        ):
+            self.sent += sent
+            if count * width > self.count * self.width:
+                self.count, self.width, self.dtype = count, width, dtype
+
+
+@dataclass
 class Flow:
     """What a lane moves in a step, on this rank."""
 
@@ -49,6 +71,7 @@ class Flow:
     values: float = 0.0
     """The values among the bytes sent."""
     dtype: Any = None
+    tokens: Tokens = field(default_factory=Tokens)
 
 
 class StepTraffic:
@@ -73,6 +96,8 @@ class StepTraffic:
         flow = self._flow(self._lane_of(call, kind, group), group)
         if call.tensor is not None:
             _add(flow, call.sent, call.tensor.dtype, call.tensor.element_size())
+        if self._is_timed and call.tensor is not None:
+            _add_tokens(flow.tokens, call, kind, method, args, kwargs)
         with self._timed(flow):
             task = stock(process_group, *args, **kwargs)
         # Gloo's calls return when they are done.
@@ -140,3 +165,16 @@ def _add(flow: Flow, sent: float, dtype: Any, element_size: int) -> None:
         flow.dtype = dtype
     flow.sent += sent
     flow.values += sent / element_size
+
+
+def _add_tokens(
+    tokens: Tokens, call: Call, kind: str, method: str, args: Sequence[Any], kwargs: dict[str, Any]
+) -> None:
+    assert call.tensor is not None
+    shape, dtype = call.tensor.shape, call.tensor.dtype
+    if method in METHODS and (found := activation_call(method, args, kwargs)):
+        tokens.add(call.sent, found.exchange.tokens, found.width, dtype)
+    # Here a stage's tensors come one by one. Those with four axes are masks, or else a ring's.
+    elif call.route == "send" and len(shape) in {"pipeline": (2, 3), "context": (4,)}.get(kind, ()):
+        width = math.prod(shape[2:]) if kind == "context" else shape[-1]
+        tokens.add(call.sent, math.prod(shape) // width, width, dtype)

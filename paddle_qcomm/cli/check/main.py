@@ -16,6 +16,7 @@ from paddle.distributed import ReduceOp
 from ...codecs import backends
 from ...codecs.base import FlatCodec
 from ...codecs.catalog import get_codec
+from ...codecs.tokens import token_codec
 from ...collectives.hierarchy import hosts_of
 from ...collectives.plans.bucket_size import SMALL_BUCKET_MB, bucket_mb_for, bucket_tiles
 from ...collectives.public import all_reduce
@@ -23,6 +24,7 @@ from ...collectives.same_setup import agree_on_kernels
 from ...comm.flags import by_rank, gather_json, largest
 from ...comm.timing import grown_until_slow, seconds_for
 from ...comm.transport import Transport, ring_bytes
+from ...compression.activation_channel import time_exchange
 from ...compression.policy import takes_feedback
 from ...compression.tuner import pays
 from ...config import Config
@@ -36,11 +38,11 @@ from ..passes import LONG_ENOUGH, all_reduce_seconds
 from ..weight_updates import WeightUpdates, weights_trial
 from .report import CheckReport
 from .steps import DataParallelSteps, sharded_step
-from .trials import Trial, round_trip_trial, setting_for, trials_on_ranks
+from .trials import Trial, activation_trials, round_trip_trial, setting_for, trials_on_ranks
 
 _CCL_FOR_DEVICE = {"cpu": "gloo", "gpu": "nccl", "xpu": "bkcl"}
 _PACKAGES = ("numba", "nvidia-cuda-nvrtc-cu12", "nvidia-cuda-nvrtc", "paddlenlp", "paddleformers")
-_RANKS_IF_ALONE = 8
+_RANKS_IF_ALONE, _TOKEN_WIDTH = 8, 2048
 _SETTINGS = (
     "QCOMM_CUDA_KERNELS",
     "QCOMM_HOST_ID",
@@ -75,6 +77,10 @@ def run_check(source: str, mib: int, timeout: int) -> int:
             _try_steps(report, codec, config, transport)
         with report.stage("weight updates"):
             _try_weights(report, config, mib, transport)
+        settings = config.activation_settings.values()
+        for name in dict.fromkeys("int8" if setting == AUTO else setting for setting in settings):
+            with report.stage(f"activations with {name}"):
+                _try_activations(report, name, mib, transport)
     lossy = [codec for codec in codecs if codec.name != "none"]
     if lossy and not report.failures:
         for dtype in ("float32", "bfloat16"):
@@ -158,6 +164,19 @@ def _try_weights(report: CheckReport, config: Config, mib: int, transport: Trans
     if not pays(seconds, stock_seconds):
         warning = f"`weights: {way}` does not pay on this link. Try `weights: none`."
         report.result("warning", warning)
+
+
+def _try_activations(report: CheckReport, name: str, mib: int, transport: Transport) -> None:
+    for trial in activation_trials(name, transport):
+        _report_trial(report, trial, transport)
+    codec = token_codec(name, _TOKEN_WIDTH)
+    if codec.nbytes < 2 * _TOKEN_WIDTH:
+        stock, ours = time_exchange(transport, codec, paddle.bfloat16, (mib << 19) // _TOKEN_WIDTH)
+        report.result(
+            "speed", f"bf16 activations: {name} takes {ours / stock:.2f} of Paddle's time"
+        )
+        if not pays(ours, stock):
+            report.result("warning", f"`activations: {name}` does not pay on this link.")
 
 
 def _describe_ccl(transport: Transport | None) -> str:

@@ -11,7 +11,17 @@ from paddle import Tensor
 from paddle.distributed import ReduceOp
 
 from ...codecs.base import FlatCodec
+from ...codecs.tokens import token_codec
 from ...collectives.public import all_reduce, reduce
+from ...collectives.tokens import (
+    ALL_GATHER,
+    ALL_REDUCE,
+    ALL_TO_ALL,
+    REDUCE_SCATTER,
+    Exchange,
+    finish,
+    job_for,
+)
 from ...comm.exact import exact_broadcast
 from ...comm.flags import all_ranks, any_rank, same_on_all_ranks
 from ...comm.transport import Transport
@@ -21,6 +31,7 @@ from ...config.names import WITH_A_BUDGET
 from ...paddle_compat import tensors
 
 _COUNT = 100_003
+_TOKENS, _WIDTH = 16, 320
 
 
 class Trial(NamedTuple):
@@ -70,6 +81,35 @@ def trials_on_ranks(
         problem = "it arrived as a finite value" if np.isfinite(tensor.numpy()[7]) else ""
         yield Trial(f"an inf on one rank with {codec.name}", "reaches all", problem)
     yield from _exact_trials(transport)
+
+
+def activation_trials(name: str, transport: Transport) -> Iterator[Trial]:
+    """Try each exchange of activations, on tokens of bf16 whose last tile is padded."""
+    rank, ranks, codec = transport.rank, transport.size, token_codec(name, _WIDTH)
+    every = np.stack([np.resize(_values(one), (ranks, _TOKENS, _WIDTH)) for one in range(ranks)])
+    total = every.sum(axis=0, dtype=float)
+    sent = [(rank + to) % _TOKENS for to in range(ranks)]  # Each pair has its own count, or none.
+    routed = np.concatenate([every[rank, to, :count] for to, count in enumerate(sent)])
+    arriving = np.concatenate([every[source, rank, :count] for source, count in enumerate(sent)])
+    for exchange, given, expected in [
+        (Exchange(ALL_TO_ALL, [], [], sent, sent), routed, arriving),
+        (Exchange(ALL_GATHER, [], []), every[rank, 0], every[:, 0]),
+        (Exchange(REDUCE_SCATTER, [], []), every[rank], total[rank]),
+        (Exchange(ALL_REDUCE, [], []), every[rank], total),
+    ]:
+        title = f"{exchange.operation} of activations with {name}"
+        if exchange.sent and transport.exchange_method() != "native":
+            yield Trial(title, f"not tried, since {transport.backend} has no uneven one", "")
+            continue
+        source = paddle.to_tensor(given).astype("bfloat16")
+        result = paddle.empty(expected.shape, "bfloat16")
+        inputs, outputs = ([(one, tensors.count_of(one) // _WIDTH)] for one in (source, result))
+        finish(job_for(exchange._replace(inputs=inputs, outputs=outputs), codec, transport))
+        trial = _compared(title, result, expected, 2 * loss_on_cpu(codec.codec) + 5e-3)
+        is_shared = exchange.operation in (ALL_GATHER, ALL_REDUCE)
+        yield trial.expecting(
+            not is_shared or same_on_all_ranks([result], transport), "ranks differ"
+        )
 
 
 def _exact_trials(transport: Transport) -> Iterator[Trial]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -43,6 +44,15 @@ class Cost(NamedTuple):
     """The share of those seconds in which the processor that computes is free."""
 
 
+class TokenCost(NamedTuple):
+    """What `activations: int8` would make of a lane."""
+
+    lane: Lane
+    factor: float
+    """Its seconds, over stock's."""
+    memory: float
+
+
 class Links(NamedTuple):
     """The seconds that a byte takes on each class of link. 0 where the job has none such."""
 
@@ -57,13 +67,16 @@ class RankRecord(NamedTuple):
     backward_seconds: list[float]
     moved: list[list[Moved]]
     costs: list[Cost]
+    token_costs: Sequence[TokenCost] = ()
 
     @classmethod
     def parse(cls, told: Sequence[Any]) -> RankRecord:
         """From the lists that JSON makes of it."""
-        steps, backward, moved, costs = told
+        steps, backward, moved, costs, token_costs = told
         moved = [[Moved(Lane.parse(first), *rest) for first, *rest in step] for step in moved]
-        return cls(steps, backward, moved, [Cost(Lane.parse(one[0]), *one[1:]) for one in costs])
+        costs = [Cost(Lane.parse(first), *rest) for first, *rest in costs]
+        token_costs = [TokenCost(Lane.parse(first), *rest) for first, *rest in token_costs]
+        return cls(steps, backward, moved, costs, token_costs)
 
 
 def is_compressible(lane: Lane) -> bool:
@@ -140,6 +153,11 @@ def make_profile(
         kept = rest if prediction.config["codec"] == "int4" else 0.0
         if pays(ours + kept, sync + kept, rest - kept):
             recommended, sync = prediction.name, ours
+    if any(record.token_costs for record in records):
+        base = next((one for one in predictions if one.name == recommended), None)
+        prediction, is_worth_it = _with_activations(job, base, step)
+        predictions.append(prediction)
+        recommended = prediction.name if is_worth_it else recommended
     return Profile(
         ranks=len(records),
         hosts=len(hosts),
@@ -187,6 +205,25 @@ def _predictions(job: _Job, step: float, rest: float) -> list[Prediction]:
         if is_better:
             predictions.append(plain)
     return predictions
+
+
+def _with_activations(job: _Job, base: Prediction | None, step: float) -> tuple[Prediction, bool]:
+    """The recommended config, or else exact gradients, with `activations`; and if those pay."""
+    costs = [cost for record in job.records for cost in record.token_costs]
+    factors = {cost.lane: cost.factor for cost in sorted(costs, key=lambda cost: cost.factor)}
+    stock = job.on_busiest_rank(lambda _, lane: job.transfers[lane] if lane in factors else 0.0)
+    ours = job.on_busiest_rank(lambda _, lane: job.transfers[lane] * factors.get(lane, 0.0))
+    base = base or Prediction("none", {"codec": "none"}, 1.0, step, None, "", 0)
+    rest = max(0.0, base.step_seconds - stock)
+    prediction = replace(
+        base,
+        name=f"{base.name}, activations: int8",
+        config={**base.config, "activations": "int8"},
+        speed_up=step / (rest + ours),
+        step_seconds=rest + ours,
+        extra_bytes=base.extra_bytes + round(max(cost.memory for cost in costs)),
+    )
+    return prediction, pays(ours, stock, rest)
 
 
 def _predict(job: _Job, codec: str, ways: set[str], step: float, rest: float) -> Prediction:

@@ -155,7 +155,9 @@ class Profiler:
             # A loss scaler's first steps often overflow, and then tell nothing of the errors.
             if largest([samples.has_overflowed], world)[0]:
                 self._next_rehearsal = self._next_meeting
-        record = RankRecord(seconds, backward, moved, self._rehearsal.costs)
+        record = RankRecord(
+            seconds, backward, moved, self._rehearsal.costs, self._rehearsal.token_costs
+        )
         records = [RankRecord.parse(told) for told in gather_json(record, world)]
         hosts = ranks_by_host(world)
         if world.rank in (ranks[0] for ranks in hosts):

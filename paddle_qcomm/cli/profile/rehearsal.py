@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from ...codecs.catalog import get_codec
 from ...codecs.formats.changes import COPY_BYTES
 from ...codecs.packers import packer_for
 from ...codecs.pieces import Matrix
+from ...codecs.tokens import token_codec
 from ...collectives.hierarchy import shares_of, sum_to_all, sum_to_owners
 from ...collectives.plans.bucket_size import bucket_mb_for, buckets_held
 from ...collectives.same_setup import agree_on_kernels
@@ -21,6 +23,7 @@ from ...comm.flags import gather_json, largest
 from ...comm.groups import ranks_by_host, subgroup
 from ...comm.timing import grown_until_slow, seconds_for, seconds_per_byte
 from ...comm.transport import Transport
+from ...compression.activation_channel import key_of, time_exchange
 from ...compression.parameters import Parameter
 from ...compression.protection.ladder import ladder_for
 from ...compression.protection.weight_error import estimate
@@ -31,7 +34,7 @@ from ...paddle_compat import tensors
 from ...paddle_compat.layers import is_never_synced
 from ...sync.traffic import Flow, Lane
 from ..weight_updates import WeightUpdates
-from .model import CODECS, Cost, Links, is_compressible
+from .model import CODECS, Cost, Links, TokenCost, is_compressible
 
 _MOST_GRADIENTS, _MOST_WEIGHTS, _PROBE_BYTES = 1 << 23, 1 << 22, 32 << 20
 _RUNS, _MOST_BUFFER_BYTES = 4, 96 << 20
@@ -60,6 +63,7 @@ class Rehearsal:
 
     def __init__(self) -> None:
         self.costs: list[Cost] = []
+        self.token_costs: list[TokenCost] = []
         self.links = Links(0.0, 0.0)
         self._earlier_weights: Tensor | None = None
 
@@ -81,7 +85,7 @@ class Rehearsal:
         if not any(self.links):
             self.links = _time_links(world)
         gradients, before, after, protections, _ = samples
-        self.costs = []
+        self.costs, self.token_costs = [], _token_costs(flows, world)
         lanes = _lanes_of_all_members(flows, world)
         for lane in lanes:
             transport, flow = Transport(flows[lane].group), flows[lane]
@@ -159,6 +163,33 @@ def _lanes_of_all_members(flows: Mapping[Lane, Flow], world: Transport) -> list[
     )
     told = [set(map(Lane.parse, lanes)) for lanes in gather_json(own, world)]
     return [lane for lane in own if all(lane in told[rank] for rank in lane.ranks)]
+
+
+def _token_costs(flows: Mapping[Lane, Flow], world: Transport) -> list[TokenCost]:
+    """Rehearse each kind of activations once on each of its groups, with its largest call."""
+    lanes: dict[tuple[str, ...], list[Lane]] = defaultdict(list)
+    for lane, flow in flows.items():
+        if flow.tokens.count:
+            lanes[lane.kind, key_of(flow.group)].append(lane)
+    told, costs = gather_json(list(lanes), world), []
+    for key in sorted(lanes):
+        flow = flows[lanes[key][0]]
+        if all(list(key) in told[rank] for rank in flow.group.ranks):
+            transport, tokens = Transport(flow.group), flow.tokens
+            width, size = largest([tokens.width, tensors.size_of(tokens.dtype)], transport)
+            codec, dtype = (
+                token_codec("int8", width),
+                paddle.bfloat16 if size == 2 else paddle.float32,
+            )
+            stock, ours = time_exchange(transport, codec, dtype, tokens.count)
+            for lane in lanes[key]:
+                share = flows[lane].tokens.sent / flows[lane].sent if flows[lane].sent else 1.0
+                costs.append(
+                    TokenCost(
+                        lane, 1 - share + share * ours / stock, 2 * tokens.count * codec.nbytes
+                    )
+                )
+    return costs
 
 
 def _count_for_us(lane: Lane, flows: Mapping[Lane, Flow], lanes: Sequence[Lane]) -> int:

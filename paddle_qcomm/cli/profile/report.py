@@ -14,6 +14,8 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Column, Table
 
+from ...config.names import ACTIVATION_KINDS
+
 PROFILE_FILE = "profile"
 """Its name in the folder of notes, where a host's first rank keeps it up to date."""
 FORMAT_VERSION = 1
@@ -80,12 +82,11 @@ class Profile:
             figures = decimal(row.bytes), _ms(row.seconds), f"{row.gbit:.3g}"
             traffic.add_row(row.kind, row.link, *figures)
         configs = _table("With", "Step ms", "Speed-up", "Worst per-weight error", "Extra memory")
-        for one in self.predictions:
+        for one in (one for one in self.predictions if one.extra_bytes):
             error = "not measured" if one.worst_error is None else f"{one.worst_error:.2g}"
             costs = error, decimal(one.extra_bytes)
             configs.add_row(one.name, _ms(one.step_seconds), f"{one.speed_up:.2f}x", *costs)
-        can_compress = any(one.extra_bytes for one in self.predictions)
-        for table in [traffic, configs] if can_compress else [traffic]:
+        for table in [traffic, configs] if configs.row_count else [traffic]:
             Console(width=100, markup=False, highlight=False).print(table)
         print(self.advice(words), flush=True)
 
@@ -101,8 +102,10 @@ class Profile:
                 "inside `with paddle_qcomm.patch():`, or use GradSync."
             )
         causes = [(self.compute_seconds, "computation"), (self.waiting_seconds, self._waiting)]
+        has_tokens = any("activations" in one.config for one in self.predictions)
+        tried = (*_COMPRESSED, *ACTIVATION_KINDS) if has_tokens else _COMPRESSED
         for row in self.traffic:
-            why = "encoding would not speed up" if row.kind in _COMPRESSED else "stays as it is"
+            why = "encoding would not speed up" if row.kind in tried else "stays as it is"
             causes.append((row.seconds, f"the {row.kind} traffic, which {why}"))
         return f"Compression will not help: the bottleneck is {max(causes)[1]}."
 

@@ -96,18 +96,18 @@ def activation_call(
         return None
     if not (width := site.width_of(shape)):
         return None
-    inputs, outputs = _tokens_in(sources, width), _tokens_in(targets, width)
-    sent = received = list[int]()
-    if len(given.sent) and len(given.received):
-        per_row = math.prod(shape[1:]) // width
-        sent, received = (
-            [per_row * int(rows) for rows in one] for one in (given.sent, given.received)
-        )
-        inputs, outputs = [(sources[0], sum(sent))], [(targets[0], sum(received))]
-    elif len(given.sent) or len(given.received):
+    if bool(len(given.sent)) != bool(len(given.received)):
         raise ValueError("under `activations`, an all-to-all needs both lists of splits or neither")
-    elif given.operation == ALL_TO_ALL and len(sources) > 1:
-        sent, received = ([count for _, count in parts] for parts in (inputs, outputs))
+    sent = received = list[int]()
+    if len(given.sent):
+        per_row = math.prod(shape[1:]) // width
+        sent = [per_row * rows for rows in map(int, given.sent)]
+        received = [per_row * rows for rows in map(int, given.received)]
+        inputs, outputs = [(sources[0], sum(sent))], [(targets[0], sum(received))]
+    else:
+        inputs, outputs = _tokens_in(sources, width), _tokens_in(targets, width)
+        if given.operation == ALL_TO_ALL and len(sources) > 1:
+            sent, received = ([count for _, count in parts] for parts in (inputs, outputs))
     exchange = Exchange(given.operation, inputs, outputs, sent, received)
     return ActivationCall(site, exchange, width, given.is_sync)
 

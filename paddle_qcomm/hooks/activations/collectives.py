@@ -11,7 +11,7 @@ import paddle.distributed as dist
 
 from ...codecs.tokens import TokenCodec
 from ...collectives.pipeline import Job
-from ...collectives.tokens import finish
+from ...collectives.tokens import Started
 from ...comm.tasks import AllOf, Finished
 from ...compression.activation_channel import ActivationChannel
 from ...paddle_compat import tensors
@@ -40,11 +40,12 @@ def collective(
             exchange.bytes_sent(call.width * tensors.size_of(dtype), transport)
         )
         return stock(process_group, *args, **kwargs)
-    job = channel.exchange(exchange, codec, transport)
-    if call.is_sync or transport.blocks:
-        finish(job)
-        return Finished()
-    return sender.start(job)
+    task = channel.start(exchange, codec, transport)
+    if task and not call.is_sync:
+        return sender.follow(task)
+    if task:
+        task.wait()
+    return Finished()
 
 
 def batch_of_sends(sender: Sender, stock: Callable[..., Any], p2p_op_list: Sequence[Any]) -> Any:
@@ -63,7 +64,7 @@ def batch_of_sends(sender: Sender, stock: Callable[..., Any], p2p_op_list: Seque
         sends = (op.tensor for op in p2p_op_list if op.op is dist.isend)
         channel.note_sent_by_stock(sum(map(tensors.nbytes_of, sends)))
         return stock(p2p_op_list)
-    return [sender.start(_ring(channel, stock, p2p_op_list, usable))]
+    return [sender.follow(Started(_ring(channel, stock, p2p_op_list, usable)))]
 
 
 def _ring(

@@ -23,11 +23,12 @@ from .pipeline import send_and_receive
 def _install() -> Iterator[None]:
     with ExitStack() as stack:
 
-        def take_over(owner: object, name: str, stand_in: Callable[..., Any], *args: Any) -> None:
-            stack.enter_context(wrapped(owner, name, partial(_by_newest, stand_in, *args)))
+        def take_over(owner: object, name: str, stand_in: Callable[..., Any]) -> None:
+            stack.enter_context(wrapped(owner, name, partial(_by_newest, stand_in)))
 
         for method in METHODS:
-            take_over(paddle.base.core.ProcessGroup, method, collective, method)
+            stand_in = partial(_on_process_group, method)
+            stack.enter_context(wrapped(paddle.base.core.ProcessGroup, method, stand_in))
         take_over(dist, "batch_isend_irecv", batch_of_sends)
         for module in filter(None, map(sys.modules.get, PIPELINE_MODULES)):
             take_over(module, "_p2p_helper", send_and_receive)
@@ -38,6 +39,14 @@ def _install() -> Iterator[None]:
 
 ACTIVATIONS = SharedHook(_install)
 """Hands each exchange to the newest listener, a `Sender`."""
+
+
+def _on_process_group(
+    method: str, stock: Callable[..., Any], process_group: Any, *args: Any, **kwargs: Any
+) -> Any:
+    if args and getattr(args[0], "dtype", None) == paddle.uint8:  # Our own payloads.
+        return stock(process_group, *args, **kwargs)
+    return collective(ACTIVATIONS.listeners[-1], method, stock, process_group, *args, **kwargs)
 
 
 def _by_newest(stand_in: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -67,8 +67,8 @@ def send_and_receive(
     tasks = result[2] if len(result) > 2 else None
     job = _decoding(tasks or [], arrivals, payloads)
     if tasks:
-        # Not `sender.start`, since the peer of a receive may send only after a wait for the device.
-        result[2] = [Started([job])]
+        # The sender does not follow it: a wait for the device must not wait for a later stage.
+        result[2] = [Started(job)]
     else:
         finish(job)
     return tuple(result)

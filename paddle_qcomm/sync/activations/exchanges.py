@@ -10,7 +10,6 @@ import paddle
 from paddle import nn
 
 from ...codecs.tokens import token_codec
-from ...collectives.pipeline import Job
 from ...collectives.tokens import ALL_TO_ALL, Started
 from ...comm.flags import largest
 from ...comm.transport import Transport
@@ -86,10 +85,10 @@ class Activations:
             self._transports[key] = transport
         return self._transports[key]
 
-    def start(self, job: Job) -> Started:
-        self._started = [one for one in self._started if not one.is_decoded]
-        self._started.append(Started([job]))
-        return self._started[-1]
+    def follow(self, task: Started) -> Started:
+        """Make sure that the task's tokens are decoded by the next wait for the whole device."""
+        self._started = [*(one for one in self._started if not one.is_decoded), task]
+        return task
 
     def finish_started(self) -> None:
         started, self._started = self._started, []

@@ -124,14 +124,14 @@ def test_a_stage_that_hangs_ends_with_the_report_and_a_traceback():
 
 @pytest.mark.thorough
 def test_on_a_device_whose_codec_is_too_slow_for_its_link(tmp_path):
-    (tmp_path / "config.yaml").write_text("codec: int8\nbucket_mb: 1\n")
+    (tmp_path / "config.yaml").write_text("codec: int8\nbucket_mb: 1\nactivations: int8\n")
     command = [QCOMM, "check", "config.yaml", "--mib", 1]
     code, logs = fleetrun(3, command, tmp_path, device_lacks="bool")
     assert code == 0 and "FAILED" not in logs[0], logs
     for fact in ("testdev:0", "xccl, 3 ranks; all-to-all: native", "int8: Paddle ops", "too slow"):
         assert fact in logs[0]
     assert "int8 stops paying" in logs[0] and "262,144 values between 3 ranks" in logs[0]
-    assert logs[0].count("\nok ") == 15
+    assert logs[0].count("\nok ") == 20
 
 
 def test_a_collective_that_goes_wrong_fails_on_every_rank(tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from paddle_qcomm.cli.profile.model import Cost, Links, Moved, RankRecord, make_profile
+from paddle_qcomm.cli.profile.model import Cost, Links, Moved, RankRecord, TokenCost, make_profile
 from paddle_qcomm.paddle_compat.collective_calls import kind_of_caller
 from paddle_qcomm.sync.traffic import Lane
 from paddle_qcomm.sync.turns import Turns
@@ -51,6 +51,23 @@ def test_the_last_line(ours, line):
     assert line in found.advice(["--", "train", "a b"])
     (int8,) = (one for one in found.predictions if one.name == "int8")
     assert int8.speed_up == pytest.approx(0.9 / (0.3 + ours[1].seconds + ours[3].seconds))
+
+
+@pytest.mark.parametrize(
+    ("gradients", "factor", "line", "seconds"),
+    [
+        (costs(0.2, 0.1, 0.1), 0.5, """'{"codec": "int8", "activations": "int8"}'""", 0.45),
+        (costs(0.5, 0.5, 0.5), 0.5, """'{"codec": "none", "activations": "int8"}'""", 0.75),
+        (costs(0.2, 0.1, 0.1), 0.95, "--qcomm int8", 0.675),
+        (costs(0.5, 0.5, 0.5), 1.2, "the experts traffic, which encoding would not speed up", 1.1),
+    ],
+)
+def test_activations_are_recommended_where_they_pay(gradients, factor, line, seconds):
+    experts = Lane("experts", (0, 1), "all-to-all")
+    moved = [Moved(GRADIENTS, 5e7, 0.4), Moved(experts, 6e7, 0.5)]
+    record = RankRecord([1.0], [0.0], [moved], gradients, [TokenCost(experts, factor, 1)])
+    found = make_profile([record] * 2, [[0], [1]], Links(0, GBIT), 9)
+    assert line in found.advice([]) and found.predictions[-1].step_seconds == pytest.approx(seconds)
 
 
 def test_a_rehearsal_is_scaled_to_the_typical_step():

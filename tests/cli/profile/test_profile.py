@@ -74,7 +74,7 @@ def thorough(*values):
         thorough("pipeline", 4, "gradients pipeline"),
         thorough("pipeline", 2, "pipeline"),
         thorough("tensor", 2, "tensor"),
-        thorough("experts", 3, "experts gradients"),
+        ("experts", 2, "experts gradients"),
         thorough("by-hand", 2, "gradients"),
     ],
 )
@@ -89,7 +89,9 @@ def test_the_bytes_are_those_of_the_devices_trace(job, ranks, kinds, tmp_path):
     large = {row["kind"] for row in found["traffic"] if row["bytes"] > 0.01 * total}
     assert large == set(kinds.split())
     can_compress = "gradients" in kinds and job != "by-hand"
-    assert all(bool(one["extra_bytes"]) == can_compress for one in found["predictions"])
+    plain = [one for one in found["predictions"] if "activations" not in one["config"]]
+    assert all(bool(one["extra_bytes"]) == can_compress for one in plain)
+    assert (plain != found["predictions"]) == (job in ("pipeline", "tensor", "experts"))
 
 
 @pytest.mark.thorough

@@ -94,11 +94,17 @@ def loss_of(given, labels):
 
 def pipeline_step(activations, chunks=1, lengths=(16,) * 4, evaluates=False, **settings):
     """The gradients of one step, or else the loss of an evaluation, and what that has sent."""
-    init_fleet(pipeline_parallel_degree=2, **(TENSOR if WORLD == 4 else {}))
+    if chunks > 1 and WORLD == 2:
+        pytest.skip("Paddle interleaves only more than two stages")
+    lengths *= chunks
+    beside_tensor = WORLD == 4 and chunks == 1  # Its sends are partial ones.
+    init_fleet(
+        **{"pipeline_parallel_degree": WORLD, **(TENSOR | PIPELINE if beside_tensor else {})}
+    )
     strategy, groups = fleet.DistributedStrategy(), fleet.get_hybrid_communicate_group()
     strategy.pipeline_configs = {"accumulate_steps": len(lengths), "micro_batch_size": 2}
     strategy.hybrid_configs = {"pp_configs": settings}
-    layers = [LayerDesc(Block, number) for number in range(4)]
+    layers = [LayerDesc(Block, number) for number in range(4 * chunks)]
     more = (
         {"num_virtual_pipeline_stages": chunks, "seg_method": "layer:Block"} if chunks > 1 else {}
     )
@@ -142,8 +148,6 @@ def test_a_pipeline_encodes_only_its_hidden_states(options, backend):
 
 
 def test_sends_that_overlap_give_the_same_bits(backend):
-    if WORLD == 4:
-        pytest.skip("Paddle's overlapped sends do not go with tensor parallel's partial ones")
     overlapped, _ = pipeline_step("int8", 2, overlap_p2p_comm=True, use_batch_p2p_comm=False)
     assert np.array_equal(overlapped, pipeline_step("int8", 2)[0])
 

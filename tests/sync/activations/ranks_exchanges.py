@@ -22,6 +22,7 @@ from harness import ROOT
 from harness.jobs.exchanges import Experts, SequenceToHeads, TokensToExperts
 from harness.jobs.fleets import init_fleet, leave_fleet
 from harness.ranks import RANK, WORLD, draws, gather, traced
+from paddle_qcomm.cli.check.trials import activation_trials
 from paddle_qcomm.codecs.tokens import TokenCodec
 from paddle_qcomm.comm.transport import Transport
 from paddle_qcomm.compression import activation_channel
@@ -333,3 +334,11 @@ def test_the_first_line_names_deepep_and_nothing_stays_patched(backend):
         for name, one in vars(paddle.base.core.ProcessGroup).items()
         if hasattr(one, "__wrapped__") != hasattr(before[name], "__wrapped__")
     ] == []
+
+
+def test_qcomm_check_tries_each_exchange_and_finds_a_fault(backend, monkeypatch):
+    assert [trial.problem for trial in activation_trials("int8", Transport.of())] == [""] * 4
+    monkeypatch.setattr(
+        TokenCodec, "encode", lambda _, parts, nbytes: paddle.zeros([nbytes], "uint8")
+    )
+    assert all("error" in trial.problem for trial in activation_trials("int8", Transport.of()))
