@@ -69,6 +69,7 @@ bench: $(READY)
 	$(BIN)/python benchmarks/speed/weight_kernels.py
 	$(BIN)/python benchmarks/speed/weight_ops.py
 	$(BIN)/python benchmarks/speed/all_reduce.py
+	$(BIN)/python benchmarks/speed/activations.py
 	$(BIN)/python benchmarks/speed/overlap.py
 	$(BIN)/python benchmarks/speed/hosts.py
 	$(BIN)/python benchmarks/speed/host_cost.py

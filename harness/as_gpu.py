@@ -2,12 +2,14 @@
 
 import ctypes
 import os
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
 import paddle
 
 from paddle_qcomm.codecs import backends
+from paddle_qcomm.kernels.cpu import run_on_cpu
+from paddle_qcomm.sync.sharded import weight_overlap
 
 
 def device_library():
@@ -32,6 +34,19 @@ def as_gpu(has_kernels=True):
             yield
     finally:
         device.testdev_use_a_pool_for_each_stream(False)
+
+
+def host_kernels():
+    """Give the device the CPU's kernels, until the result is closed. Its memory is the host's.
+
+    They run at once and not in a stream's order, so a second stream is ruled out.
+    """
+    stack = ExitStack()
+    stack.enter_context(patch.object(backends, "kernels_for", lambda tensor: run_on_cpu))
+    stack.enter_context(
+        patch.object(weight_overlap, "why_no_background", lambda *_: "host kernels")
+    )
+    return stack
 
 
 @contextmanager

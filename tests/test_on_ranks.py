@@ -56,7 +56,7 @@ JOBS = [
     (2, "trainer_under_fleet", None, ""),
     (2, "background_saves", "bool", "not use_async_save"),
     (2, ON_THE_DEVICE, "bool", ""),
-    (2, "precision sharding weights strategies released_state", "bool", ""),
+    (2, "precision sharding weights muon strategies released_state", "bool", ""),
     (4, f"{NEED_FOUR} {ON_FOUR} released_state", "bool", f"test_islands or not ({VARIANTS})"),
     (2, "protection protected_shards plain_loops random_loops", "bool", "not its_codec_back"),
     (2, "exchanges activations_in_trainer", "bool", ""),
@@ -89,7 +89,8 @@ FEW = """
 
 def test_every_file_is_run():
     named = {name for _, names, *_ in JOBS for name in names.split() if "::" not in name}
-    assert named == set(RANK_FILES) - {"formers", "takeover"}  # Those have launches of their own.
+    with_their_own_launch = {"formers", "formers_exchanges", "takeover"}
+    assert named == set(RANK_FILES) - with_their_own_launch
 
 
 def test_a_launch_fails_if_ranks_order_their_calls_differently(tmp_path):

@@ -33,7 +33,7 @@ def write(file, keys):
         ("a.json", {"tensor_parallel_degree": 8, "sharding": "stage1"}, 16, "compressed in"),
         ("a.json", {"enable_auto_parallel": True}, 8, "refused, because qcomm cannot compress"),
         ("a.json", {"rl_algorithm": "grpo"}, 8, "refused, because PPOTrainer"),
-        ("a.yaml", {"optim": "muon"}, 8, "refused, because qcomm does not know how"),
+        ("a.yaml", {"optim": "muon"}, 8, "compressed in Muon's sharding"),
     ],
 )
 def test_a_config_gets_its_verdict(tmp_path, capsys, name, keys, ranks, expected):
@@ -44,7 +44,7 @@ def test_a_config_gets_its_verdict(tmp_path, capsys, name, keys, ranks, expected
 def test_a_folder_is_counted_by_project_without_what_does_not_train(tmp_path, capsys):
     write(tmp_path / "a.json", {"tensor_parallel_degree": 8})
     write(tmp_path / "b.yaml", EXPERTS)
-    write(tmp_path / "c.yaml", {"optim": "muon"})
+    write(tmp_path / "c.yaml", {"enable_auto_parallel": True})
     write(tmp_path / "export.yaml", {"do_train": False})
     main([str(tmp_path)])
     assert capsys.readouterr().out.splitlines()[-3:] == [

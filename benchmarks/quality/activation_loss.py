@@ -8,7 +8,6 @@ from __future__ import annotations
 import argparse
 import json
 import sys
-import sysconfig
 import tempfile
 from contextlib import closing
 from pathlib import Path
@@ -26,11 +25,6 @@ JOBS = "experts", "pipeline", "tensor", "context", "pretrained"
 PRETRAINED, RESULTS = "HuggingFaceTB/SmolLM2-135M-Instruct", "losses.json"
 
 
-def windows_of(ids: Any, length: int) -> np.ndarray:
-    windows = np.array(ids[: len(ids) // length * length], np.int64).reshape(-1, length)
-    return np.random.default_rng(0).permutation(windows)
-
-
 def train(model: Any, setting: str, batches: np.ndarray, rate: float) -> None:
     import paddle
 
@@ -41,8 +35,7 @@ def train(model: Any, setting: str, batches: np.ndarray, rate: float) -> None:
     schedule = paddle.optimizer.lr.LinearWarmup(decay, warm_up, rate / warm_up, rate)
     trained = [weight for weight in model.parameters() if not weight.stop_gradient]
     optimizer = paddle.optimizer.AdamW(schedule, parameters=trained)
-    # Not validated, so that a codec that is refused for a kind can be measured there too.
-    config = qcomm.Config(codec="none", overlap=False).model_copy(update={"activations": setting})
+    config = qcomm.Config(codec="none", overlap=False, activations=setting)
     model.train()
     with closing(qcomm.GradSync(model, config, group=model.sync_group)) as sync:
         for batch in batches:
@@ -62,26 +55,20 @@ def losses_of(job: str, options: argparse.Namespace) -> list[list[float]]:
     import parallel_gpts as models
     from convergence import language_reference
     from paddlenlp.transformers import LlamaForCausalLM
+    from tiny_gpt import python_source, windows_of
     from tokenizers import Tokenizer
 
     if job == "pretrained":
         folder = options.model_folder
         ids = Tokenizer.from_file(f"{folder}/tokenizer.json").encode(language_reference()).ids
-        windows, held_out, steps, batch, rate = (
-            windows_of(ids, 65),
-            12,
-            options.tuning_steps,
-            1,
-            5e-5,
-        )
+        windows = windows_of(ids, 65)
+        held_out, steps, batch, rate = 12, options.tuning_steps, 1, 5e-5
         weights = {"convert_from_torch": True, "dtype": "float32"}
 
         def make() -> Any:
             return models.Pretrained(LlamaForCausalLM.from_pretrained(folder, **weights))
     else:
-        modules = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
-        text = b" ".join(word for module in modules for word in module.read_bytes().split())
-        windows = windows_of(np.frombuffer(text, np.uint8) % 128, models.CONTEXT + 1)
+        windows = python_source()
         held_out, steps, batch, rate = 512, options.steps, 8, 3e-3
         kinds = models.WithExperts, models.Pipeline, models.TensorParallel, models.InContext
         make = dict(zip(JOBS, kinds))[job]
@@ -109,10 +96,9 @@ def main() -> None:
     if options.model_folder is not None:
         import paddle.distributed as dist
 
-        from paddle_qcomm.codecs import backends
-        from paddle_qcomm.kernels.cpu import run_on_cpu
+        from harness.as_gpu import host_kernels
 
-        backends.kernels_for = lambda tensor: run_on_cpu  # The test device's memory is the host's.
+        host_kernels()
         dist.init_parallel_env()
         losses = [losses_of(job, options) for job in options.jobs]
         if dist.get_rank() == 0:

@@ -2,12 +2,29 @@
 
 from __future__ import annotations
 
+import sysconfig
+from pathlib import Path
+from typing import Any
+
 import numpy as np
 import paddle
 from paddle import Tensor, nn
 from paddle.nn import functional
 
 VOCABULARY, CONTEXT, HEADS, BLOCKS = 128, 32, 2, 2
+
+
+def windows_of(ids: Any, length: int) -> np.ndarray:
+    """Runs of tokens that do not overlap, shuffled."""
+    windows = np.array(ids[: len(ids) // length * length], np.int64).reshape(-1, length)
+    return np.random.default_rng(0).permutation(windows)
+
+
+def python_source() -> np.ndarray:
+    """Windows of the standard library's code, which is so long that no part is read twice."""
+    modules = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    text = b" ".join(word for module in modules for word in module.read_bytes().split())
+    return windows_of(np.frombuffer(text, np.uint8) % VOCABULARY, CONTEXT + 1)
 
 
 def _normal(inputs: int) -> nn.initializer.Initializer:

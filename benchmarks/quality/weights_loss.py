@@ -27,9 +27,8 @@ def on_rank(options: argparse.Namespace) -> None:
     from cpu_stand_ins import use_master_adamw, with_bf16_weights
     from paddlenlp.trainer import Trainer
 
+    from harness.as_gpu import host_kernels
     from harness.jobs.fleets import MASTER_GRADIENTS, init_fleet
-    from paddle_qcomm.codecs import backends
-    from paddle_qcomm.kernels.cpu import run_on_cpu
     from paddle_qcomm.paddlenlp import QCommCallback
 
     class NextToken(Trainer):
@@ -37,7 +36,7 @@ def on_rank(options: argparse.Namespace) -> None:
             with paddle.amp.auto_cast(enable=False):
                 return loss_of(model, inputs["windows"])
 
-    backends.kernels_for = lambda tensor: run_on_cpu  # The test device's memory is the host's.
+    host_kernels()
     make_model, ids, rate, held_out_per_rank = TASKS[options.task]()
     windows = np.array(ids[: len(ids) // (TOKENS + 1) * (TOKENS + 1)]).reshape(-1, TOKENS + 1)
     np.random.default_rng(0).shuffle(windows)

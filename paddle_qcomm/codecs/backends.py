@@ -57,6 +57,11 @@ def cuda_tensor(array: np.ndarray, device: int) -> Tensor:
     return paddle.to_tensor(array, place=f"gpu:{device}")
 
 
+def layout_on_device() -> object:
+    """What holds the latest layout's memory, for a caller whose kernels run on a second stream."""
+    return list(_last_layout)
+
+
 def layout_address(layout: np.ndarray | None, device_of: Tensor) -> int:
     """Where the kernels for `device_of` find a layout, until another bucket's is asked for."""
     if layout is None or device_of.place.is_cpu_place():

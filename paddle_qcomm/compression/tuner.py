@@ -62,6 +62,10 @@ class Tuner:
     def resume(self, chosen: str | None) -> None:
         self.chosen = chosen if chosen in self._candidates else None
         self._seconds: list[float] = []
+        self.times: dict[str, float] = {}
+        """Each candidate's seconds on the slowest rank, once the trial has ended."""
+        self.spared: dict[str, float] = {}
+        """The seconds of each candidate's trial that later steps will not spend."""
 
     def agree(self, deciders: Transport) -> None:
         """Share a saved choice with the ranks that have had no state to load."""
@@ -81,7 +85,10 @@ class Tuner:
         ]
         # A candidate whose steps all ranks have skipped cannot win.
         agreed = slowest(best, deciders)
-        times = {name: own or math.inf for name, own in zip(self._candidates, agreed)}
+        self.times = times = {
+            name: own - self.spared.get(name, 0) if own else math.inf
+            for name, own in zip(self._candidates, agreed)
+        }
         self.chosen = cheapest(times)
         if deciders.rank == 0 and any(agreed):
             told = ", ".join(f"{own * 1e3:.1f} ms with {name}" for name, own in times.items())

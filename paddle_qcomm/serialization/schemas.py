@@ -29,7 +29,7 @@ class Layout:
     """What follows a parameter's name in the key of its residual. Checkpoints hold these."""
 
     STAGE_1, STAGE_2, STAGE_3 = "sharding stage 1", "sharding stage 2", "sharding stage 3"
-    SPLIT_PARAM, DILOCO = "split_param", "diloco"
+    SPLIT_PARAM, MUON, DILOCO = "split_param", "muon", "diloco"
 
 
 class _Schema(BaseModel, arbitrary_types_allowed=True):

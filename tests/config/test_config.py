@@ -165,3 +165,38 @@ def test_weights(given, meant):
 def test_bad_weights(config, message):
     with pytest.raises(ValueError, match=message):
         to_config(config)
+
+
+KINDS = "experts", "pipeline", "tensor", "context"
+
+
+@pytest.mark.parametrize(
+    ("line", "meant"),
+    [
+        ("codec: int8", {}),
+        ("activations: off", {}),
+        ("activations: INT8", dict.fromkeys(KINDS, "int8")),
+        ("activations: true", dict.fromkeys(KINDS, "int8")),
+        ("activations: {Experts: int4, tensor: auto}", {"experts": "int4", "tensor": "auto"}),
+    ],
+)
+def test_activations(line, meant, tmp_path):
+    (file := tmp_path / "job.yaml").write_text(line)
+    config = Config.load(file)
+    assert config.activation_settings == meant
+    assert config == to_config(config.model_dump()) == Config(activations=meant)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"activations": "in8"}, "activations.*'in8'.*Did you mean 'int8'"),
+        ({"activations": "adaptive"}, "activations cannot take that"),
+        ({"activations": {"expert": "int8"}}, "'expert'.*Did you mean 'experts'"),
+        ({"activations": {"tensor": ["int8"]}}, "activations.tensor"),
+        ({"activations": "int8", "diloco": {}}, "`activations`"),
+    ],
+)
+def test_bad_activations(config, message):
+    with pytest.raises(ValueError, match=message):
+        to_config(config)

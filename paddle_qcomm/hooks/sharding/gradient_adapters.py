@@ -28,6 +28,7 @@ from ...serialization.schemas import Layout
 from ..swap import wrapped
 from .dist_proxy import BatchingProxy, DistProxy, Sender, Stage2Proxy, Stage3Proxy, proxy_for_model
 from .weight_adapters import (
+    broadcasts_counted,
     broadcasts_taken_over,
     buffer_gathers_taken_over,
     layer_gathers_taken_over,
@@ -96,6 +97,8 @@ def _stage_1(sync: Sender, model: Any, optimizer: Any) -> None:
 def _split_param(sync: Sender, model: Any, optimizer: Any) -> None:
     sharding = sharding_optimizer_in(optimizer)
     require(sharding, "_comm_buffer_list", "_slice_params")
+    if getattr(sharding, "_grad_comm_backend", None) is not None:
+        raise NotImplementedError("qcomm cannot be used beside another back end for gradients")
     for buffer in sharding._comm_buffer_list:
         require(buffer, "_sharding_param_grad_view")
         if getattr(buffer, "_free_grads_in_comm", False):
@@ -103,6 +106,30 @@ def _split_param(sync: Sender, model: Any, optimizer: Any) -> None:
     _fused_buffers(sync, [*sharding._parameter_list, *sharding._slice_params.values()])
     sync.undo.enter_context(wrapped(sharding, "reduce_gradients", _waiting_only_at_the_end))
     sync.undo.enter_context(buffer_gathers_taken_over(sync.weights, sharding, _buffer_class()))
+
+
+def _muon(sync: Sender, model: Any, optimizer: Any) -> None:
+    """Takes over Muon's sharding: whole matrices go to one owner each, and the rest is split.
+
+    The matrices come back as in stock. Paddle copies them into a new buffer in each step, in which
+    no rank has earlier weights to compare with.
+    """
+    sharding = sharding_optimizer_in(optimizer)
+    if getattr(sharding, "use_group_call_opt", False):
+        raise NotImplementedError("qcomm cannot be used with `comm_group_call_opt`")
+
+    def reduce_matrices(stock: Any, matrices: Sequence[Tensor], *args: Any) -> None:
+        left = iter(matrices)  # Paddle sends one gradient for each, in order.
+        batching = BatchingProxy(
+            sync, lambda tensor: [Gradient(next(left), tensor.contiguous(), 0)]
+        )
+        with batching.everywhere():
+            stock(matrices, *args)
+        batching.flush()
+
+    _split_param(sync, model, optimizer)
+    sync.undo.enter_context(wrapped(sharding, "_reduce_2d_grads", reduce_matrices))
+    sync.undo.enter_context(broadcasts_counted(sync.weights, sharding, "_sharding_sync_parameters"))
 
 
 def _waiting_only_at_the_end(reduce_gradients: Any, *args: Any, **kwargs: Any) -> None:
@@ -180,6 +207,7 @@ def _stage_3(sync: Sender, model: Any, optimizer: Any) -> None:
 _ADAPTERS = {
     "GroupShardedStage3": Adapter(Layout.STAGE_3, "sharding stage 3", _stage_3, True),
     "GroupShardedStage2": Adapter(Layout.STAGE_2, "sharding stage 2", _stage_2),
+    "MuonShardingOptimizer": Adapter(Layout.MUON, "Muon's sharding", _muon),
     "DygraphShardingOptimizerV2": Adapter(Layout.SPLIT_PARAM, "split_param", _split_param),
     "DygraphShardingOptimizer": Adapter(Layout.STAGE_1, "sharding stage 1", _stage_1),
 }

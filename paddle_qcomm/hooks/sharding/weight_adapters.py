@@ -15,15 +15,19 @@ import paddle.distributed as dist
 from paddle import Tensor
 
 from ...paddle_compat.versions import require
+from ..optimizers import preceded_by
 from ..swap import swapped, wrapped
 
 
 class WeightSender(Protocol):
     """What sends the weights in Paddle's place. `stock` makes Paddle's own call."""
 
-    def batch(self) -> AbstractContextManager[None]: ...
+    @property
+    def can_overlap(self) -> bool: ...
+    def batch(self, may_overlap: bool = False) -> AbstractContextManager[None]: ...
     def updating(self) -> AbstractContextManager[None]: ...
     def broadcast(self, tensor: Tensor, owner: int, group: Any, stock: Any) -> Any: ...
+    def note_stock_broadcast(self, tensor: Tensor, group: Any) -> None: ...
     def all_gather(self, buffer: Tensor, group: Any, stock: Any) -> Any: ...
     def gather_layer(self, weight: Tensor, own: Tensor, group: Any, stock: Any) -> Any: ...
 
@@ -39,39 +43,88 @@ def broadcasts_taken_over(
         return sender.broadcast(tensor, group.ranks.index(src), group, call)
 
     def send(stock: Callable[[], None]) -> None:
-        with sender.batch(), wrapped(dist, "broadcast", broadcast):
+        may_overlap = getattr(optimizer, "_broadcast_overlap", False)
+        with sender.batch(may_overlap), wrapped(dist, "broadcast", broadcast):
             stock()
 
     with wrapped(optimizer, sends, send), _told_of_updates(sender, optimizer, updates):
         yield
 
 
+def broadcasts_counted(
+    sender: WeightSender, optimizer: Any, sends: str
+) -> AbstractContextManager[None]:
+    """Counts the broadcasts in one of the optimizer's methods, and leaves them as they are."""
+
+    def broadcast(stock: Any, tensor: Tensor, src: int, group: Any, **options: Any) -> Any:
+        sender.note_stock_broadcast(tensor, group)
+        return stock(tensor, src, group, **options)
+
+    def send(stock: Callable[[], None]) -> None:
+        with wrapped(dist, "broadcast", broadcast):
+            stock()
+
+    return wrapped(optimizer, sends, send)
+
+
+class _StandIn:
+    """An object of Paddle's, but for some attributes."""
+
+    def __init__(self, real: Any, **attributes: Any) -> None:
+        vars(self).update(attributes, _real=real)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._real, name)
+
+
 @contextmanager
 def buffer_gathers_taken_over(sender: WeightSender, optimizer: Any, kind: type) -> Iterator[None]:
     """Takes over `split_param`'s gathers. Its buffers, of class `kind`, call a process group."""
     require(optimizer, "_comm_buffer_list")
+    started: dict[int, Any] = {}
+    """The task of each buffer that has left before Paddle asked for it, by the buffer's id."""
 
-    def sync_params(stock: Any, buffer: Any, *args: Any, **kwargs: Any) -> None:
+    def with_gather(buffer: Any, all_gather: Callable[[Tensor, Tensor], Any]) -> Any:
         group = buffer._comm_group
-        if not any(buffer is ours for ours in optimizer._comm_buffer_list):
-            return stock(buffer, *args, **kwargs)
+        calls = _StandIn(group.process_group, all_gather=all_gather)
+        return swapped(buffer, "_comm_group", _StandIn(group, process_group=calls))
+
+    def send(stock: Any, buffer: Any, *args: Any, **kwargs: Any) -> Any:
+        group, tasks = buffer._comm_group, []
 
         def all_gather(own: Tensor, whole: Tensor) -> Any:
             call = partial(group.process_group.all_gather, own, whole)
-            return sender.all_gather(whole, group, call)
+            tasks.append(sender.all_gather(whole, group, call))
+            return tasks[-1]
 
-        calls = SimpleNamespace(all_gather=all_gather)
-        proxy = SimpleNamespace(rank=group.rank, nranks=group.nranks, process_group=calls)
-        with sender.batch(), swapped(buffer, "_comm_group", proxy):
+        with sender.batch(), with_gather(buffer, all_gather):
+            stock(buffer, *args, **kwargs)
+        return tasks[-1] if tasks else None
+
+    def sync_params(stock: Any, buffer: Any, *args: Any, **kwargs: Any) -> None:
+        if not any(buffer is ours for ours in optimizer._comm_buffer_list):
+            return stock(buffer, *args, **kwargs)
+        if kwargs.get("sync", True) or not sender.can_overlap:
+            send(stock, buffer, *args, **kwargs)
+            return None
+        # Paddle asks for one buffer after another during the forward pass. All leave at the first,
+        # so that the host waits for their sizes once, and before that pass.
+        if id(buffer) not in started:
+            with sender.batch(may_overlap=True):
+                for one in optimizer._comm_buffer_list:
+                    started[id(one)] = send(stock, one, sync=False, param2task={})
+        task = started.pop(id(buffer))
+        with with_gather(buffer, lambda own, whole: task):
             return stock(buffer, *args, **kwargs)
 
     def send_all(stock: Callable[[], None]) -> None:
-        with sender.batch():
+        with sender.batch(getattr(optimizer, "_all_gather_overlap_forward", False)):
             stock()
 
     with (
         wrapped(kind, "sync_params", sync_params),
         wrapped(optimizer, "_sharding_sync_parameters", send_all),
+        preceded_by(optimizer, "step", lambda *_, **__: started.clear()),
         _told_of_updates(sender, optimizer, ["step"]),
     ):
         yield

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -47,6 +48,11 @@ class LinkChoice:
         stopwatch, self._stopwatch = self._stopwatch, None
         if self.tuner and self._world and self._is_on_trial:
             self.tuner.note(stopwatch.seconds() if stopwatch else 0.0, self._world)
+            if self.tuner.chosen == "none" and self._policy.tuner:
+                # What a codec loses inside hosts must not count against it between them.
+                times = {name: own for name, own in self.tuner.times.items() if math.isfinite(own)}
+                stock = times.get("none", math.inf)
+                self._policy.tuner.spared = {name: max(0, times[name] - stock) for name in times}
 
     @property
     def _is_on_trial(self) -> bool:

@@ -84,7 +84,10 @@ class ShardedStrategy(Strategy):
         """False from the end of a step's sums until the ranks have compared their alarms."""
         self._steps_ahead: int | None = None
         """How many more steps the furthest rank counts than this one, once they have compared."""
-        self.weights.carry_flags(self._alarms_for, self._answer_alarms)
+        self._has_checked_feedback = False
+        """Whether the weights have carried the news that this step's sums were finite, or not."""
+        self._carried: tuple[bool, bool] = False, False
+        self.weights.carry_flags(self._flags_for, self._take_flags)
         self._held: list[tuple[Gradient, GradientSlice]] = []
         self._held_call: tuple[Any, Any, bool] = None, None, True
         self._by_id = {id(parameter.tensor): parameter for parameter in parameters}
@@ -99,6 +102,7 @@ class ShardedStrategy(Strategy):
         with ExitStack() as self.undo:
             for maximum in self._policy.maxima.values():
                 self.undo.callback(maximum.register().remove)
+            self.undo.callback(self.weights.close)
             self._adapter.install(self, sharded, optimizer)
             if self._policy.maxima:
                 self.undo.enter_context(before_each_update(optimizer, self._store_maxima))
@@ -306,7 +310,9 @@ class ShardedStrategy(Strategy):
         self._received = {}
         for maximum in self._policy.maxima.values():
             maximum.value = None
-        self.end_feedback_check(self._policy.decision_group)
+        if not self._has_checked_feedback:
+            self.end_feedback_check(self._policy.decision_group)
+        self._has_checked_feedback = False
         self._read_alarms()
         self._replica_protection.end_sync()
         self._links.end_step()
@@ -316,6 +322,30 @@ class ShardedStrategy(Strategy):
     @property
     def _deciders(self) -> Transport:
         return self._policy.decision_group or self.transport
+
+    def _flags_for(self, transport: Transport) -> Tensor | None:
+        """The guards' flags and error feedback's, which then need no wait of their own."""
+        alarms, has_overflowed = self._alarms_for(transport), None
+        is_for_all = transport.group.ranks == self._deciders.group.ranks
+        if self._policy.has_feedback and is_for_all and not self._has_checked_feedback:
+            self.wait()
+            has_overflowed = self._overflow_flag()
+        self._carried = alarms is not None, has_overflowed is not None
+        parts = [flags.reshape([-1]) for flags in (alarms, has_overflowed) if flags is not None]
+        return paddle.concat(parts) if len(parts) > 1 else next(iter(parts), None)
+
+    def _take_flags(self, flags: Sequence[int]) -> None:
+        has_alarms, has_overflow_flag = self._carried
+        if has_overflow_flag:
+            *flags, has_overflowed = flags
+            self._has_checked_feedback = True
+            self.channel.feedback.end_check(bool(has_overflowed))
+        if has_alarms:
+            self._answer_alarms(flags)
+
+    def _overflow_flag(self) -> Tensor:
+        unread = self.channel.feedback.unread
+        return paddle.zeros([], "int32") if unread is None else unread
 
     def _alarms_for(self, transport: Transport) -> Tensor | None:
         """The guards' flags, if they can travel with what these ranks agree on anyway."""
@@ -350,9 +380,7 @@ class ShardedStrategy(Strategy):
     def end_feedback_check(self, group: Transport | None) -> None:
         """Agree whether all sums were finite. Only owners see them, an expert's in any group."""
         if self._policy.has_feedback:
-            feedback = self.channel.feedback
-            mine = paddle.zeros([], "int32") if feedback.unread is None else feedback.unread
-            feedback.end_check(any(largest([], group, mine)))
+            self.channel.feedback.end_check(any(largest([], group, self._overflow_flag())))
 
     @contextmanager
     def _working(self, group: Any) -> Iterator[None]:

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
+from functools import partial
 
 import numpy as np
 from paddle import Tensor
 
+from ...codecs import backends
+from ...collectives.background import Background
 from ...collectives.gather import Pass, Payloads
 from ...collectives.plans.bucket_size import fixed_bucket_mb
 from ...comm.flags import largest_of
+from ...comm.tasks import Queued
 from ...comm.transport import Transport
 from ...compression.channel import Channel
 from .weight_slices import WeightSlices, values_for
@@ -40,9 +44,36 @@ class WeightTransfer(ABC):
         return values_for(fixed_bucket_mb(self.channel.config, transport), transport)
 
     def send(self, slices: WeightSlices, transport: Transport) -> None:
-        rounds = slices[0].tensor, self.values_per_slice(transport), sum(slices.sizes)
-        payloads = Payloads(slices.owners, *self.payloads(slices, transport), *rounds)
-        self.channel.gather_payloads(payloads, transport)
+        passes, everything = self.payloads(slices, transport), range(len(slices))
+        self.channel.gather_payloads(self._part(slices, passes, everything, transport), transport)
+
+    def send_ahead(
+        self, slices: WeightSlices, transport: Transport, stages: Sequence[range], to: Background
+    ) -> list[Queued]:
+        """Queue each stage of the slices on a second stream. Returns a task for each."""
+        passes, layout, tasks = self.payloads(slices, transport), backends.layout_on_device(), []
+
+        def work(payloads: Payloads, held: object) -> None:
+            self.channel.gather_payloads(payloads, to.transport)
+            tasks.append(Queued())
+
+        for stage in stages:
+            to.submit(partial(work, self._part(slices, passes, stage, transport), layout))
+        if len(tasks) < len(stages):
+            to.join()  # It raises what has gone wrong.
+        return tasks
+
+    def _part(
+        self, slices: WeightSlices, passes: Passes, numbers: range, transport: Transport
+    ) -> Payloads:
+        (sizes, *both), part = passes, slice(numbers.start, numbers.stop)
+
+        def for_part(whole: Pass) -> Pass:
+            return lambda own, payloads: whole([numbers[at] for at in own], payloads)
+
+        encode, decode = both if len(numbers) == len(slices) else map(for_part, both)
+        rounds = slices[0].tensor, self.values_per_slice(transport), sum(slices.sizes[part])
+        return Payloads(slices.owners[part], sizes[part], encode, decode, *rounds)
 
     def before_update(self) -> None:  # noqa: B027  Only a lossy transfer has work to do.
         """Give this rank's optimizer the weights that it left."""

@@ -11,7 +11,6 @@ from paddle import Tensor
 
 from ...codecs.catalog import get_codec
 from ...codecs.formats import changes
-from ...comm.tasks import Finished
 from ...comm.transport import Transport
 from ...compression.channel import Channel
 from ...compression.tuner import Tuner
@@ -22,6 +21,7 @@ from ...paddle_compat.sharding_buffers import offsets_in
 from .freed_weights import FreedWeights
 from .lossless import lossless_transfer
 from .quantized import QuantizedTransfer
+from .weight_overlap import Arrival, WeightOverlap
 from .weight_slices import Span, WeightSlice, WeightSlices
 from .weight_transfer import WeightTransfer
 
@@ -77,7 +77,9 @@ class WeightSync:
         self._steps = 0
         self._budgets, channel.budgets.on_check = channel.budgets, self._follow_budgets
         self._is_copy_optional = self._codec is None and self._config.weights != LOSSLESS
-        self._batch: dict[Transport, list[_Request]] | None = None
+        self._batch: dict[Transport, list[tuple[_Request, Arrival]]] | None = None
+        self._overlap = WeightOverlap(lossless, channel.device_of)
+        self.close = self._overlap.close
 
     def describe(self) -> str:
         way = "as in stock" if self._way == "none" else self._way
@@ -92,8 +94,11 @@ class WeightSync:
         self._transfer.flags_for, self._transfer.on_flags = flags_for, on_flags
 
     @contextmanager
-    def batch(self) -> Iterator[None]:
-        """Holds back the calls inside, so that all owners send at once."""
+    def batch(self, may_overlap: bool = False) -> Iterator[None]:
+        """Holds back the calls inside, so that all owners send at once.
+
+        With `may_overlap`, Paddle waits for their tasks only after the block.
+        """
         if self._batch is not None:
             yield
             return
@@ -103,13 +108,22 @@ class WeightSync:
             with nullcontext() if self._gathers_layers else self.channel.timed():
                 yield
                 with tensors.plain_ops():
-                    for transport, requests in self._batch.items():
-                        self._transfer.send(self._cut(requests, transport), transport)
+                    self._overlap.finish()
+                    for transport, pairs in self._batch.items():
+                        requests, arrivals = zip(*pairs)
+                        slices = self._cut(requests, transport)
+                        if may_overlap and self.can_overlap:
+                            self._overlap.send(slices, transport, arrivals)
+                        else:
+                            self._transfer.send(slices, transport)
         finally:
             self._batch = None
 
     def broadcast(self, tensor: Tensor, owner: int, group: Any, stock: Stock) -> Any:
         return self._request(_Request(tensor, tensors.count_of(tensor), owner), group, stock)
+
+    def note_stock_broadcast(self, tensor: Tensor, group: Any) -> None:
+        self.channel.note_stock_gather(tensors.nbytes_of(tensor), group.nranks, is_sent=True)
 
     def all_gather(self, buffer: Tensor, group: Any, stock: Stock) -> Any:
         """Gather a buffer in place, of which rank i owns the i-th shard."""
@@ -128,6 +142,7 @@ class WeightSync:
             return self.channel.all_gather(own, codec, self._transport_for(group))
 
     def before_update(self) -> None:
+        self._overlap.finish()
         self._freed.before_update()
         with tensors.plain_ops():
             self._transfer.before_update()
@@ -143,6 +158,7 @@ class WeightSync:
                 self._transfer.after_update()
 
     def make_exact(self) -> None:
+        self._overlap.finish()
         with tensors.plain_ops():
             self._transfer.make_exact()
 
@@ -150,6 +166,11 @@ class WeightSync:
     def may_be_ours(self) -> bool:
         """Whether the config lets us send the updated weights, which waits for the device."""
         return self._way != "none" and not self._gathers_layers
+
+    @property
+    def can_overlap(self) -> bool:
+        """Whether the way in use can run behind the forward pass. A codec's needs Paddle ops."""
+        return self.may_be_ours and self._codec is None
 
     @property
     def keeps_shared_weights(self) -> bool:
@@ -174,8 +195,9 @@ class WeightSync:
             if not is_ours:
                 return stock()
             assert self._batch is not None
-            self._batch.setdefault(self._transport_for(group), []).append(request)
-        return Finished()
+            arrival = Arrival()
+            self._batch.setdefault(self._transport_for(group), []).append((request, arrival))
+        return arrival
 
     def _has_memory_for(self, request: _Request, group: Any) -> bool:
         """Whether to keep a copy of these weights: if the config asks for it, or it fits."""

@@ -10,9 +10,20 @@ import psutil
 import pytest
 from launch import run_on_ranks
 
+from harness import ROOT
 from harness.launcher import fleetrun
 
 QCOMM = Path(sys.executable).with_name("qcomm")
+WITH_EXPERTS = f"""
+import sys, paddle, paddle.distributed as dist
+sys.path.append({str(ROOT)!r})
+from harness.jobs.exchanges import Experts
+model = Experts(128, dist.init_parallel_env())
+optimizer = paddle.optimizer.SGD(0.1, model.parameters())
+for _ in range(3):
+    model(paddle.to_tensor([[at % 7 - 3.0] * 128 for at in range(64)])).mean().backward()
+    optimizer.step()
+"""
 DYING = """
 import os, time, paddle, paddle.distributed as dist
 dist.init_parallel_env()
@@ -149,3 +160,23 @@ def test_loops_without_a_trainer(tmp_path):
     run_on_ranks(2, "takeover", tmp_path, "bool", under=[QCOMM, "run", "--qcomm", "int8", "--"])
     assert "nothing was compressed" not in (tmp_path / "launcher.err").read_text()
     assert re.search(r"\[qcomm\] a step takes \d+ ms", (tmp_path / "log/workerlog.0").read_text())
+
+
+def test_a_loop_that_wraps_no_model_gets_its_activations_compressed(tmp_path):
+    (tmp_path / "train.py").write_text(WITH_EXPERTS)
+    config = '{"activations": "int8"}'
+    code, logs = fleetrun(
+        2, [QCOMM, "run", "--qcomm", config, "train.py"], tmp_path, device_lacks="bool"
+    )
+    assert code == 0, logs
+    assert "[qcomm] activations (int8 for experts" in logs[0] and "3.88x fewer" in logs[0], logs
+    assert "nothing was compressed" not in logs[0]
+
+
+def test_ranks_whose_activations_differ_all_fail_as_they_connect(tmp_path):
+    (tmp_path / "train.py").write_text(WITH_EXPERTS)
+    (tmp_path / "0.yaml").write_text("activations: int8")
+    (tmp_path / "1.yaml").write_text("codec: int8")
+    command = f"exec {QCOMM} run --qcomm $PADDLE_TRAINER_ID.yaml train.py"
+    code, logs = fleetrun(2, ["sh", "-c", command], tmp_path)
+    assert code != 0 and any("same `activations` on all ranks" in log for log in logs), logs

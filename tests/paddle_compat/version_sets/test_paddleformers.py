@@ -42,8 +42,8 @@ def test_short_training_and_resume(device_lacks, tmp_path):
     run_on_ranks(2, "formers", tmp_path, device_lacks)
 
 
-def test_short_core_of_resuming(tmp_path):
-    run_on_ranks(2, CORE_OF_RESUMING, tmp_path, "bool")
+def test_short_core_of_resuming_and_activations(tmp_path):
+    run_on_ranks(2, f"{CORE_OF_RESUMING} formers_exchanges", tmp_path, "bool")
 
 
 @pytest.mark.parametrize("name", ["flex", "unified", "plain"])
@@ -123,6 +123,20 @@ def test_its_command_sends_less_for_the_same_loss_and_resumes(shape, job, tmp_pa
     job = {**job, "resume_from_checkpoint": str(tmp_path / "ours/output/checkpoint-3")}
     resumed = train(tmp_path / "resumed", QCOMM_RUN, shape, **job)
     assert (resumed.losses, resumed.weights) == (ours.losses[3:], ours.weights)
+
+
+def test_its_command_compresses_the_tokens_of_experts(tmp_path):
+    job = {**EXPERT_PARALLEL, "gradient_accumulation_steps": 16, "max_steps": 5}
+    job.update(save_strategy="no")
+    stock = train(tmp_path / "stock", [], EXPERTS, **job)
+    before = ["qcomm", "run", "--qcomm", '{"activations": "int8"}', "--"]
+    ours = train(tmp_path / "ours", before, EXPERTS, **job)
+    print(stock[1:4], ours[1:4], sep="\n")
+    assert 0.45 < stock.token_bytes / (stock.token_bytes + stock.sync_bytes) < 0.65
+    # Encoded tokens are uint8, and so among the `sync_bytes`.
+    assert ours.token_bytes + ours.sync_bytes <= 0.4 * (stock.token_bytes + stock.sync_bytes)
+    assert len(ours.losses) == 5 and ours.losses == pytest.approx(stock.losses, rel=1e-3)
+    assert "activations (int8 for experts" in ours.log and "qcomm/experts_ratio: 3.8" in ours.log
 
 
 def test_its_command_trains_lora_on_experts_as_stock_does(tmp_path):

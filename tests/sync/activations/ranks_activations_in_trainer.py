@@ -21,6 +21,8 @@ pytestmark = pytest.mark.parametrize("backend", ["numba"], indirect=True)
 ONLY_ACTIVATIONS = {"codec": "none", "activations": "int8"}
 PIPELINE = {"pipeline_parallel_degree": 2, "gradient_accumulation_steps": 2}
 TENSOR = {"tensor_parallel_degree": 2}
+# The test device makes a batch's calls in turn, so even stock would hang in a ring of them.
+INTERLEAVED = {"chunks": 2, "use_batch_p2p_comm": False}
 MODES = {"pipeline": (PIPELINE, stages), "tensor": (TENSOR, halves)}
 
 
@@ -68,7 +70,7 @@ def test_it_trains_as_stock_does_and_resumes(kind, backend, monkeypatch, caplog)
 
 
 class Block(nn.Layer):
-    """Passes on the hidden states and a residual, with a mask and router logits as wide."""
+    """Passes on the hidden states and a residual, with a mask as wide and narrower router logits."""
 
     def __init__(self, number):
         super().__init__()
@@ -77,15 +79,11 @@ class Block(nn.Layer):
 
     def forward(self, given):
         if not isinstance(given, tuple):
-            given = (
-                given,
-                given * self.linear.bias.exp(),
-                given.detach(),
-                self.linear(given)[..., :64] * 1,
-            )
+            residual, logits = given * self.linear.bias.exp(), self.linear(given)[..., :64] * 1
+            given = given, residual, given.detach(), logits
         hidden, residual, mask, logits = given
         self.masks.append(as_numpy(mask))
-        return self.linear(hidden).tanh() + residual, residual + hidden, mask, logits * 1
+        return self.linear(hidden).tanh() + residual / 2, (residual + hidden) / 2, mask, logits * 1
 
 
 def loss_of(given, labels):
@@ -122,7 +120,7 @@ def pipeline_step(activations, chunks=1, lengths=(16,) * 4, evaluates=False, **s
         if evaluates:
             found = [wrapper.eval_batch([batches, batches], compute_loss=True)]
         else:
-            wrapper.forward_backward_pipeline([batches, batches])
+            wrapper.forward_backward_pipeline([batches, batches], None)
             found = [weight.grad for weight in model.parameters()]
     masks = [
         mask for block in model.sublayers() if isinstance(block, Block) for mask in block.masks
@@ -134,7 +132,7 @@ def pipeline_step(activations, chunks=1, lengths=(16,) * 4, evaluates=False, **s
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"chunks": 2}, {"lengths": (16, 24, 9, 16), "enable_dynamic_shape": True}],
+    [{}, INTERLEAVED, {"lengths": (16, 24, 9, 16), "enable_dynamic_shape": True}],
     ids=["tuples", "interleaved", "shapes that vary"],
 )
 def test_a_pipeline_encodes_only_its_hidden_states(options, backend):
@@ -148,8 +146,8 @@ def test_a_pipeline_encodes_only_its_hidden_states(options, backend):
 
 
 def test_sends_that_overlap_give_the_same_bits(backend):
-    overlapped, _ = pipeline_step("int8", 2, overlap_p2p_comm=True, use_batch_p2p_comm=False)
-    assert np.array_equal(overlapped, pipeline_step("int8", 2)[0])
+    overlapped, _ = pipeline_step("int8", overlap_p2p_comm=True, **INTERLEAVED)
+    assert np.array_equal(overlapped, pipeline_step("int8", **INTERLEAVED)[0])
 
 
 def test_a_pipelines_evaluation_is_exact(backend):

@@ -1,15 +1,23 @@
 """Updated weights under sharding. `WEIGHT_STEPS` makes the runs longer."""
 
+from unittest.mock import patch
+
 import numpy as np
 import paddle
 import pytest
+from paddle.distributed.fleet.meta_optimizers.dygraph_optimizer import (
+    dygraph_sharding_optimizer as sharding_optimizers,
+)
 from paddlenlp.trainer import TrainerCallback
+from sharded_checks import Given, mode, noise, run
 from support import as_numpy, relative_error, with_head_in
 from weight_jobs import STEPS, Events, Small, all_bytes, bits, check_lossless, job, of, train
 
+from harness.jobs.training import Watch
 from harness.ranks import RANK, WORLD, digest, gather
 from paddle_qcomm.paddle_compat import tensors
 from paddle_qcomm.paddle_compat.frames import calling_trainer
+from paddle_qcomm.sync.sharded.weight_overlap import WeightOverlap
 
 numba = pytest.mark.parametrize("backend", ["numba"], indirect=True)
 portable = pytest.mark.parametrize("backend", ["portable"], indirect=True)
@@ -47,8 +55,11 @@ class EachStep(TrainerCallback):
         self.kept.append(sum(map(tensors.nbytes_of, strategy.weights._transfer.copies.values())))
 
 
-@numba
-@pytest.mark.parametrize("name", MODES)
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [(name, "cuda" if "overlap" in name else "numba") for name in MODES],
+    indirect=["backend"],
+)
 def test_lossless_gives_the_bits_of_stocks_transfer_across_every_event(name, backend):
     check_lossless(MODES[name])
 
@@ -67,6 +78,64 @@ def test_fp32_weights(stage, backend):
 @pytest.mark.parametrize("backend", ["cuda"], indirect=True)
 def test_lossless_on_a_gpu(backend):
     check_lossless({**STOCK_JOB, "max_steps": 4}, lambda: [])
+
+
+@pytest.mark.parametrize("backend", ["cuda"], indirect=True)
+@pytest.mark.parametrize("name", [name for name in MODES if "overlap" in name])
+def test_with_overlap_the_weights_travel_during_the_forward_pass(name, backend, monkeypatch):
+    def noting(self, slices, transport, arrivals):
+        send(self, slices, transport, arrivals)
+        steps.append(arrivals)
+
+    def look(layer, inputs):
+        if steps:
+            in_flight.append([not arrival.is_completed() for arrival in steps[-1]])
+
+    def make_model():
+        model = MODES[name]["make_model"]()
+        model.layers.register_forward_pre_hook(look)
+        return model
+
+    send, steps, in_flight = WeightOverlap.send, [], []
+    monkeypatch.setattr(WeightOverlap, "send", noting)
+    assign_by_size = sharding_optimizers.assign_group_by_size
+    monkeypatch.setattr(
+        sharding_optimizers,
+        "assign_group_by_size",
+        lambda weights, *_: assign_by_size(weights, 50_000),
+    )
+    options = {**MODES[name], "make_model": make_model, "max_steps": 6, "logging_steps": 6}
+    quiet = {"on_step_end": lambda *_, **__: None}  # It would wait for the device.
+    with patch.multiple(Watch, **quiet):
+        check_lossless(options, lambda: [])
+    # One transfer in each step. The first layer's weights have arrived, and the last one's not.
+    assert len(steps) == 6 and len(in_flight) >= 5
+    assert any(not row[0] and row[-1] for row in in_flight)
+
+
+@numba
+def test_error_feedback_adds_no_wait_and_forgets_an_overflow(backend):
+    def flag_calls(config):
+        return sum(call[:2] == ("all_reduce", "int32") for call in train(config, options).calls)
+
+    options = {**STOCK_JOB, **FINITE, "max_steps": 3}
+    assert flag_calls({"error_feedback": True}) == flag_calls("int8")
+
+    def gradient(call, shape):
+        return np.full(shape, np.inf, np.float32) if call == 2 else noise(call, shape)
+
+    class Looks(TrainerCallback):
+        def on_step_end(self, *args, **kwargs):
+            strategy = calling_trainer(self)[0].callback_handler.callbacks[0]._session._strategy
+            has_residuals.append(bool(strategy.channel.feedback))
+
+    has_residuals, options = (
+        [],
+        mode(1, make_model=lambda: Given(gradient), gradient_accumulation_steps=1),
+    )
+    with patch("paddlenlp.trainer.Trainer._check_loss_valid"):
+        run("callback", {"error_feedback": True}, options, None, 1.0, [Looks()])
+    assert has_residuals == [True, False, True]
 
 
 @portable

@@ -55,14 +55,6 @@ def adapt_trainer():
     Trainer.train = train
 
 
-def give_the_device_kernels():
-    """As a GPU has. Its memory is the host's."""
-    from paddle_qcomm.codecs import backends
-    from paddle_qcomm.kernels.cpu import run_on_cpu
-
-    backends.kernels_for = lambda tensor: run_on_cpu
-
-
 def die_at_the_chosen_file(event, details):
     is_change = event in ("open", "os.rename", "os.remove") and not isinstance(details[0], int)
     if is_change and Path(os.fsdecode(details[0])).match(os.environ["KILL_AT"]):
@@ -72,6 +64,8 @@ def die_at_the_chosen_file(event, details):
 if "PADDLE_TRAINER_ID" in os.environ:
     adapt_trainer()
     if os.environ["TESTDEV_HAS_KERNELS"]:
-        give_the_device_kernels()
+        from harness.as_gpu import host_kernels
+
+        host_kernels()
     if os.environ["KILL_AT"]:
         sys.addaudithook(die_at_the_chosen_file)
