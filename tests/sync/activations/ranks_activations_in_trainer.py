@@ -70,7 +70,7 @@ def test_it_trains_as_stock_does_and_resumes(kind, backend, monkeypatch, caplog)
 
 
 class Block(nn.Layer):
-    """Passes on the hidden states and a residual, with a mask as wide and narrower router logits."""
+    """Passes on hidden states and a residual, with a mask as wide and narrower router logits."""
 
     def __init__(self, number):
         super().__init__()
