@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import paddle
@@ -21,9 +21,11 @@ from .views import first_tensor, memory_of
 _FORMATS = {paddle.float32: "fp32", paddle.float16: "fp16", paddle.bfloat16: "bf16"}
 
 
-@dataclass(frozen=True)
-class Matrix:
-    """How a contiguous tensor is laid onto tiles: each row starts a new one."""
+class Matrix(NamedTuple):
+    """How a contiguous tensor is laid onto tiles: each row starts a new one.
+
+    It is a tuple since each sum looks up its plan by many of them, and tuples compare in C.
+    """
 
     rows: int
     width: int
@@ -40,7 +42,7 @@ class Matrix:
 
     @property
     def tiles(self) -> int:
-        return self.rows * tiles_for(self.width)
+        return self.rows * -(-self.width // TILE)
 
     def rectangles(self, first: int, stop: int) -> Iterator[tuple[int, int, int, int]]:
         """(top, rows, left, width) of the at most three rectangles that cover a range of tiles."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import astuple
 from typing import Any, NamedTuple
 
 import paddle
@@ -93,7 +92,7 @@ class ErrorFeedback:
         self.end_check_alone()
         return {
             name: {
-                "matrix": list(astuple(matrix)),
+                "matrix": list(matrix),
                 "residual": tensors.copy_of(residual),
                 "loss_scale": loss_scale,
             }
