@@ -58,6 +58,8 @@ _EXACT_MODULES = re.compile(
 )
 _EXACT_LAYERS = re.compile(r"Gate$|Router|Criterion|Loss$|LossLayer$")
 _NO_TRAINING = frozenset(["generate", "eval_batch", "prediction_step", "evaluation_loop"])
+_EXACT_FUNCTIONS = _NO_TRAINING | {"a2a_fn"}
+"""ERNIE's `a2a_fn` sends fp8 tokens and their scales, each of which multiplies 128 values."""
 _UNREACHED = (
     (
         "experts",
@@ -66,6 +68,11 @@ _UNREACHED = (
     ),
     ("experts", re.compile(r"^paddle\.incubate\..*MoELayer"), "Paddle's own MoELayer"),
     ("tensor", re.compile(r"MC2"), "the fused MC2 layers"),
+    (
+        "tensor",
+        re.compile(r"(ernie_pretrain|ernie4_5_moe_vl)\..*SequenceParallelLinear"),
+        "ERNIE's own sequence parallel",
+    ),
 )
 _MARK = "qcomm_is_exact"
 _CONTEXT = paddle.base.core.eager.PyLayer
@@ -92,8 +99,8 @@ def site_of_collective(is_all_to_all: bool) -> Site | None:
     as well be a loss's, so only the known ones count.
     """
     frame = _first_caller()
-    place = _place(frame.f_globals.get("__name__", ""), frame.f_code.co_name, is_all_to_all)
-    return _in_training(frame, place, needs_autograd=True) if place else None
+    site = _place(frame.f_globals.get("__name__", ""), frame.f_code.co_name, is_all_to_all)
+    return _in_training(frame, site, needs_autograd=True) if site else None
 
 
 def site_of_ring() -> Site | None:
@@ -139,7 +146,7 @@ def _place(module: str, function: str, is_all_to_all: bool) -> Site | None:
     return None
 
 
-def _in_training(frame: FrameType | None, place: Site, needs_autograd: bool) -> Site | None:
+def _in_training(frame: FrameType | None, site: Site, needs_autograd: bool) -> Site | None:
     """The site, unless it is in a router, a loss or an evaluation.
 
     Only the frames inside the nearest layer tell of routers and losses, since recompute repeats no
@@ -149,15 +156,16 @@ def _in_training(frame: FrameType | None, place: Site, needs_autograd: bool) -> 
     is_exact = is_in_layer = is_differentiated = False
     while frame is not None:
         code, module = frame.f_code, frame.f_globals.get("__name__", "")
-        is_exact = is_exact or _is_exact_module(module) or code.co_name in _NO_TRAINING
+        is_exact = is_exact or _is_exact_module(module) or code.co_name in _EXACT_FUNCTIONS
         if code.co_name in _PASSES and code.co_argcount:
             owner = frame.f_locals.get(code.co_varnames[0])
             if isinstance(owner, _CONTEXT):
-                is_differentiated = is_differentiated or "recompute" not in module
+                is_recompute = "recompute" in module
+                is_differentiated = is_differentiated or not is_recompute
                 if code.co_name == "backward":
                     is_exact = is_exact or getattr(owner, _MARK, False)
                     break
-                contexts.append(owner)
+                contexts += [] if is_recompute else [owner]  # It repeats other calls too.
             elif isinstance(owner, nn.Layer):
                 is_exact = is_exact or not owner.training or _is_exact_layer(type(owner).__name__)
                 is_exact, is_in_layer = is_exact or _evaluates(frame), True
@@ -168,7 +176,7 @@ def _in_training(frame: FrameType | None, place: Site, needs_autograd: bool) -> 
             setattr(context, _MARK, True)
     if is_exact or (needs_autograd and not is_differentiated):
         return None
-    return Site(place.kind, place.has_heads, is_in_layer)
+    return Site(site.kind, site.has_heads, is_in_layer)
 
 
 def _evaluates(frame: FrameType | None) -> bool:

@@ -58,7 +58,15 @@ def agree_on_setup(
 
 def agree_on_activations(config: Config, world: Transport) -> None:
     check_in(world)
-    AllRanks(world).require_same("`activations`", str(config.activation_settings))
+    AllRanks(world).require_same("`activations`", describe_activations(config))
+
+
+def describe_activations(config: Config) -> str:
+    """What all ranks must have in common, also those that share no gradients."""
+    settings, steps = config.activation_settings, config.warmup_steps
+    return (
+        f"{settings} after {steps} warmup_steps" if settings and steps else str(settings or "none")
+    )
 
 
 def agree_on_state(policy: Policy, transport: Transport) -> None:

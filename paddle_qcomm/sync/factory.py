@@ -57,7 +57,10 @@ class Job:
 def make_strategy(job: Job, source: ConfigLike) -> Strategy:
     """Agree on the config, and install the strategy. All ranks call it at the same point."""
     strategy = _replicated(job, source) if job.sharded is None else _sharded(job, source)
-    if strategy.channel.config.activation_settings:
+    # The ranks of a split model have compared their configs only with their replicas.
+    is_split = job.topology.splits_model or job.topology.sep > 1
+    must_compare = is_split and job.sharded is None and job.driver in _DRIVERS_THAT_COUNT_STEPS
+    if must_compare or strategy.channel.config.activation_settings:
         with ExitStack() as on_error:
             on_error.callback(strategy.close)
             _add_activations(strategy, job)
@@ -68,9 +71,10 @@ def make_strategy(job: Job, source: ConfigLike) -> Strategy:
 def _add_activations(strategy: Strategy, job: Job) -> None:
     if world := Transport.of():  # They also pass between ranks that share no gradients.
         agree_on_activations(strategy.channel.config, world)
-        activations = Activations(strategy.channel.policy)
-        activations.add_model(job.model)
-        strategy.send_activations(activations)
+        if strategy.channel.config.activation_settings:
+            activations = Activations(strategy.channel.policy)
+            activations.add_model(job.model)
+            strategy.send_activations(activations)
 
 
 def _sharded(job: Job, source: ConfigLike) -> Strategy:

@@ -33,6 +33,7 @@ _STEPS_BETWEEN_SAMPLES = 100
 _STEPS_TO_JUDGE, _SECONDS_TO_JUDGE = 50, 40.0
 _FIRST_PROGRESS_SECONDS, _MOST_PROGRESS_SECONDS = 30.0, 600.0
 _WORTH_NAMING = 0.01
+_LEFT_TO_PADDLE = "compression of gradients does not pay here, so auto has left them exact"
 
 
 class _Account(NamedTuple):
@@ -121,15 +122,18 @@ class RunReport:
             return
         strategy.read_events()
         self._snapshot()
+        is_stock = all(one.channel.policy.leaves_to_paddle for one in list(self._open))
+        is_stock = is_stock and bool(strategy.channel.policy.chosen) and not strategy.activations
         self._remove(strategy)
         if not self._open:
-            for line in filter(None, [self._describe_bytes(), self._describe_gain()]):
+            gain = _LEFT_TO_PADDLE if is_stock else self._describe_gain()
+            for line in filter(None, [self._describe_bytes(), gain]):
                 say_once(line)
 
     def forget(self, strategy: Strategy) -> None:
         """Stop following a model that Paddle syncs from now on, where we cannot see its steps."""
         self._remove(strategy)
-        say_once("Paddle's own reducer syncs this model from here on")
+        say_once("compression does not pay here, so Paddle's own reducer syncs this model from now")
 
     def _remove(self, strategy: Strategy) -> None:
         self._turns.forget(id(strategy))

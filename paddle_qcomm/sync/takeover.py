@@ -20,7 +20,7 @@ from ..paddle_compat.layers import is_never_synced
 from ..paddle_compat.optimizers import unfused_parameters_in
 from ..paddle_compat.topology import Topology
 from .activations.whole_process import ActivationsOnly
-from .agreement import agree_on_setup
+from .agreement import agree_on_setup, describe_activations
 from .data_parallel.reducer import Reducer
 from .factory import Job, data_parallel_part, make_strategy
 from .report import RunReport
@@ -54,7 +54,7 @@ class Takeover:
         if config.activation_settings:
             self._activations = ActivationsOnly(config, self._is_on)
             self._source = config.model_copy(update={"activations": "none"})
-        return str(config.activation_settings or "none")
+        return describe_activations(config)
 
     def reducer_for(self, wrapper: Any) -> Reducer | None:
         if not self._is_on():

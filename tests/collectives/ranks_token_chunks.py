@@ -37,4 +37,4 @@ def test_chunks_give_the_same_bits(operation, monkeypatch):
         given, arriving = map(sum, splits)
     whole = result_of(lambda *call: tokens.finish(tokens.job_for(*call)))
     monkeypatch.setattr(tokens, "_CHUNK_BYTES", 400)
-    assert whole.all() and np.array_equal(result_of(tokens.run_in_chunks), whole)
+    assert whole.any(axis=1).all() and np.array_equal(result_of(tokens.run_in_chunks), whole)

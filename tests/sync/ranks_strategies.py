@@ -104,6 +104,28 @@ def test_where_no_codec_pays_auto_makes_stocks_calls(name, backend, monkeypatch)
     assert calls == stock
 
 
+class Thawing(Given):
+    """Its last weight is frozen during the calls in `frozen`. Call 0 is its wrapping."""
+
+    def __init__(self, frozen):
+        super().__init__(noise)
+        self.frozen, self.b.stop_gradient = frozen, 0 in frozen
+
+    def forward(self, input_ids, labels):
+        self.b.stop_gradient = self.calls + 1 in self.frozen
+        return super().forward(input_ids, labels)
+
+
+@pytest.mark.parametrize("frozen", [range(4, 12), range(5)], ids=["later", "at first"])
+def test_auto_goes_on_syncing_a_weight_that_thaws(frozen, backend, monkeypatch):
+    monkeypatch.setattr(tuner, "cheapest", lambda times: "none")
+    leave_fleet()
+    options = {"make_model": lambda: Thawing(frozen), "gradient_accumulation_steps": 1}
+    options.update(max_steps=13, ddp_find_unused_parameters=True)
+    trainer = run("callback", "auto", options, sgd=1.0)
+    assert len(set(gather(trainer.weights.tobytes()))) == 1 and trainer.model.b.abs().sum() > 0
+
+
 class SendsTokens(TrainerCallback):
     channel = None
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -88,6 +89,8 @@ class Profile:
             configs.add_row(one.name, _ms(one.step_seconds), f"{one.speed_up:.2f}x", *costs)
         for table in [traffic, configs] if configs.row_count else [traffic]:
             Console(width=100, markup=False, highlight=False).print(table)
+        if self.recommended and "PADDLE_LOCAL_RANK" in os.environ:
+            print("Under the same launcher:")
         print(self.advice(words), flush=True)
 
     def advice(self, words: Sequence[str]) -> str:

@@ -32,6 +32,8 @@ class ActivationCall(NamedTuple):
     exchange: Exchange
     width: int
     is_sync: bool
+    is_ragged: bool
+    """Whether the tensors of a list differ in their width."""
 
 
 def _all_reduce(tensor: Any, op: Any = _SUM, sync_op: bool = True) -> _Arguments:
@@ -90,8 +92,8 @@ def activation_call(
     if not sources or sources[0].dtype not in tensors.ELEMENTS or given.op != _SUM:
         return None
     targets = given.target if isinstance(given.target, (list, tuple)) else [given.target]
-    # A rank without tokens may pass a tensor without axes.
-    shape = sources[0].shape or targets[0].shape
+    # A rank without tokens may pass a tensor that lacks their axes.
+    shape = next((one.shape for one in (*sources, *targets) if one.shape not in ([], [0])), [])
     if len(shape) < 2 or not (site := site_of_collective(given.operation == ALL_TO_ALL)):
         return None
     if not (width := site.width_of(shape)):
@@ -109,7 +111,9 @@ def activation_call(
         if given.operation == ALL_TO_ALL and len(sources) > 1:
             sent, received = ([count for _, count in parts] for parts in (inputs, outputs))
     exchange = Exchange(given.operation, inputs, outputs, sent, received)
-    return ActivationCall(site, exchange, width, given.is_sync)
+    listed = (one for parts in (sources, targets) if len(parts) > 1 for one in parts)
+    is_ragged = any(tensors.count_of(one) and site.width_of(one.shape) != width for one in listed)
+    return ActivationCall(site, exchange, width, given.is_sync, is_ragged)
 
 
 def _tokens_in(parts: Sequence[Tensor], width: int) -> list[tuple[Tensor, int]]:

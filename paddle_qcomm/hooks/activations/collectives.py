@@ -33,6 +33,11 @@ def collective(
     transport = call and sender.transport_for(process_group, method.endswith("calc_stream"))
     if not (call and transport and (channel := sender.channel_for(call.site, transport.group))):
         return stock(process_group, *args, **kwargs)
+    if call.is_ragged:  # Other ranks may not see that, so this one cannot fall back to stock.
+        raise ValueError(
+            f"{method} got tensors whose last axes differ, so they are no tokens of one width. "
+            f"Set `activations` to none for the kind `{channel.kind}`."
+        )
     exchange, dtype = call.exchange, call.exchange.inputs[0][0].dtype
     codec = channel.codec_for(call.width, dtype, None if exchange.sent else exchange.tokens)
     if not (codec and channel.is_worth_it(transport, codec, exchange.inputs)):

@@ -15,9 +15,26 @@ from ..swap import SharedHook, swapped, wrapped
 _turned_off: WeakKeyDictionary[Any, SharedHook] = WeakKeyDictionary()
 
 
+def build_later(wrapper: Any, build: Callable[[Any], None]) -> Callable[[Any], None]:
+    """`build`, for the parameters that are trainable now, whichever are frozen by then."""
+    trainable = [weight for weight in wrapper.parameters() if not weight.stop_gradient]
+
+    def build_as_wrapped(wrapper: Any) -> None:
+        frozen = [weight for weight in trainable if weight.stop_gradient]
+        for weight in frozen:
+            weight.stop_gradient = False
+        try:
+            build(wrapper)
+        finally:
+            for weight in frozen:
+                weight.stop_gradient = True
+
+    return build_as_wrapped
+
+
 class _UnbuiltReducer:
     def __init__(self, wrapper: Any, build: Callable[[Any], None]) -> None:
-        self._wrapper, self._build = wrapper, build
+        self._wrapper, self._build = wrapper, build_later(wrapper, build)
 
     def prepare_for_backward(self, outputs: Any) -> None:
         self._build(self._wrapper)

@@ -325,9 +325,11 @@ class Averager:
         channel, wire = self.channel, self.channel.transport
         with channel.timed():
             self._sample(used, started=report[0] if report else 0)
-            left = self._finish_buckets(used, report)
-            # Gloo cannot add 16 bits, and for fp32 our exact sum makes the same calls.
-            if self.stands_in_for_reducer and self._policy.leaves_to_paddle and not wire.blocks:
+            # Gloo cannot add 16 bits, and there our exact sum makes the same calls for fp32.
+            is_stock = self.stands_in_for_reducer and self._policy.leaves_to_paddle
+            is_stock = is_stock and self._policy.is_tuning and not wire.blocks
+            left = self._finish_buckets(used, report, sends_the_rest=not is_stock)
+            if is_stock:
                 channel.average_as_stock([one.dense_gradient() for one in left], wire)
                 left = []
             parts = [(one.name, channel.slice_of(one, one.dense_gradient())) for one in left]
@@ -360,7 +362,9 @@ class Averager:
             samples = [(weight, weight.dense_gradient(), 0) for weight in due]
             self.channel.sample(samples, self.transport)
 
-    def _finish_buckets(self, used: list[Parameter], report: list[int]) -> list[Parameter]:
+    def _finish_buckets(
+        self, used: list[Parameter], report: list[int], sends_the_rest: bool
+    ) -> list[Parameter]:
         """Complete the buckets' sums, and return the parameters that are still to be averaged."""
         if self._overlap is None or self._background is None:
             return used
@@ -375,7 +379,7 @@ class Averager:
             self.channel.feedback.keep(lambda key, _: key not in cleared)
         self._overlap.learn({weight.name for weight in used})
         # By bucket in the first step too, so that a resumed run gives the same bits.
-        for number, bucket in enumerate(self._overlap.buckets):
+        for number, bucket in enumerate(self._overlap.buckets if sends_the_rest else ()):
             if left := [weight for weight in bucket if weight.name not in done]:
                 self._send(number, left, [weight.dense_gradient() for weight in left])
                 done.update(weight.name for weight in left)

@@ -28,7 +28,7 @@ from ...hooks.backward.end import BACKWARD_END, BACKWARD_PASS
 from ...hooks.backward.forward_outputs import ForwardOutputs
 from ...hooks.manual_all_reduce import redirect_data_all_reduce
 from ...hooks.optimizers import OPTIMIZER_EVENTS, STEP_STARTS
-from ...hooks.wrappers import give_stock_reducer
+from ...hooks.wrappers import way_back_to_stock
 from ...paddle_compat.layers import inside_wrapper
 from ...paddle_compat.optimizers import parameters_in
 from ..agreement import first_difference
@@ -57,7 +57,7 @@ class Reducer:
         job = Job("DataParallel", model, group=group)
         self.strategy = data_parallel_part(make_strategy(job, config))
         self.report, undo = RunReport.of_loops(self.strategy), self.strategy.undo
-        self._wrapper, self._hands_back = weakref.ref(wrapper), False
+        self._hand_back, self._hands_back = way_back_to_stock(wrapper), False
         if may_hand_back:
             self.strategy.stand_in_for_reducer()
         self.loader = StateLoader(self.strategy)
@@ -85,7 +85,7 @@ class Reducer:
         if self._hands_back:
             self.report.forget(self.strategy)
             self.strategy.close()
-            return give_stock_reducer(self._wrapper()).prepare_for_backward(outputs)
+            return self._hand_back(outputs)
         self._is_asked = True
         self._outputs.watch(outputs)
         self._unreached = {id(one.tensor) for one in self.strategy.parameters if one.is_trainable}
@@ -94,7 +94,7 @@ class Reducer:
 
     def before_update(self, weights: Sequence[Tensor]) -> None:
         """Note that no gradient is left to average, so that Paddle's reducer could take over."""
-        if self.strategy.has_chosen_paddle and not self._ids.isdisjoint(map(id, weights)):
+        if self.strategy.has_chosen_paddle() and not self._ids.isdisjoint(map(id, weights)):
             self._hands_back = True
 
     def before_clearing(self, weight: Tensor) -> None:

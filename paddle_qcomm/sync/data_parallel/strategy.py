@@ -18,6 +18,7 @@ from ...config import Config
 from ...hooks.optimizers import OPTIMIZER_EVENTS
 from ...hooks.swap import swapped
 from ...paddle_compat import tensors
+from ...paddle_compat.layers import sparse_weights
 from ...paddle_compat.topology import Topology
 from ..agreement import agree_on_state
 from ..strategy import Strategy
@@ -58,7 +59,10 @@ class DataParallelStrategy(Strategy):
                 self.channel, exact, transport, topology, self.hooks, self._boundary, why_no_overlap
             )
             self.undo = undo.pop_all()
-        self._averager.stands_in_for_reducer = in_trainer
+        self._has_sparse_gradients = bool(list(sparse_weights(model)))
+        self._frozen = [weight for weight in self.parameters if not weight.is_trainable]
+        if in_trainer:
+            self.stand_in_for_reducer()
         self.meet_before_sums = self._averager.meet_before_sums
         needs_wait = bool(transport)
         self.guard = LoopGuard(model, self.parameters, needs_wait, in_trainer, self._follow_guard)
@@ -96,7 +100,7 @@ class DataParallelStrategy(Strategy):
             self.channel.end_step()
 
     def after_update(self) -> None:
-        if self._in_trainer and self.has_chosen_paddle:
+        if self._in_trainer and self.has_chosen_paddle():
             self._has_handed_back = True
             self.hooks.close()
 
@@ -106,14 +110,15 @@ class DataParallelStrategy(Strategy):
 
     def stand_in_for_reducer(self) -> None:
         """Let `auto` try the calls of Paddle's reducer, for a caller that can hand back to that."""
-        self._averager.stands_in_for_reducer = True
+        # That reducer crashes on a sparse gradient while it is turned off, as for accumulation.
+        self._averager.stands_in_for_reducer = not self._has_sparse_gradients
 
-    @property
     def has_chosen_paddle(self) -> bool:
-        policy = self.channel.policy
-        return (
-            self._averager.stands_in_for_reducer and bool(policy.chosen) and policy.leaves_to_paddle
-        )
+        """Whether Paddle's reducer should take over. Ask at each update."""
+        averager, policy = self._averager, self.channel.policy
+        if policy.tuner and any(weight.is_trainable for weight in self._frozen):
+            averager.stands_in_for_reducer = False  # It would never sync those that have thawed.
+        return averager.stands_in_for_reducer and bool(policy.chosen) and policy.leaves_to_paddle
 
     def average(self, votes: Sequence[int] = (), is_new: bool | None = None) -> list[int]:
         """Run `Averager.average`, the first time after comparing the ranks' states."""

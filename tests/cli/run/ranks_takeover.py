@@ -126,10 +126,16 @@ def test_auto_hands_back_to_paddles_reducer(backend, monkeypatch):
     step, weight = stepper(model, sgd(model)), model.parameters()[-1]
     for _ in range(9):
         step()
+    for one in model.parameters():  # As a GAN freezes its critic, just when the reducer is built.
+        one.stop_gradient = True
+    model(paddle.ones([1]), None)
+    assert all(one.stop_gradient for one in model.parameters())
+    for one in model.parameters():
+        one.stop_gradient = False
     before = as_numpy(weight)
     with traced() as calls:
         step()
     assert isinstance(model._reducer, paddle.base.core.EagerReducer)
     assert {call[:2] for call in calls if call[1] != "-"} == {("all_reduce", "float32")}
-    mean = np.mean([noise(10, weight.shape, rank) for rank in range(WORLD)], axis=0)
+    mean = np.mean([noise(11, weight.shape, rank) for rank in range(WORLD)], axis=0)
     assert relative_error(before - as_numpy(weight), mean) < 1e-5

@@ -276,6 +276,38 @@ def test_a_sum_outside_the_known_layers_and_the_counts_of_tokens_stay_exact(back
 def test_ranks_whose_settings_differ_all_raise(backend):
     with pytest.raises(ValueError, match=r"same `activations` on all ranks. rank 0: .*int8.*int4"):
         synced(Sends(None), {"pipeline": "int4" if RANK else "int8"})
+    with pytest.raises(ValueError, match=r"rank 0: .*int8.*none"):
+        synced(Sends(None), "none" if RANK else "int8")
+    with pytest.raises(ValueError, match="after 5 warmup_steps"):
+        synced(Sends(None), warmup_steps=5 if RANK else 0)
+
+
+@numba
+def test_a_list_of_several_widths_is_refused(backend):
+    class Ragged(paddle.autograd.PyLayer):
+        @staticmethod
+        def forward(context, tokens, group):
+            parts = [tokens[:, : 200 + to].contiguous() for to in range(WORLD)]
+            dist.stream.alltoall([paddle.empty_like(parts[RANK]) for _ in parts], parts, group)
+
+    with synced(model := Sends(Ragged.apply)), pytest.raises(ValueError, match="last axes differ"):
+        model(paddle.ones([TOKENS, 256]))
+
+
+@numba
+def test_an_exact_call_does_not_make_recompute_exact(backend):
+    def a2a_fn(scales):
+        return _AllToAll.apply(scales, group)
+
+    def block(tokens):
+        return (a2a_fn(tokens) + _AllToAll.apply(tokens, group)).square()
+
+    group = groups().get_model_parallel_group()
+    with synced(Sends(None)):
+        plain, calls = both_passes(block)
+        repeated, _ = both_passes(lambda x: recompute(block, x, preserve_rng_state=False))
+    assert np.array_equal(repeated, plain)
+    assert {"float32", "uint8"} <= {dtype for _, dtype, size in calls if size > 4000}
 
 
 @numba
