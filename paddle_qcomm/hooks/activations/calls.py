@@ -93,7 +93,8 @@ def activation_call(
         return None
     targets = given.target if isinstance(given.target, (list, tuple)) else [given.target]
     # A rank without tokens may pass a tensor that lacks their axes.
-    shape = next((one.shape for one in (*sources, *targets) if one.shape not in ([], [0])), [])
+    shapes = (one.shape for one in (*sources, *targets))
+    shape: list[int] = next((one for one in shapes if one not in ([], [0])), [])
     if len(shape) < 2 or not (site := site_of_collective(given.operation == ALL_TO_ALL)):
         return None
     if not (width := site.width_of(shape)):

@@ -6,9 +6,9 @@ import json
 import numpy as np
 import paddle
 import pytest
-from paddle_qcomm.cli.bench.cost_model import OPS_BYTES
 
 from harness import ROOT
+from harness.cost_model import OPS_BYTES
 from harness.weight_ops import passes, work_of
 from paddle_qcomm.codecs.formats import change_codes
 from paddle_qcomm.codecs.formats.change_codes import TILE, UNCHANGED, WHOLE, Plan
