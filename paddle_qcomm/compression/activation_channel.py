@@ -114,7 +114,7 @@ class ActivationChannel(Channel):
 
     def note(self, parts: Tokens, codec: TokenCodec, sent: int, stock: int) -> None:
         """Count tokens that are about to be encoded, and measure their error if that is due."""
-        self._count(sent, stock)
+        self.count_bytes(sent, stock)
         self.meter.begin(times_itself=False)
         if (observer := self.meter.observer()) and sent:
             with tensors.plain_ops():

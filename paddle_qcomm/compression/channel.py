@@ -97,7 +97,7 @@ class Channel:
             else:
                 how = factor, self.config, observer, tasks, self.budgets.of(transport)
                 sent = sum_to_all(packer, summands.matrices, transport, *how)
-            self._count(sent, stock if is_in_stock else 0)
+            self.count_bytes(sent, stock if is_in_stock else 0)
 
     def average_as_stock(self, gradients: Sequence[Tensor], transport: Transport) -> None:
         """Make the calls of Paddle's reducer: an all-reduce of each bucket, in its own dtype."""
@@ -118,13 +118,13 @@ class Channel:
     ) -> None:
         """Give each owner its sums, in place of a call of Paddle's that sends `stock_bytes`."""
         how = factor_for(op, transport.size), self.config, self.meter.observer()
-        self._count(0, stock_bytes)
+        self.count_bytes(0, stock_bytes)
         for number, (packer, matrices, owners, _) in enumerate(sums):
             if tasks:  # Or the backward pass would wait for the call of the sum before.
                 tasks.joins_last_start = number > 0
             in_flight, budget = None if transport.blocks else tasks, self.budgets.of(transport)
             sent = sum_to_owners(packer, matrices, owners, transport, *how, in_flight, budget)
-            self._count(sent, 0)
+            self.count_bytes(sent, 0)
 
     def all_gather(
         self, own: Tensor, codec: FlatCodec, transport: Transport
@@ -135,7 +135,7 @@ class Channel:
         shards, matrix = tensors.cut(whole, [count] * transport.size), Matrix(1, count)
         tensors.copy_into(shards[transport.rank], own)
         chunks = plan_chunks((matrix,), codec, matrix.tiles, 1, 0)
-        self._count(others * codec.nbytes(count), others * tensors.nbytes_of(own))
+        self.count_bytes(others * codec.nbytes(count), others * tensors.nbytes_of(own))
         return whole, InFlight(gather_quantized(own, shards, codec, transport, chunks, False))
 
     def gather_exactly(self, own: Tensor, transport: Transport) -> Tensor:
@@ -145,20 +145,20 @@ class Channel:
 
     def gather_payloads(self, payloads: Payloads, transport: Transport) -> None:
         """Give every rank each owner's payloads."""
-        self._count(gather_bytes(gather_payloads(payloads, transport), transport.size), 0)
+        self.count_bytes(gather_bytes(gather_payloads(payloads, transport), transport.size), 0)
 
     def note_stock_gather(self, nbytes: int, ranks: int, is_sent: bool) -> None:
         """Count a gather of Paddle's with that result, which ours replaces unless it `is_sent`."""
         stock = gather_bytes(nbytes, ranks)
-        self._count(stock if is_sent else 0, stock)
+        self.count_bytes(stock if is_sent else 0, stock)
 
     def note_stock_all_reduce(self, nbytes: int, ranks: int, is_sent: bool = False) -> None:
         """Count an all-reduce of Paddle's, which is left out unless it `is_sent`."""
         stock = ring_bytes(nbytes, ranks)
-        self._count(stock if is_sent else 0, stock)
+        self.count_bytes(stock if is_sent else 0, stock)
 
     def note_sent_by_stock(self, nbytes: int) -> None:
-        self._count(nbytes, nbytes)
+        self.count_bytes(nbytes, nbytes)
 
     @property
     def is_tuning(self) -> bool:
@@ -173,7 +173,7 @@ class Channel:
         if self.tuner and self.is_tuning and deciders:
             self.tuner.note(stopwatch.seconds() if stopwatch else 0.0, deciders)
 
-    def _count(self, sent: int, stock: int) -> None:
+    def count_bytes(self, sent: int, stock: int) -> None:
         # DiLoCo's thread counts what it sends while the loop counts stock's, so each writes one.
         if sent:
             self.stats.bytes_sent += sent

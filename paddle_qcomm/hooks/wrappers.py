@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
 from types import SimpleNamespace
@@ -17,7 +16,6 @@ from ..paddle_compat.layers import inside_wrapper
 from ..paddle_compat.topology import Topology
 from ..paddle_compat.versions import paddle_module
 from .backward.forward_outputs import tensors_in
-from .backward.reducer import build_later
 from .swap import swapped, wrap_for_good, wrapped
 
 _FLEET = "paddle.distributed.fleet"
@@ -45,23 +43,12 @@ def _give_reducer(wrapper: Any, reducer: Any) -> None:
     wrapper._reducer, wrapper._find_tensor = reducer, tensors_in
 
 
-def _give_stock_reducer(wrapper: Any) -> None:
-    """Builds Paddle's own reducer for a wrapper that has had ours."""
+def give_stock_reducer(wrapper: Any) -> Any:
+    """Builds Paddle's own reducer for a wrapper that has had ours, and returns it."""
     del wrapper._find_tensor
     with swapped(_wants_stock, "wrapper", wrapper):
         wrapper.init_reducer()
-
-
-def way_back_to_stock(wrapper: Any) -> Callable[[Any], None]:
-    """A function that hands the wrapper, and the outputs of its forward pass, back to Paddle."""
-    build, weak = build_later(wrapper, _give_stock_reducer), weakref.ref(wrapper)
-
-    def hand_back(outputs: Any) -> None:
-        own: Any = weak()
-        build(own)
-        own._reducer.prepare_for_backward(outputs)
-
-    return hand_back
+    return wrapper._reducer
 
 
 def watch_wrappers(listener: WrapperListener) -> None:

@@ -39,7 +39,7 @@ def no_hang():
 
 
 def under_qcomm_run(loop):
-    takeover._source, takeover.has_taken_over, switch.is_on = loop.config, False, True
+    takeover._source, takeover._syncs, switch.is_on = loop.config, False, True
     try:
         moves = run_loop(loop, None)
         assert takeover.has_taken_over

@@ -15,29 +15,19 @@ from ..swap import SharedHook, swapped, wrapped
 _turned_off: WeakKeyDictionary[Any, SharedHook] = WeakKeyDictionary()
 
 
-def build_later(wrapper: Any, build: Callable[[Any], None]) -> Callable[[Any], None]:
-    """`build`, for the parameters that are trainable now, whichever are frozen by then."""
-    trainable = [weight for weight in wrapper.parameters() if not weight.stop_gradient]
-
-    def build_as_wrapped(wrapper: Any) -> None:
-        frozen = [weight for weight in trainable if weight.stop_gradient]
-        for weight in frozen:
-            weight.stop_gradient = False
-        try:
-            build(wrapper)
-        finally:
-            for weight in frozen:
-                weight.stop_gradient = True
-
-    return build_as_wrapped
-
-
 class _UnbuiltReducer:
     def __init__(self, wrapper: Any, build: Callable[[Any], None]) -> None:
-        self._wrapper, self._build = wrapper, build_later(wrapper, build)
+        self._wrapper, self._build = wrapper, build
+        self._trained = [weight for weight in wrapper.parameters() if not weight.stop_gradient]
 
     def prepare_for_backward(self, outputs: Any) -> None:
+        # Paddle would never sync the parameters that have been frozen since the wrapping.
+        frozen = [weight for weight in self._trained if weight.stop_gradient]
+        for weight in frozen:
+            weight.stop_gradient = False
         self._build(self._wrapper)
+        for weight in frozen:
+            weight.stop_gradient = True
         self._wrapper._reducer.prepare_for_backward(outputs)
 
 

@@ -28,7 +28,7 @@ from ...hooks.backward.end import BACKWARD_END, BACKWARD_PASS
 from ...hooks.backward.forward_outputs import ForwardOutputs
 from ...hooks.manual_all_reduce import redirect_data_all_reduce
 from ...hooks.optimizers import OPTIMIZER_EVENTS, STEP_STARTS
-from ...hooks.wrappers import way_back_to_stock
+from ...hooks.wrappers import give_stock_reducer
 from ...paddle_compat.layers import inside_wrapper
 from ...paddle_compat.optimizers import parameters_in
 from ..agreement import first_difference
@@ -57,7 +57,8 @@ class Reducer:
         job = Job("DataParallel", model, group=group)
         self.strategy = data_parallel_part(make_strategy(job, config))
         self.report, undo = RunReport.of_loops(self.strategy), self.strategy.undo
-        self._hand_back, self._hands_back = way_back_to_stock(wrapper), False
+        self._wrapper, self._hands_back = weakref.ref(wrapper), False
+        self._trained = [weight for weight in self.strategy.parameters if weight.is_trainable]
         if may_hand_back:
             self.strategy.stand_in_for_reducer()
         self.loader = StateLoader(self.strategy)
@@ -82,10 +83,11 @@ class Reducer:
         weakref.finalize(wrapper, self.strategy.close)
 
     def prepare_for_backward(self, outputs: Any) -> None:
-        if self._hands_back:
+        # Paddle's reducer would leave out for good what is frozen now, as a GAN's critic may be.
+        if self._hands_back and all(weight.is_trainable for weight in self._trained):
             self.report.forget(self.strategy)
             self.strategy.close()
-            return self._hand_back(outputs)
+            return give_stock_reducer(self._wrapper()).prepare_for_backward(outputs)
         self._is_asked = True
         self._outputs.watch(outputs)
         self._unreached = {id(one.tensor) for one in self.strategy.parameters if one.is_trainable}
@@ -112,6 +114,7 @@ class Reducer:
         if not reached:  # The pass was another model's.
             return
         self._unreached -= reached
+        self._hands_back = False
         if self._is_asked or (is_further and self._further is _Further.ALL):
             self._average(is_new=True, is_stepping=False)
         elif is_further:

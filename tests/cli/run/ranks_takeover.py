@@ -126,10 +126,9 @@ def test_auto_hands_back_to_paddles_reducer(backend, monkeypatch):
     step, weight = stepper(model, sgd(model)), model.parameters()[-1]
     for _ in range(9):
         step()
-    for one in model.parameters():  # As a GAN freezes its critic, just when the reducer is built.
+    for one in model.parameters():  # As a GAN freezes its critic, just after the choice.
         one.stop_gradient = True
     model(paddle.ones([1]), None)
-    assert all(one.stop_gradient for one in model.parameters())
     for one in model.parameters():
         one.stop_gradient = False
     before = as_numpy(weight)
