@@ -1,14 +1,12 @@
 """One GPU of a large job, whose kernels and collectives are counted and never run.
 
 It replaces only what lies below the package: memory, streams, launches and `paddle.distributed`.
-So it also works on earlier commits.
 """
 
 from __future__ import annotations
 
 import ctypes
 import mmap
-import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -25,6 +23,7 @@ from paddle_qcomm.codecs import backends
 from paddle_qcomm.codecs.formats import changes
 from paddle_qcomm.collectives import background, hierarchy
 from paddle_qcomm.comm.transport import Transport
+from paddle_qcomm.compression.protection import protection
 from paddle_qcomm.kernels.cuda.source import launches
 from paddle_qcomm.kernels.tasks import Call, Task
 from paddle_qcomm.paddle_compat import tensors
@@ -101,11 +100,9 @@ class CountingDevice:
             (hierarchy, {"subgroup": self._subgroup}),
             (background, {"subgroup": self._subgroup}),
             (changes, {"check_round_trip": _nothing}),
-        ]
-        if protection := sys.modules.get("paddle_qcomm.compression.protection.protection"):
             # Only steady steps are counted, and these gradients have no values to measure.
-            usual = protection.Estimate([0.01, 0.001], 1.0)
-            replacements.append((protection, {"estimate": lambda *_: usual}))
+            (protection, {"estimate": lambda *_: protection.Estimate([0.01, 0.001], 1.0)}),
+        ]
         if self._is_fused:
             replacements += [
                 (

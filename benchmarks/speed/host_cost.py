@@ -117,14 +117,26 @@ def ops_in(step: Callable[[], None]) -> int:
 
 
 def results_for(checkout: Path, options: argparse.Namespace) -> list[dict[str, float]]:
-    """In a process of its own, which imports the package from that folder."""
-    words = [sys.executable, __file__, *sys.argv[1:], "--measure"]
+    """By that checkout's own copy of this script, in a process of its own."""
+    (script,) = checkout.glob("benchmarks/**/host_cost.py")
+    modes = [mode for mode in options.modes if mode != EXPERTS or checkout == ROOT]
+    words = [sys.executable, str(script), "--measure", "--modes", *modes, "--codecs"]
+    words += [*options.codecs, "--config", json.dumps(options.config)]
+    words += [] if options.spare == SPARE_GIB else [f"--spare={options.spare}"]
     environment = {**os.environ, "PYTHONPATH": str(checkout), "OMP_NUM_THREADS": "1"}
     environment["GLOG_vmodule"] = "api=0"  # Without it, a log line that was once off stays off.
     done = subprocess.run(words, env=environment, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(f"The run on {checkout} failed:\n{done.stderr[-3000:]}")
     return json.loads(done.stdout.splitlines()[-1])
+
+
+def in_turns(checkouts: list[Path], options: argparse.Namespace) -> list[list[dict[str, float]]]:
+    """For each checkout and row, the fastest of several runs."""
+    turns = [[results_for(one, options) for one in checkouts] for _ in range(options.rounds)]
+    return [
+        [min(rows, key=lambda row: row.get("ms", 0)) for rows in zip(*runs)] for runs in zip(*turns)
+    ]
 
 
 def main() -> None:
@@ -141,6 +153,7 @@ def main() -> None:
         help="GiB that are free at the job's peak, with kernels",
     )
     parser.add_argument("--baseline", type=Path, help="another checkout, to measure as well")
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--measure", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     cases = [
@@ -149,16 +162,13 @@ def main() -> None:
     if options.measure:
         settings = options.config, HOSTS, options.spare
         rows = [measure(mode, how == "kernels", *settings) for mode, how in cases]
-        has_experts = EXPERTS in options.modes and os.environ.get("PYTHONPATH", str(ROOT)) == str(
-            ROOT
-        )
-        print(json.dumps([*rows, measure_experts()] if has_experts else rows))
+        print(json.dumps([*rows, measure_experts()] if EXPERTS in options.modes else rows))
         return
     checkouts = [ROOT, *filter(None, [options.baseline])]
     title = "One step of 7B weights on 8 x 8"
     title += " (the baseline in brackets)" if options.baseline else ""
     table = Table("Mode", "Codecs as", "Calls", "Launches", "Waits", "Host ms", title=title)
-    results = [results_for(checkout, options) for checkout in checkouts]
+    results = in_turns(checkouts, options)
     for case, *rows in zip(cases, *results):
         cells = []
         for key in ("calls", "launches", "waits", "ms"):

@@ -21,11 +21,13 @@ from paddle_qcomm.comm.tasks import Finished
 from paddle_qcomm.comm.transport import Transport
 from paddle_qcomm.compression.policy import Policy
 from paddle_qcomm.config import Config, to_config
+from paddle_qcomm.hooks.activations.install import ACTIVATIONS
 from paddle_qcomm.hooks.backward.end import BACKWARD_END
 from paddle_qcomm.hooks.sharding.gradient_adapters import Adapter
 from paddle_qcomm.paddle_compat import tensors
 from paddle_qcomm.paddle_compat.sharding_buffers import Gradient
 from paddle_qcomm.paddle_compat.topology import Topology
+from paddle_qcomm.sync.activations import exchanges
 from paddle_qcomm.sync.data_parallel import strategy as data_parallel
 from paddle_qcomm.sync.sharded import strategy as sharded
 
@@ -73,9 +75,6 @@ def step_of(mode: str, device: CountingDevice, settings: dict[str, Any], shrink:
 
 def expert_steps(device: CountingDevice, undo: ExitStack) -> tuple[Step, Step]:
     """The all-to-alls of a micro-batch like Qwen3-30B-A3B's, as in stock and with `activations`."""
-    from paddle_qcomm.hooks.activations.install import ACTIVATIONS  # A baseline may lack them.
-    from paddle_qcomm.sync.activations import exchanges
-
     kind, group = paddle.base.core.ProcessGroup, Group(range(_EXPERT_RANKS))
 
     class StandIn:

@@ -19,7 +19,7 @@ LONG_ENOUGH = 0.05
 """The seconds of a bucket's passes against which their launches no longer count."""
 
 
-@tensors.plain_ops()
+@tensors.with_plain_ops()
 def all_reduce_seconds(
     codec: FlatCodec, bucket: Tensor, ranks: int, feedback: bool, transport: Transport | None
 ) -> float:

@@ -36,7 +36,7 @@ class Guard(NamedTuple):
     """How many times a tensor's own values the encoded ones may be, as sums of several ranks'."""
 
     def of_sums(self, sources: int, factor: float) -> Guard:
-        return self._replace(scale=self.scale * max(1.0, sources * factor))
+        return Guard(self.limits, self.alarms, self.scale * max(1.0, sources * factor))
 
     def step_per_rms(self, tile_format: str) -> float:
         """What turns a tile's root mean square into its step."""

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import paddle
 from paddle import Tensor
 
-from ..kernels.formats import TILE
+from ..kernels.formats import TILE, TILE_BYTES
 from ..kernels.tasks import Call
 from ..paddle_compat import tensors
 from . import backends
 from .base import FlatCodec, FusedCodec, TileCodec
 from .guard import Guard
 from .piece_packer import RESIDUAL, Packer, ceiling_for
-from .pieces import TileRange, tasks_for
+from .pieces import TileRange, tasks_for, tiles_in
 from .tile_packer import TilePacker
 from .views import first_tensor
 
@@ -23,6 +24,10 @@ __all__ = ["RESIDUAL", "Packer", "ceiling_for", "packer_for", "standalone_packer
 
 class FusedPacker(Packer):
     """Runs a tile format's kernels straight on the tensors' memory."""
+
+    def __init__(self, codec: FlatCodec, *rest: Any) -> None:
+        super().__init__(codec, *rest)
+        self._format: str = getattr(codec, "tile_format", codec.name)
 
     def encode(self, pieces: Sequence[TileRange], nbytes: int) -> Tensor:
         payload = self._allocate(pieces, nbytes)
@@ -71,10 +76,6 @@ class FusedPacker(Packer):
         backends.run(Call("encode", "fp32", True), [task], tensor)
         return tensors.narrow(values, 0, piece.count)
 
-    @property
-    def _format(self) -> str:
-        return self.codec.tile_format if isinstance(self.codec, FusedCodec) else self.codec.name
-
     def _run(
         self,
         call: Call,
@@ -83,20 +84,20 @@ class FusedPacker(Packer):
         out: int = 0,
         guard: Guard | None = None,
     ) -> None:
-        residuals = [
-            self.residuals[piece.index].data_ptr() + piece.first_tile * RESIDUAL.tile_bytes
-            for piece in (pieces if call.feedback else ())
-        ]
+        residuals = self.residuals if call.feedback else ()
         if guard:
             step_per_rms = guard.step_per_rms(call.format)
-            call = call._replace(alarms=guard.alarms.data_ptr(), guard_factor=step_per_rms)
+            call = Call(*call[:-2], guard.alarms.data_ptr(), step_per_rms)
         limits = guard.limits if guard else ()
         tasks = tasks_for(pieces, self.values, payload.data_ptr(), residuals, out, limits)
         backends.run(call, tasks, payload)
 
     def _allocate(self, pieces: Sequence[TileRange], nbytes: int) -> Tensor:
-        used = sum(self.codec.for_piece(piece).nbytes(piece.count) for piece in pieces)
-        device_of = first_tensor(self.values)
+        codec, device_of = self.codec, first_tensor(self.values)
+        if tile_bytes := TILE_BYTES.get(self._format):
+            used = tiles_in(pieces) * tile_bytes
+        else:
+            used = sum(codec.for_piece(piece).nbytes(piece.count) for piece in pieces)
         # Uninitialized memory must not reach the wire.
         if used != nbytes and not device_of.place.is_cpu_place():
             return tensors.zeros(nbytes, paddle.uint8, device_of)

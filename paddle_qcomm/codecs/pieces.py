@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import repeat
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,12 +12,13 @@ import paddle
 from paddle import Tensor
 
 from ..kernels.formats import TILE, TILE_BYTES, tiles_for
-from ..kernels.tasks import Call, Task
+from ..kernels.tasks import Call, Recording, Task
 from ..paddle_compat import tensors
 from . import backends
-from .views import first_tensor, memory_of
+from .views import Views, first_tensor, memory_of
 
 _FORMATS = {paddle.float32: "fp32", paddle.float16: "fp16", paddle.bfloat16: "bf16"}
+_FEWEST_TO_RECORD = 3  # Fewer tasks are made sooner than replayed.
 
 
 class Matrix(NamedTuple):
@@ -99,8 +99,8 @@ class TileRange:
 
     def task(self, tensor: Tensor, payload: int, residual: int = 0) -> Task:
         """The kernel task for this piece alone, whatever its `index` and `offset`."""
-        (task,) = tasks_for([replace(self, index=0, offset=0)], [tensor], payload, [residual])
-        return task
+        (task,) = tasks_for([replace(self, index=0, offset=0)], [tensor], payload)
+        return task._replace(residual=residual)
 
     def read(self, tensor: Tensor) -> Tensor:
         """The piece as `count` fp32 values. May share the tensor's memory."""
@@ -146,8 +146,7 @@ class TileRange:
 
     def _run_in(self, tensor: Tensor) -> Tensor:
         start = self.top * self.matrix.width + self.left
-        flat = tensor if tensor.ndim == 1 else tensor.reshape([-1])
-        return tensors.narrow(flat, start, start + self.count)
+        return tensors.narrow(tensors.flat(tensor), start, start + self.count)
 
     def _as_matrix(self, tensor: Tensor) -> Tensor:
         return tensor.reshape(
@@ -163,6 +162,59 @@ class TileRange:
         return (columns, rows) if self.matrix.transposed else (rows, columns)
 
 
+class Pieces(list[TileRange]):
+    """The pieces of a plan. They must not change, since their kernel tasks are recorded."""
+
+    def __init__(self, pieces: Iterable[TileRange] = ()) -> None:
+        super().__init__(pieces)
+        self.tiles = sum(piece.tiles for piece in self)
+        self._recordings: dict[Hashable, Recording | None] = {}
+
+    @cached_property
+    def _indices(self) -> list[int]:
+        return list(dict.fromkeys(piece.index for piece in self))
+
+    def tasks(
+        self,
+        values: Sequence[Tensor],
+        payload: int,
+        residuals: Sequence[Tensor],
+        out: int,
+        guards: Sequence[int],
+    ) -> Sequence[Task]:
+        """`tasks_for`, replayed once these pieces have twice met values of the same layout."""
+        indices = self._indices
+        runs = tuple(values.runs) if type(values) is Views else None
+        sources = values.sources if type(values) is Views else [values[at] for at in indices]
+        key = runs, bool(residuals), bool(guards), *[source.dtype for source in sources]
+        bases = [0, payload, out, *[source.data_ptr() for source in sources]]
+        bases += [residuals[at].data_ptr() for at in indices] if residuals else ()
+        bases += [guards[at] for at in indices] if guards else ()
+        if recording := self._recordings.get(key):
+            return recording.replay(bases)
+        tasks = _new_tasks(self, values, payload, residuals, out, guards)
+        if key in self._recordings and not any(task.layout for task in tasks):
+            places = {index: place for place, index in enumerate(indices)}
+            nth = np.array([places[piece.index] for piece in self])
+            address = 3 + (nth if runs is None else np.array([runs[one.index][0] for one in self]))
+            residual = 3 + len(sources) + nth if residuals else 0
+            guard = len(bases) - len(indices) + nth if guards else 0
+            numbers = {"address": address, "residual": residual, "guard": guard}
+            recording = Recording(tasks, bases, payload=1, out=2, **numbers)
+        self._recordings[key] = recording
+        return tasks
+
+
+@lru_cache(maxsize=256)
+def all_of(count: int) -> Pieces:
+    """The one piece of a flat tensor with that many values."""
+    return Pieces([TileRange.whole(count)])
+
+
+def tiles_in(pieces: Sequence[TileRange]) -> int:
+    return pieces.tiles if type(pieces) is Pieces else sum(piece.tiles for piece in pieces)
+
+
 def read_pieces(
     pieces: Sequence[TileRange], values: Sequence[Tensor], count: int, dtype: Any = paddle.float32
 ) -> Tensor:
@@ -170,18 +222,20 @@ def read_pieces(
 
     The pieces' offsets rise, and are in bytes. Only a NaN's bits may change if no dtype does.
     """
-    starts, device_of = _starts(pieces, dtype), first_tensor(values)
+    device_of = first_tensor(values)
     kernels = backends.kernels_for(device_of)
     if not kernels:
-        return gather(pieces, starts, values, count, dtype)
-    ends = [start + piece.tiles * TILE for start, piece in zip(starts, pieces)]
-    gaps = [(end, start) for end, start in zip([0, *ends], [*starts, count]) if end < start]
-    if gaps and not device_of.place.is_cpu_place():
-        flat = tensors.zeros(count, dtype, device_of)
-    else:
+        return gather(pieces, _starts(pieces, dtype), values, count, dtype)
+    if tiles_in(pieces) * TILE == count:
         flat = tensors.empty(count, dtype, device_of)
-        for first, stop in gaps:
-            tensors.as_numpy(flat)[first:stop] = 0
+    elif device_of.place.is_cpu_place():
+        flat, starts = tensors.empty(count, dtype, device_of), _starts(pieces, dtype)
+        ends = [start + piece.tiles * TILE for start, piece in zip(starts, pieces)]
+        for first, stop in zip([0, *ends], [*starts, count]):
+            if first < stop:
+                tensors.as_numpy(flat)[first:stop] = 0
+    else:
+        flat = tensors.zeros(count, dtype, device_of)
     if pieces:
         kernels(Call("encode", _FORMATS[dtype]), tasks_for(pieces, values, flat.data_ptr()))
     return flat
@@ -247,18 +301,33 @@ def tasks_for(
     pieces: Sequence[TileRange],
     values: Sequence[Tensor],
     payload: int,
-    residuals: Sequence[int] = (),
+    residuals: Sequence[Tensor] = (),
     out: int = 0,
     guards: Sequence[int] = (),
-) -> list[Task]:
+) -> Sequence[Task]:
     """One kernel task for each piece. Offsets count from the addresses `payload` and `out`.
-    `residuals` has one entry for each piece, and `guards` one for each tensor."""
+    `residuals` and `guards` have one entry for each tensor."""
+    if type(pieces) is Pieces and len(pieces) >= _FEWEST_TO_RECORD:
+        return pieces.tasks(values, payload, residuals, out, guards)
+    return _new_tasks(pieces, values, payload, residuals, out, guards)
+
+
+def _new_tasks(
+    pieces: Sequence[TileRange],
+    values: Sequence[Tensor],
+    payload: int,
+    residuals: Sequence[Tensor],
+    out: int,
+    guards: Sequence[int],
+) -> list[Task]:
     memory, tasks = memory_of(values, {piece.index for piece in pieces}), []
-    for piece, residual in zip(pieces, residuals or repeat(0)):
+    for piece in pieces:
         (address, element, size), (start, row_step, column_step) = memory[piece.index], piece.window
-        layout = 0
+        layout = residual = 0
         if piece.layout is not None:
             layout = backends.layout_address(piece.layout, first_tensor(values))
+        if residuals:
+            residual = residuals[piece.index].data_ptr() + piece.first_tile * TILE_BYTES["residual"]
         task = Task(
             address + start * size, element, piece.rows, piece.width, row_step * size,
             column_step * size, payload + piece.offset, layout, residual, out + piece.offset,

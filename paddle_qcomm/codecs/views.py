@@ -4,9 +4,10 @@ several microseconds to make, of which a sharded step would need thousands."""
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from itertools import chain
 from typing import Any, overload
 
+import numpy as np
 from paddle import Tensor
 
 from ..paddle_compat import tensors
@@ -34,31 +35,38 @@ class Views(Sequence[Tensor]):
         if isinstance(index, slice):
             return Views(self.sources, self.runs[index])
         number, start, stop = self.runs[index]
-        source = self.sources[number]
-        return tensors.narrow(source if source.ndim == 1 else source.reshape([-1]), start, stop)
+        return tensors.narrow(tensors.flat(self.sources[number]), start, stop)
 
     def only(self, indices: Sequence[int]) -> Views:
         return Views(self.sources, [self.runs[index] for index in indices])
 
-    @cached_property
-    def memory(self) -> list[Memory]:
-        used = {number for number, _, _ in self.runs}
-        of = {number: _memory_of(self.sources[number]) for number in used}
-        return [(of[at][0] + start * of[at][2], of[at][1], of[at][2]) for at, start, _ in self.runs]
+    def memory_table(self) -> tuple[np.ndarray, ...]:
+        """The `Memory` of all runs as three columns, and a fourth with their numbers of values."""
+        runs = np.fromiter(chain.from_iterable(self.runs), np.int64, 3 * len(self.runs))
+        numbers, starts, stops = runs.reshape(-1, 3).T
+        used, sources = list(set(numbers.tolist())), np.zeros((len(self.sources), 3), np.int64)
+        sources[used] = [_memory_of(self.sources[number]) for number in used]
+        addresses, elements, sizes = sources[numbers].T
+        return addresses + starts * sizes, elements, sizes, stops - starts
 
 
 def views_of(values: Sequence[Tensor]) -> Views:
     """Contiguous tensors as `Views`, with one run for each whole tensor."""
-    if isinstance(values, Views):
+    if type(values) is Views:
         return values
     return Views(values, [(at, 0, tensors.count_of(tensor)) for at, tensor in enumerate(values)])
 
 
-def memory_of(values: Sequence[Tensor], wanted: Iterable[int]) -> list[Memory] | dict[int, Memory]:
-    """The `Memory` of the tensors by index, for at least those that are wanted."""
-    if isinstance(values, Views):
-        return values.memory
-    return {index: _memory_of(values[index]) for index in wanted}
+def memory_of(values: Sequence[Tensor], wanted: Iterable[int]) -> dict[int, Memory]:
+    """The `Memory` of some of the tensors, by index."""
+    if type(values) is not Views:
+        return {index: _memory_of(values[index]) for index in wanted}
+    memory = {}
+    for index in wanted:
+        number, start, _ = values.runs[index]
+        address, element, size = _memory_of(values.sources[number])
+        memory[index] = address + start * size, element, size
+    return memory
 
 
 def first_tensor(values: Sequence[Tensor]) -> Tensor:
@@ -71,7 +79,7 @@ def dtypes_of(values: Sequence[Tensor]) -> list[Any]:
 
 
 def _sources(values: Sequence[Tensor]) -> Sequence[Tensor]:
-    return values.sources if isinstance(values, Views) else values
+    return values.sources if type(values) is Views else values  # isinstance is slow on an ABC.
 
 
 def _memory_of(tensor: Tensor) -> Memory:

@@ -13,11 +13,12 @@ from paddle import Tensor
 from ..codecs.base import FlatCodec
 from ..codecs.packers import standalone_packer
 from ..codecs.views import Run, Views
+from ..comm.exact import in_batches
 from ..comm.tasks import Finished
-from ..comm.transport import Transport
+from ..comm.transport import SHARD_ALIGNMENT, Transport
 from ..paddle_compat import tensors
 from .pipeline import Job, run_pipelined
-from .plans.chunks import Chunk, divide_up
+from .plans.chunks import Chunk, divide_up, round_up
 
 Pass = Callable[[Sequence[int], Views], None]
 """Encodes or decodes some payloads, given their numbers and their bytes."""
@@ -25,6 +26,9 @@ Pass = Callable[[Sequence[int], Views], None]
 _PADDING_SHARE = 1 / 32
 # Times the cube of the ranks, this is what their broadcasts, each around a ring, would cost.
 _PADDING_BYTES = 256
+_MOST_BROADCASTS_IN_A_ROUND = 8
+_Round = list[list[int]]
+"""The numbers of each owner's payloads."""
 
 
 class Payloads(NamedTuple):
@@ -72,12 +76,12 @@ def gather_quantized(
 def gather_payloads(payloads: Payloads, transport: Transport) -> int:
     """Give every rank each owner's payloads. Returns the bytes of all owners, with padding."""
     owners, sizes, encode, decode, device_of, round_bytes, limit = payloads
-    rank, ranks, total, jobs = transport.rank, transport.size, sum(sizes), []
+    rank, ranks = transport.rank, transport.size
 
     def runs(numbers: Sequence[int], source: int, start: int) -> list[Run]:
         return [(source, start, start := start + sizes[number]) for number in numbers]
 
-    def job(by_owner: list[list[int]], widths: list[int]) -> Job:
+    def job(by_owner: _Round, widths: list[int]) -> Job:
         own = tensors.zeros(widths[rank], paddle.uint8, device_of)
         if by_owner[rank]:
             encode(by_owner[rank], Views([own], runs(by_owner[rank], 0, 0)))
@@ -87,30 +91,59 @@ def gather_payloads(payloads: Payloads, transport: Transport) -> int:
             found = [run for owner in others for run in runs(by_owner[owner], *places[owner])]
             decode(numbers, Views(sources, found))
 
-    for by_owner in _rounds(owners, sizes, ranks, round_bytes):
-        widths = [sum(sizes[number] for number in numbers) for numbers in by_owner]
-        padding = ranks * max(widths) - sum(widths)
-        is_cheap = padding <= max(sum(widths) * _PADDING_SHARE, _PADDING_BYTES * ranks**3)
-        if is_cheap and total + padding <= limit:
-            widths, total = [max(widths)] * ranks, total + padding
-        jobs.append(job(by_owner, widths))
+    rounds, total = _padded(_rounds(owners, sizes, ranks, round_bytes), sizes, limit)
+    uneven = sum(min(widths) < max(widths) for _, widths in rounds)
+    if uneven > 1 and ranks > _MOST_BROADCASTS_IN_A_ROUND:
+        in_turn = _rounds_by_owner(owners, sizes, ranks, ranks * round_bytes)
+        rounds, total = _padded(in_turn, sizes, limit)
+    jobs = [job(*one) for one in rounds]
     run_pipelined(jobs, 3, transport.blocks)
     return total
 
 
+def _padded(
+    rounds: Sequence[_Round], sizes: Sequence[int], limit: int
+) -> tuple[list[tuple[_Round, list[int]]], int]:
+    """Each round with its owners' bytes, made equal where that is cheap; and the sum of all."""
+    found, total = [], sum(sizes)
+    for by_owner in rounds:
+        used, ranks = [sum(map(sizes.__getitem__, numbers)) for numbers in by_owner], len(by_owner)
+        widths = [round_up(nbytes, SHARD_ALIGNMENT) for nbytes in used]
+        padding = ranks * max(widths) - sum(widths)
+        is_cheap = padding <= max(sum(widths) * _PADDING_SHARE, _PADDING_BYTES * ranks**3)
+        if is_cheap and total + ranks * max(used) - sum(used) <= limit:
+            widths = [max(widths)] * ranks
+        found.append((by_owner, widths))
+        total += sum(widths) - sum(used)
+    return found, total
+
+
 def _rounds(
     owners: Sequence[int], sizes: Sequence[int], ranks: int, round_bytes: int
-) -> list[list[list[int]]]:
-    """By round and owner, the payloads' numbers. Each owner spreads its own over all rounds."""
+) -> list[_Round]:
+    """Rounds over all of which each owner spreads its payloads."""
     totals, filled = [0] * ranks, [0] * ranks
     for owner, size in zip(owners, sizes):
         totals[owner] += size
     count = divide_up(max(totals), round_bytes)
-    rounds: list[list[list[int]]] = [[[] for _ in range(ranks)] for _ in range(count)]
+    rounds: list[_Round] = [[[] for _ in range(ranks)] for _ in range(count)]
     for number, (owner, size) in enumerate(zip(owners, sizes)):
         rounds[(filled[owner] + size // 2) * count // totals[owner]][owner].append(number)
         filled[owner] += size
     return [by_owner for by_owner in rounds if any(by_owner)]
+
+
+def _rounds_by_owner(
+    owners: Sequence[int], sizes: Sequence[int], ranks: int, most_bytes: int
+) -> list[_Round]:
+    """Rounds in which one owner sends after another, so that each takes about one broadcast."""
+    numbers = sorted(range(len(owners)), key=owners.__getitem__)
+    rounds: list[_Round] = []
+    for batch in in_batches(numbers, (sizes[number] for number in numbers), most_bytes):
+        rounds.append([[] for _ in range(ranks)])
+        for number in batch:
+            rounds[-1][owners[number]].append(number)
+    return rounds
 
 
 def _gather(

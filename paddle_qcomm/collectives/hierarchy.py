@@ -7,12 +7,14 @@ on each host. It gets its host's exact sum of the group's share, and sends it to
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 import paddle
 from paddle import Tensor
 
+from ..codecs.guard import Guard
 from ..codecs.packers import Packer, ceiling_for, packer_for
-from ..codecs.pieces import Matrix, TileRange
+from ..codecs.pieces import Matrix
 from ..codecs.views import Views
 from ..comm.groups import ranks_by_host, subgroup
 from ..comm.tasks import Finished
@@ -20,7 +22,7 @@ from ..comm.transport import Hosts, Transport, ring_bytes
 from ..config import Config
 from ..kernels.formats import TILE
 from .inside_host import InsideHost
-from .pipeline import InFlight, Job, run_pipelined
+from .pipeline import InFlight, Job, finish, run_pipelined
 from .plans.bucket_size import BucketSize, bucket_size_for, chunk_tiles_for
 from .plans.hosts import HostBucket, OwnedBucket, plan_for_all, plan_for_owners
 from .plans.memory_budget import Budget, budget_for_single_calls
@@ -92,8 +94,8 @@ def sum_to_all(
 
     def job(bucket: HostBucket, watching: Observer) -> Job:
         total = yield from common.inside.sum(bucket, common.factor_inside)
-        if hosts.between and total is not None and (own := bucket.shares[hosts.local_rank]):
-            share = *common.share(own, total), hosts.between, common.factor_between
+        if hosts.between and total is not None and bucket.shares[hosts.local_rank]:
+            share = *common.share(bucket, total), hosts.between, common.factor_between
             quantized_sum(*share, uncut, watching)
         yield from common.inside.gather(bucket, total, ceiling_for(factor))
 
@@ -126,9 +128,8 @@ def sum_to_owners(
     def job(bucket: OwnedBucket, watching: Observer) -> Job:
         total = yield from common.inside.sum(bucket, common.factor_inside)
         crossing = in_flight and InFlight()
-        if hosts.between and total is not None and (own := bucket.shares[hosts.local_rank]):
-            stays = [target == hosts.host for target in bucket.targets]
-            share = *common.share(own, total, stays), bucket.targets, hosts.between
+        if hosts.between and total is not None and bucket.shares[hosts.local_rank]:
+            share = *common.share(bucket, total, bucket.targets), bucket.targets, hosts.between
             how = size.full_mb, watching, crossing, bucket.is_relayed
             reduce_to_owners(*share, common.factor_between, *how)
         if crossing:
@@ -151,30 +152,27 @@ class _SumOverHosts:
     """What the buckets of one sum have in common."""
 
     def __init__(self, packer: Packer, hosts: Hosts, factor: float) -> None:
-        self._packer, self.inside = packer, InsideHost(packer.values, hosts)
+        self._packer, self._hosts, self.inside = packer, hosts, InsideHost(packer.values, hosts)
         peers, self._ranks_inside = len(hosts.members), len(hosts.members[hosts.host])
         # An average starts inside, since a host's sum could overflow a 16-bit codec.
         self.factor_between = 1.0 if factor == 1 else 1 / peers
         self.factor_inside = factor / self.factor_between
 
     def share(
-        self, own: Sequence[TileRange], total: Tensor, stays: Sequence[bool] = ()
-    ) -> tuple[Packer, list[Matrix]]:
-        """The host's sum of this rank's share. A piece that stays here has no residual."""
-        residuals = [
-            total if is_kept else self._packer.residual_of(piece)
-            for piece, is_kept in zip(own, stays or [False] * len(own))
-            if self._packer.residuals
-        ]
-        # A token's padding counts as zeros here, also where a cut has left that token alone.
-        counts = [piece.tiles * TILE if piece.matrix.rows > 1 else piece.count for piece in own]
-        starts = [piece.offset // 4 for piece in own]
-        values = Views([total], [(0, at, at + count) for at, count in zip(starts, counts)])
-        matrices = [Matrix(1, count) for count in counts]
+        self, bucket: HostBucket, total: Tensor, targets: Sequence[int] = ()
+    ) -> tuple[Packer, Sequence[Matrix]]:
+        """The host's sum of this rank's share. A piece for this host has no residual."""
+        own, residuals = bucket.shares[self._hosts.local_rank], []
+        if self._packer.residuals:
+            residuals = [
+                total if target == self._hosts.host else self._packer.residual_of(piece)
+                for piece, target in zip_longest(own, targets)
+            ]
+        runs, matrices = bucket.flat_share(self._hosts.local_rank)
         if guard := self._packer.guard:
             limits = [guard.limits[piece.index] for piece in own]
-            guard = guard._replace(limits=limits).of_sums(self._ranks_inside, self.factor_inside)
-        return packer_for(self._packer.codec, values, residuals, guard), matrices
+            guard = Guard(limits, *guard[1:]).of_sums(self._ranks_inside, self.factor_inside)
+        return packer_for(self._packer.codec, Views([total], runs), residuals, guard), matrices
 
 
 def _run(
@@ -184,6 +182,8 @@ def _run(
     if transport.blocks:
         run_pipelined(list(map(_with_link_as_wire, jobs)), 3, calls_block=True)
         return
+    if in_flight is None and len(jobs) == 1:
+        return finish(jobs[0])
     running = in_flight or InFlight()
     for start in range(0, len(jobs), together):
         running.start(jobs[start : start + together])

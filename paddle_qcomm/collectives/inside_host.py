@@ -6,7 +6,6 @@ Each is a part of a `Job`: a kernel stage, a wire stage, and the start of the ne
 from __future__ import annotations
 
 from collections.abc import Generator, Sequence
-from itertools import chain
 from typing import Any
 
 import paddle
@@ -16,15 +15,17 @@ from ..codecs.base import FlatCodec
 from ..codecs.catalog import get_codec
 from ..codecs.formats.cast import LOSSLESS_FOR
 from ..codecs.packers import packer_for
-from ..codecs.pieces import TileRange, read_pieces, write_pieces
+from ..codecs.pieces import TileRange, all_of, read_pieces, write_pieces
 from ..codecs.views import dtypes_of, first_tensor
 from ..comm.tasks import AllOf
 from ..comm.transport import Hosts
 from ..kernels.formats import TILE
 from ..paddle_compat import tensors
 from .pipeline import Job
-from .plans.chunks import divide_up, lay_out, round_up
+from .plans.chunks import divide_up, round_up
 from .plans.hosts import HostBucket
+
+_FP32 = get_codec("none")
 
 
 class InsideHost:
@@ -34,8 +35,9 @@ class InsideHost:
         self._values, self._hosts, self._inside = values, hosts, hosts.inside
         self._device_of = first_tensor(values)
         dtype, *others = dtypes_of(values)
-        self._dtype = dtype if dtype in LOSSLESS_FOR and not others else paddle.float32
-        self._format = LOSSLESS_FOR.get(self._dtype, get_codec("none"))
+        narrow = None if others else LOSSLESS_FOR.get(dtype)
+        self._dtype, self._format = (dtype, narrow) if narrow else (paddle.float32, _FP32)
+        self._is_fp32 = not narrow
         is_even = hosts.inside is not None and hosts.inside.size == hosts.group_count
         self.carrier: FlatCodec | None = self._format if is_even else None
         """The format in which all shares travel together. None if some rank here has no share."""
@@ -51,7 +53,7 @@ class InsideHost:
             return (yield from self._sum_each_share(bucket, factor))
         pieces, count = bucket.side_by_side, max(bucket.counts)
         if pieces is None:  # Each rank sums an equal part of the bucket, whoever's share that is.
-            pieces = lay_out(list(chain(*bucket.shares)), self._format)[0]
+            pieces = bucket.in_a_row(self._format)
             count = round_up(divide_up(sum(bucket.counts), inside.size), TILE)
         outgoing = read_pieces(pieces, self._values, count * inside.size, self._dtype)
         yield
@@ -63,7 +65,9 @@ class InsideHost:
         del outgoing
         total = tensors.empty(count, paddle.float32, incoming)
         packer = packer_for(self._format, [total])
-        packer.decode([TileRange.whole(count)], _as_bytes(incoming), inside.size, factor)
+        if self._is_fp32:
+            incoming = tensors.viewed_as(incoming, paddle.uint8)
+        packer.decode(all_of(count), incoming, inside.size, factor)
         del incoming
         if bucket.side_by_side is not None:
             return total
@@ -91,7 +95,7 @@ class InsideHost:
 
     def _for_the_wire(self, buffer: Tensor) -> Tensor:
         """The buffer as fp32 or as bytes, since some CCLs have no bf16."""
-        return buffer if self._dtype == paddle.float32 else _as_bytes(buffer)
+        return buffer if self._is_fp32 else tensors.viewed_as(buffer, paddle.uint8)
 
     def gather(self, bucket: HostBucket, total: Tensor | None, ceiling: float) -> Job:
         """Store every share's result in the tensors."""
@@ -102,9 +106,9 @@ class InsideHost:
         assert self._inside is not None and total is not None
         count, part = total.shape[0], total
         whole = tensors.empty(count * self._inside.size, self._dtype, total)
-        if self._dtype != paddle.float32:  # The rounding that the tensors would get anyway.
+        if not self._is_fp32:  # The rounding that the tensors would get anyway.
             part = tensors.empty(count, self._dtype, total)
-            write_pieces([TileRange.whole(count)], [part], total, ceiling)
+            write_pieces(all_of(count), [part], total, ceiling)
         yield
         buffers = list(map(self._for_the_wire, (whole, part)))
         yield self._inside.start_gather(*buffers)
@@ -133,7 +137,3 @@ class InsideHost:
         for group, result in results.items():
             if wanted.get(group):
                 write_pieces(wanted[group], self._values, result, ceiling)
-
-
-def _as_bytes(buffer: Tensor) -> Tensor:
-    return buffer if buffer.dtype == paddle.uint8 else tensors.viewed_as(buffer, paddle.uint8)

@@ -20,10 +20,19 @@ def run_pipelined(jobs: Sequence[Job], stages: int, calls_block: bool) -> None:
     All wire stages run on the calling thread, in an order that depends on nothing but the number
     of jobs, so every rank makes the same calls in the same order.
     """
-    if calls_block and len(jobs) > 1:
+    if len(jobs) == 1:
+        finish(jobs[0])
+    elif calls_block:
         _run_with_worker(jobs, stages)
     else:
         _run_on_streams(jobs, stages)
+
+
+def finish(job: Job) -> None:
+    """Run a job to its end. On a device only the stream waits."""
+    for task in job:
+        if task is not None:
+            task.wait()
 
 
 class InFlight(Finished):
@@ -49,9 +58,10 @@ class InFlight(Finished):
         self._waiting += left_alone
 
     def wait(self, timeout: object = None) -> bool:
-        with tensors.plain_ops():
-            while self._waiting:
-                self._advance()
+        if self._waiting:
+            with tensors.plain_ops():
+                while self._waiting:
+                    self._advance()
         return True
 
     def synchronize(self) -> None:

@@ -13,13 +13,13 @@ from ..codecs.packers import Packer
 from ..codecs.pieces import Matrix, TileRange
 from ..codecs.views import first_tensor
 from ..comm.exact import in_batches
-from ..comm.transport import FILLER, Sizes, Transport, ring_bytes
+from ..comm.transport import FILLER, Transport, ring_bytes
 from ..kernels.formats import TILE
 from ..paddle_compat import tensors
-from .pipeline import InFlight, Job, run_pipelined
+from .pipeline import InFlight, Job, finish, run_pipelined
 from .plans.bucket_size import bucket_tiles, chunk_tiles_for
 from .plans.chunks import lay_out
-from .plans.owners import Round, Shares, plan_rounds, plan_shares, round_of
+from .plans.owners import Round, Shares, in_one_call, plan_rounds, plan_shares, round_of
 from .quantized import Observer, agree_on_layout, observers_for
 
 # A further one makes the compute stream wait for the first, which bounds the memory held.
@@ -65,9 +65,8 @@ def reduce_to_owners(
         run_pipelined([_direct(one, *call) for one in watched], 3, transport.blocks)
     else:
         for _, of_one_root in groupby(watched, lambda pair: pair[0].root):
-            InFlight([_relayed(list(of_one_root), *call)]).wait()
-    every_step = [sizes for plan in rounds for sizes in (plan.sizes, plan.relay) if sizes]
-    return sent + sum(sum(sizes.sent) - sizes.sent[rank] for sizes in every_step)
+            finish(_relayed(list(of_one_root), *call))
+    return sent + sum(plan.leaving for plan in rounds)
 
 
 def _direct(
@@ -96,9 +95,8 @@ def _relayed(
     """
     plans, ranks = [plan for plan, _ in rounds], transport.size
     root, is_root = plans[0].root, plans[0].root == transport.rank
-    idle = Sizes((FILLER,) * ranks, (FILLER,) * ranks, (0,) * ranks)
-    shares = [*(plan.sizes for plan in plans), idle]
-    sums = [idle, *(plan.relay or idle for plan in plans)]
+    shares, sums = [plan.sizes for plan in plans], [plan.relay for plan in plans]
+    calls = list(map(in_one_call, [*shares, None], [None, *sums]))
 
     def encoded(number: int) -> Tensor:
         if is_root or number == len(rounds):
@@ -109,8 +107,8 @@ def _relayed(
         return packer.encode(plan.pieces, sum(plan.sizes.sent))
 
     following = encoded(0)
-    for number, both in enumerate(zip(shares, sums)):
-        outgoing, sizes = following, Sizes(*(list(map(max, *pair)) for pair in zip(*both)))
+    for number, sizes in enumerate(calls):
+        outgoing = following
         yield
         incoming, task = transport.exchange(outgoing, sizes)
         if number < len(rounds):
@@ -122,7 +120,7 @@ def _relayed(
         elif not is_root and number < len(rounds):
             incoming = _replace_filler(incoming, sum(sizes.received[:root]))
             merged = packer.merge(plans[number].mine, incoming, ranks - 1, 1.0)
-            following = _replace_filler(following, sum(shares[number + 1].sent[:root]), merged)
+            following = _replace_filler(following, sum(calls[number + 1].sent[:root]), merged)
             del merged
         del incoming
 

@@ -18,7 +18,7 @@ from ..comm.flags import largest
 from ..comm.transport import Transport, gather_bytes, ring_bytes
 from ..paddle_compat import tensors
 from ..paddle_compat.streams import finish_current_stream
-from .pipeline import Job, run_pipelined
+from .pipeline import Job, finish, run_pipelined
 
 ALL_TO_ALL, ALL_GATHER, REDUCE_SCATTER, ALL_REDUCE = OPERATIONS = (
     "all-to-all",
@@ -80,13 +80,6 @@ class Started:
     @property
     def is_decoded(self) -> bool:
         return self._task is None
-
-
-def finish(job: Job) -> None:
-    """Run a job to its end. On a device only the stream waits."""
-    for task in job:
-        if task is not None:
-            task.wait()
 
 
 def job_for(exchange: Exchange, codec: TokenCodec, transport: Transport) -> Job:

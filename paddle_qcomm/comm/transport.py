@@ -64,7 +64,9 @@ _AGREED: WeakKeyDictionary[Any, Agreed] = WeakKeyDictionary()
 _DIRECT_METHODS = "native", "send and recv"
 _MOST_PADDING = 1.03
 
-FILLER = 4
+SHARD_ALIGNMENT = 16
+"""NCCL copies in its widest words only what starts at a multiple of these bytes."""
+FILLER = SHARD_ALIGNMENT
 """The bytes sent in place of nothing: Gloo counts calls, and Paddle refuses empty slices."""
 
 

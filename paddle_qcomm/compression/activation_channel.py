@@ -143,7 +143,7 @@ def is_worth_encoding(codec: TokenCodec, dtype: Any, tokens: int | None) -> bool
     return codec.nbytes < nbytes and (tokens is None or tokens * nbytes >= _FEWEST_BYTES)
 
 
-@tensors.plain_ops()
+@tensors.with_plain_ops()
 def time_exchange(transport: Transport, codec: TokenCodec, dtype: Any, tokens: int) -> TrialTimes:
     """Time an all-to-all of about that many tokens, as they are and encoded. All ranks call it."""
     ranks, token_bytes = transport.size, codec.width * tensors.size_of(dtype)

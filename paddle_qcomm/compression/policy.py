@@ -34,12 +34,14 @@ class Route:
     is_by_rule: bool = False
     """Whether a rule names the codec, so that no finer one stands in for it."""
 
-    def slice_of(self, key: str, name: str, values: Tensor, matrix: Matrix) -> GradientSlice:
+    def slice_of(
+        self, key: str, name: str, values: Tensor, matrix: Matrix, owner: int = 0
+    ) -> GradientSlice:
         """How some values of the parameter travel: without loss, unless the codec shrinks them."""
         codec = choose_codec(self.codec, values, matrix)
         if codec is self.codec:
-            return GradientSlice(key, values, codec, matrix, self.feedback, name=name)
-        return GradientSlice(key, values, codec, Matrix.flat(values))
+            return GradientSlice(key, values, codec, matrix, self.feedback, owner, name)
+        return GradientSlice(key, values, codec, Matrix.flat(values), owner=owner)
 
 
 class Policy:
@@ -119,13 +121,13 @@ class Policy:
         if self.tuner:
             self.tuner.resume(chosen)
 
-    def slice_of(self, parameter: Parameter, values: Tensor) -> GradientSlice:
+    def slice_of(self, parameter: Parameter, values: Tensor, owner: int = 0) -> GradientSlice:
         """How a parameter's whole gradient travels in this step."""
         route = self.routes.get(parameter.name)
         key = f"{parameter.name}|{self._layout}" if self._layout else parameter.name
         if route is None or self.is_warming_up:
-            return GradientSlice.exact(key, values)
-        return route.slice_of(key, parameter.name, values, route.matrix)
+            return GradientSlice.exact(key, values, owner)
+        return route.slice_of(key, parameter.name, values, route.matrix, owner)
 
     def name_in(self, key: str) -> str:
         """The parameter that a slice's key stands for."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from paddle import Tensor
 
@@ -29,13 +30,12 @@ class GradientSlice:
     """The name of its parameter."""
 
     @classmethod
-    def exact(cls, key: str, values: Tensor) -> GradientSlice:
+    def exact(cls, key: str, values: Tensor, owner: int = 0) -> GradientSlice:
         flat = Matrix.flat(values)
-        return cls(key, values, choose_codec(get_codec("none"), values, flat), flat)
+        return cls(key, values, choose_codec(get_codec("none"), values, flat), flat, owner=owner)
 
 
-@dataclass(frozen=True)
-class SliceGroup:
+class SliceGroup(NamedTuple):
     """Slices that can share a collective, field by field."""
 
     codec: FlatCodec | None

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from itertools import starmap
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from .formats import tiles_for
 
@@ -52,6 +55,53 @@ class Task(NamedTuple):
     @property
     def tiles(self) -> int:
         return self.rows * tiles_for(self.width)
+
+
+class TaskTable(Sequence[Task]):
+    """Tasks as the int64 rows of an array, which a launch takes with no loop in Python.
+
+    A row has one more column than a `Task` has fields, for a launch's own use.
+    """
+
+    def __init__(self, rows: np.ndarray, grids: dict[int, Any] | None = None) -> None:
+        self.rows = rows
+        self.grids = {} if grids is None else grids
+        """What launches have worked out from the tasks' sizes. Tables of equal sizes share it."""
+
+    @classmethod
+    def of_columns(cls, count: int, **fields: Any) -> TaskTable:
+        """Each of `Task`'s fields is one number, or one for each task. The others are 0."""
+        rows = np.zeros((count, len(Task._fields) + 1), np.int64)
+        for name, column in fields.items():
+            rows[:, Task._fields.index(name)] = column
+        return cls(rows)
+
+    def column(self, name: str) -> np.ndarray:
+        return self.rows[:, Task._fields.index(name)]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: Any) -> Any:
+        return list(self)[index]
+
+    def __iter__(self) -> Iterator[Task]:
+        return starmap(Task, self.rows[:, :-1].tolist())
+
+
+class Recording:
+    """Tasks that can be replayed on other memory: each field is a constant plus one base."""
+
+    def __init__(self, tasks: Sequence[Task], bases: Sequence[int], **numbers: Any) -> None:
+        """`numbers` give the base of each field that has one. `bases` starts with a 0."""
+        self._numbers = TaskTable.of_columns(len(tasks), **numbers).rows
+        self._constants = np.array([(*task, 0) for task in tasks]) - np.take(bases, self._numbers)
+        self._grids: dict[int, Any] = {}
+
+    def replay(self, bases: Sequence[int]) -> TaskTable:
+        rows = np.array(bases).take(self._numbers)
+        rows += self._constants
+        return TaskTable(rows, self._grids)
 
 
 Kernels = Callable[[Call, Sequence[Task]], None]

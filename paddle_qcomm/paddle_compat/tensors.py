@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import accumulate
 from typing import Any
 
@@ -65,6 +65,11 @@ def narrow(tensor: Tensor, start: int, stop: int) -> Tensor:
     view = _blank()
     view.get_tensor()._share_data_with(tensor.get_tensor()._slice(start, stop))
     return view
+
+
+def flat(tensor: Tensor) -> Tensor:
+    """The values along one axis. A reshape that changes nothing would take as long as any other."""
+    return tensor if tensor.ndim == 1 else tensor.reshape([-1])
 
 
 def _blank() -> Tensor:
@@ -263,8 +268,10 @@ def viewed_as(tensor: Tensor, dtype: Any) -> Tensor:
 
 
 def _view(tensor: Tensor, dtype: Any) -> Tensor:
+    if has_views():
+        return paddle._C_ops.view_dtype(tensor, dtype)  # Tensor.view takes over twice as long.
     with _views(True):
-        return tensor.view(dtype)
+        return _view(tensor, dtype)
 
 
 def copy_of(tensor: Tensor) -> Tensor:
@@ -290,13 +297,37 @@ def _views(are_on: bool) -> Iterator[None]:
         paddle.set_flags({_VIEWS: not are_on})
 
 
-@contextmanager
-def plain_ops() -> Iterator[None]:
+def plain_ops() -> AbstractContextManager[None]:
     """Turn off autograd, and auto-cast, which would run a codec's arithmetic in 16 bits.
 
     Turn on views where they work, since launch scripts for XPUs and NPUs may turn them off.
     """
-    casting = paddle.base.framework._dygraph_tracer()._amp_level != paddle.base.core.AmpLevel.O0
-    no_casts = paddle.amp.auto_cast(enable=False) if casting else nullcontext()
-    with paddle.no_grad(), no_casts, _views(can_compute_on_views()):
+    return _PlainOps()
+
+
+@contextmanager
+def with_plain_ops() -> Iterator[None]:
+    """`plain_ops` as a decorator."""
+    with _PlainOps():
         yield
+
+
+class _PlainOps:
+    """Changes only what is not yet so, as every sum enters it."""
+
+    def __enter__(self) -> None:
+        self._had_gradients, self._undo = paddle.is_grad_enabled(), None
+        casting = paddle.base.framework._dygraph_tracer()._amp_level != paddle.base.core.AmpLevel.O0
+        if casting or has_views() != can_compute_on_views():
+            self._undo = ExitStack()
+            self._undo.enter_context(_views(can_compute_on_views()))
+            if casting:
+                self._undo.enter_context(paddle.amp.auto_cast(enable=False))
+        if self._had_gradients:
+            paddle.set_grad_enabled(False)
+
+    def __exit__(self, *error: Any) -> None:
+        if self._had_gradients:
+            paddle.set_grad_enabled(True)
+        if self._undo:
+            self._undo.close()

@@ -7,8 +7,11 @@ import paddle
 import pytest
 
 from paddle_qcomm.codecs import backends
-from paddle_qcomm.codecs.pieces import Matrix, read_pieces, write_pieces
+from paddle_qcomm.codecs.pieces import Matrix, Pieces, read_pieces, tasks_for, write_pieces
+from paddle_qcomm.codecs.views import Views
 from paddle_qcomm.collectives.plans.chunks import Tiles
+from paddle_qcomm.kernels.cuda.source import launches
+from paddle_qcomm.kernels.tasks import Call, TaskTable
 
 DTYPES = ["float32", "float16", "bfloat16"]
 MATRICES = [Matrix(1, 300), Matrix(4, 256), Matrix(5, 200), Matrix(6, 130, True), Matrix(1, 1)]
@@ -77,3 +80,26 @@ def test_a_buffer_is_its_own_memory_and_may_hold_no_piece():
     flat = read_pieces(list(Tiles([Matrix.flat(source)]).pieces(0, 1)), [source], 128)
     assert flat.data_ptr() != source.data_ptr()
     assert read_pieces([], [source], 256).numpy().tolist() == [0] * 256
+
+
+@pytest.mark.parametrize("as_views", [False, True])
+def test_replayed_tasks_are_those_that_would_be_made_anew(as_views):
+    plain, random = laid_out(4, 128)[0] * 5, np.random.default_rng(0)  # Enough for two launches.
+    pieces, counts, replays = Pieces(plain), [one.rows * one.width for one in MATRICES], 0
+    for turn in range(24):
+        # Each kind of call comes three times, with other addresses and limits.
+        dtype, has_residuals, has_guards = DTYPES[turn % 2], turn // 2 % 2, turn // 4 % 2
+        values = [paddle.zeros([count + turn], dtype) for count in counts]
+        if as_views:
+            runs = [(at % 2, 2000 * at, 2000 * at + count) for at, count in enumerate(counts)]
+            values = Views([paddle.zeros([10_000], kind) for kind in (dtype, "float32")], runs)
+        residuals = [paddle.zeros([9], "uint8") for _ in counts] if has_residuals else ()
+        payload, out, *limits = random.integers(1, 1 << 40, 2 + len(counts)).tolist()
+        given = values, payload, residuals, out, limits if has_guards else ()
+        tasks, expected = tasks_for(pieces, *given), tasks_for(plain, *given)
+        replays += isinstance(tasks, TaskTable)
+        assert list(tasks) == expected
+        for call in (Call("encode", "int8"), Call("decode", "changes")):
+            found = list(launches(call, tasks))
+            assert len(found) > 1 and found == list(launches(call, expected))
+    assert replays == 8

@@ -17,6 +17,9 @@ from support import (
 
 import paddle_qcomm as qcomm
 from harness.ranks import ON_DEVICE, RANK, WORLD, digest, draws
+from paddle_qcomm.collectives import gather
+from paddle_qcomm.comm.transport import Transport
+from paddle_qcomm.paddle_compat import tensors
 
 dist.init_parallel_env()
 LAST = WORLD - 1
@@ -144,3 +147,40 @@ def test_bad_arguments():
         qcomm.all_gather(mine(7), mine(500))
     with pytest.raises(TypeError, match="list of Paddle tensors"):
         qcomm.all_gather(None, mine(500))
+
+
+@needs_peers
+def test_in_a_large_group_owners_of_uneven_payloads_send_one_after_another(monkeypatch):
+    owners = [owner for owner in range(WORLD) for _ in range(12)]
+    sizes = [20_004 + 9_000 * owner + 4 * number for number, owner in enumerate(owners)]
+    sent = [
+        draws(owner, size // 4, at).view("u1")
+        for at, (owner, size) in enumerate(zip(owners, sizes))
+    ]
+    broadcast, broadcasts = Transport.broadcast, []
+
+    def counted(transport, tensor, root):
+        broadcasts[-1] += 1
+        broadcast(transport, tensor, root)
+
+    def encode(numbers, payloads):
+        for number, payload in zip(numbers, payloads):
+            tensors.copy_into(payload, paddle.to_tensor(sent[number]))
+
+    def decode(numbers, payloads):
+        arrived.update((number, payload.numpy()) for number, payload in zip(numbers, payloads))
+
+    monkeypatch.setattr(Transport, "broadcast", counted)
+    for most in (WORLD, WORLD - 1):
+        monkeypatch.setattr(gather, "_MOST_BROADCASTS_IN_A_ROUND", most)
+        broadcasts.append(0)
+        arrived, how = {}, (paddle.zeros([1]), 100_000, 10**9)
+        total = gather.gather_payloads(
+            gather.Payloads(owners, sizes, encode, decode, *how), Transport.of()
+        )
+        assert sorted(arrived) == [at for at, owner in enumerate(owners) if owner != RANK]
+        assert all(np.array_equal(payload, sent[at]) for at, payload in arrived.items())
+        assert sum(sizes) <= total < 1.001 * sum(sizes)
+    # An owner takes a further broadcast only where a round ends within its payloads.
+    assert WORLD <= broadcasts[1] <= WORLD + sum(sizes) // (WORLD * 80_000)
+    assert broadcasts[1] != broadcasts[0]

@@ -6,15 +6,16 @@ This is the kernels' format. Devices without kernels send that of `change_codes.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from itertools import accumulate, repeat
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import paddle
 from paddle import Tensor
 
 from ...kernels.formats import CHANGES, CHANGES_TILE, FP16
-from ...kernels.tasks import Call, Task
+from ...kernels.tasks import Call, TaskTable
 from ...paddle_compat import tensors
 from .. import backends
 from ..views import first_tensor, views_of
@@ -52,8 +53,8 @@ def checksums(values: Sequence[Tensor], all_bits: bool = False) -> Tensor:
     if not backends.kernels_for(device_of := first_tensor(values)):
         return paddle.concat([portable.checksum(tensor, all_bits) for tensor in values])
     result = tensors.zeros(len(values), paddle.int32, device_of)
-    outs = range(result.data_ptr(), result.data_ptr() + 4 * len(values), 4)
-    backends.run(Call("checksum", CHANGES), _tasks(values, outs=outs, as_halves=all_bits), result)
+    outs = result.data_ptr() + 4 * np.arange(len(values))
+    backends.run(Call("checksum", CHANGES), _tasks(values, as_halves=all_bits, out=outs), result)
     return result
 
 
@@ -64,7 +65,7 @@ def measure(weights: Sequence[Tensor], copies: Sequence[Tensor]) -> Tensor:
     *starts, end = accumulate((tiles_in(copy.shape[0]) for copy in copies), initial=0)
     sizes = tensors.zeros(end, paddle.int32, device_of)
     outs = [sizes.data_ptr() + 4 * start for start in starts]
-    tasks = _tasks(weights, copies=_addresses(copies), outs=outs)
+    tasks = _tasks(weights, residual=_addresses(copies), out=outs)
     backends.run(Call("measure", CHANGES), tasks, sizes)
     return sizes
 
@@ -90,7 +91,9 @@ def encode(
             portable.encode(*row)
         return
     starts = [backends.layout_address(layout, device_of) for layout in layouts]
-    tasks = _tasks(weights, _addresses(payloads), starts, _addresses(copies))
+    tasks = _tasks(
+        weights, payload=_addresses(payloads), layout=starts, residual=_addresses(copies)
+    )
     backends.run(Call("encode", CHANGES), tasks, device_of)
 
 
@@ -100,30 +103,20 @@ def decode(weights: Sequence[Tensor], payloads: Sequence[Tensor]) -> None:
         for tensor, payload in zip(weights, payloads):
             portable.decode(tensor, payload)
         return
-    backends.run(Call("decode", CHANGES), _tasks(weights, _addresses(payloads)), device_of)
+    backends.run(Call("decode", CHANGES), _tasks(weights, payload=_addresses(payloads)), device_of)
 
 
-def _addresses(values: Sequence[Tensor]) -> list[int]:
-    return [address for address, _, _ in views_of(values).memory]
+def _addresses(values: Sequence[Tensor]) -> np.ndarray:
+    return views_of(values).memory_table()[0]
 
 
-def _tasks(
-    weights: Sequence[Tensor],
-    payloads: Iterable[int] = repeat(0),
-    layouts: Iterable[int] = repeat(0),
-    copies: Iterable[int] = repeat(0),
-    outs: Iterable[int] = repeat(0),
-    as_halves: bool = False,
-) -> list[Task]:
-    """One kernel task for each tensor of weights. All else is given by its address."""
-    views = views_of(weights)
-    rows = zip(views.memory, views.runs, payloads, layouts, copies, outs)
-    return [
-        Task(address, FP16, 1, (stop - start) * size // 2, 0, 0, payload, layout, copy, out)
-        if as_halves
-        else Task(address, element, 1, stop - start, 0, 0, payload, layout, copy, out)
-        for (address, element, size), (_, start, stop), payload, layout, copy, out in rows
-    ]
+def _tasks(weights: Sequence[Tensor], as_halves: bool = False, **addresses: Any) -> TaskTable:
+    """One kernel task for each tensor of weights. A task's `residual` is the tensor's copy."""
+    address, element, size, width = views_of(weights).memory_table()
+    if as_halves:
+        element, width = np.full_like(element, FP16), width * size // 2
+    window = {"address": address, "element": element, "rows": 1, "width": width}
+    return TaskTable.of_columns(len(address), **window, **addresses)
 
 
 def check_round_trip(device_of: Tensor) -> None:

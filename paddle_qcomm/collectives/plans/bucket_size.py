@@ -8,6 +8,7 @@ Work whose result does depend on the size has a small, fixed one.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from ...codecs.base import FlatCodec, TileCodec
@@ -77,10 +78,11 @@ def bucket_size_for(
     codec, shares = packer.codec, hosts.group_count if hosts else 1
     if chosen_bucket_mb(config, transport) or not isinstance(codec, TileCodec):
         return BucketSize(*[fixed_bucket_mb(config, transport, shares)] * 2)
-    factor = buckets_held(packer, shares if hosts else 0, stays_in_flight)
+    how = codec, stays_in_flight, codec.has_kernels(first_tensor(packer.values))
+    factor = _buckets_held(shares if hosts else 0, *how)
     full_mb = bucket_mb_for(config, transport, shares, to_owners)
-    call_mb = sum(matrix.tiles for matrix in matrices) * TILE * 4 / 2**20
-    as_one_bucket = call_mb * buckets_held(packer, 1 if hosts else 0, stays_in_flight)
+    call_mb = _tiles_in(tuple(matrices)) * TILE * 4 / 2**20
+    as_one_bucket = call_mb * _buckets_held(1 if hosts else 0, *how)
     wanted = int(min(full_mb * factor, as_one_bucket) * 2**20)
     if (allowed := budget.limit_for(wanted)) == wanted:
         return BucketSize(full_mb, full_mb)
@@ -89,10 +91,16 @@ def bucket_size_for(
 
 def buckets_held(packer: Packer, shares: int, stays_in_flight: bool) -> float:
     """The most memory that a sum takes at a time, in buckets. A flat sum has no `shares`."""
-    buffers = _PAYLOADS * packer.codec.bits / 32 + shares * _HOST_BUCKETS
+    has_kernels = packer.codec.has_kernels(first_tensor(packer.values))
+    return _buckets_held(shares, packer.codec, stays_in_flight, has_kernels)
+
+
+@cache
+def _buckets_held(shares: int, codec: FlatCodec, stays_in_flight: bool, has_kernels: bool) -> float:
+    buffers = _PAYLOADS * codec.bits / 32 + shares * _HOST_BUCKETS
     if stays_in_flight:  # Several buckets then start together, beside those of the sum before.
         buffers *= 2
-    if packer.codec.has_kernels(first_tensor(packer.values)):
+    if has_kernels:
         return buffers
     return buffers + _TEMPORARIES + shares * _HOST_TEMPORARIES
 
@@ -115,3 +123,8 @@ def chunk_tiles_for(codec: FlatCodec, transport: Transport, bucket_mb: float, ra
     nbytes = _GLOO_BYTES_PER_RANK * (2 if transport.shares_cores else 1)
     per_rank = max(1, int(nbytes * 8 / codec.bits) // TILE)
     return min(bucket_tiles(bucket_mb), per_rank * ranks)
+
+
+@lru_cache(maxsize=1024)
+def _tiles_in(matrices: tuple[Matrix, ...]) -> int:
+    return sum(matrix.tiles for matrix in matrices)

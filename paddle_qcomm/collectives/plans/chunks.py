@@ -14,9 +14,14 @@ from itertools import accumulate
 import numpy as np
 
 from ...codecs.base import FlatCodec, TileCodec
-from ...codecs.pieces import Matrix, TileRange
+from ...codecs.pieces import Matrix, Pieces, TileRange
+from ...comm.transport import SHARD_ALIGNMENT
 
 ALIGNMENT = 4
+"""Each piece's payload starts at a multiple of these bytes, as the kernels read words."""
+
+_ALIGNED_TILES = SHARD_ALIGNMENT // ALIGNMENT
+"""A shard with a multiple of these tiles needs no padding."""
 
 Run = tuple[int, int]
 """The first tile, and the one after the last."""
@@ -93,13 +98,15 @@ def plan_chunks(
 ) -> list[Chunk]:
     """Cut tensors into chunks of `max_tiles`, each in parts of about `part_tiles` if given."""
     tiles, chunks = Tiles(matrices), []
-    for first, stop in tiles.runs(max_tiles, shards):
+    for first, stop in tiles.runs(max_tiles, shards * _ALIGNED_TILES):
         parts = divide_up(stop - first, part_tiles) if part_tiles else 1
         for runs in shards_in_parts(first, stop, shards, parts):
             if not (pieces := tiles.pieces_in(runs)):
                 continue
             chunk = _chunk([list(tiles.pieces(*run)) for run in runs], codec, own_shard)
-            if isinstance(codec, TileCodec):  # Its shards follow each other without a gap.
+            first_shard = runs[0][1] - runs[0][0]
+            if isinstance(codec, TileCodec) and (shards == 1 or first_shard % _ALIGNED_TILES == 0):
+                # The shards follow each other without a gap, so a piece may span several.
                 chunk = replace(chunk, pieces=lay_out(pieces, codec)[0])
             chunks.append(chunk)
     return chunks
@@ -130,26 +137,29 @@ def plan_mapped_chunks(
     return [_chunk(parts[at : at + shards], codec, own_shard) for at in range(0, count, shards)]
 
 
-def lay_out(
-    pieces: list[TileRange], codec: FlatCodec, alignment: int = 1
-) -> tuple[list[TileRange], int]:
+def lay_out(pieces: list[TileRange], codec: FlatCodec, alignment: int = 1) -> tuple[Pieces, int]:
     """The pieces one after another, and their size."""
     placed, offset = [], 0
     for piece in pieces:
         placed.append(replace(piece, offset=offset))
         offset += round_up(codec.for_piece(piece).nbytes(piece.count), alignment)
-    return placed, offset
+    return Pieces(placed), offset
 
 
 def _chunk(shards: list[list[TileRange]], codec: FlatCodec, own_shard: int) -> Chunk:
     layouts = [lay_out(pieces, codec, ALIGNMENT) for pieces in shards]
-    shard_bytes = max(ALIGNMENT, *(nbytes for _, nbytes in layouts))
-    pieces = [
+    shard_bytes = shard_size(max(nbytes for _, nbytes in layouts))
+    pieces = Pieces(
         replace(piece, offset=shard * shard_bytes + piece.offset)
         for shard, (placed, _) in enumerate(layouts)
         for piece in placed
-    ]
+    )
     return Chunk(pieces, layouts[own_shard][0], shard_bytes * len(shards))
+
+
+def shard_size(nbytes: int) -> int:
+    """The bytes that travel for a shard of that many. None is empty, and the next is aligned."""
+    return round_up(max(nbytes, 1), SHARD_ALIGNMENT)
 
 
 def divide_up(amount: int, divisor: int) -> int:

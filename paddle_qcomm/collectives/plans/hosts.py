@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate, chain
 
 from ...codecs.base import FlatCodec
 from ...codecs.catalog import get_codec
-from ...codecs.pieces import Matrix, TileRange
+from ...codecs.pieces import Matrix, Pieces, TileRange
+from ...codecs.views import Run as ViewRun
 from ...kernels.formats import TILE
 from .chunks import Run, Tiles, divide_up, lay_out, shards_in_parts
 from .owners import relay_pays, runs_by_owner
@@ -26,6 +27,31 @@ class HostBucket:
     side_by_side: list[TileRange] | None
     """All pieces in one buffer, in which each share is as large as the largest, so that one call
     serves the whole host. None if they need a call each."""
+
+    def in_a_row(self, carrier: FlatCodec) -> list[TileRange]:
+        """All pieces in one buffer, with no gap between the shares."""
+        if carrier not in self._rows:
+            self._rows[carrier] = lay_out(list(chain(*self.shares)), carrier)[0]
+        return self._rows[carrier]
+
+    def flat_share(self, group: int) -> tuple[tuple[ViewRun, ...], tuple[Matrix, ...]]:
+        """Where a share's pieces lie in its fp32 sum, and their matrices as flat values."""
+        if group not in self._flat_shares:
+            pieces = self.shares[group]
+            # A token's padding counts as zeros here, also where a cut has left that token alone.
+            counts = [one.tiles * TILE if one.matrix.rows > 1 else one.count for one in pieces]
+            starts = [piece.offset // 4 for piece in pieces]
+            runs = tuple((0, start, start + count) for start, count in zip(starts, counts))
+            self._flat_shares[group] = runs, tuple(Matrix(1, count) for count in counts)
+        return self._flat_shares[group]
+
+    @cached_property
+    def _rows(self) -> dict[FlatCodec, list[TileRange]]:
+        return {}
+
+    @cached_property
+    def _flat_shares(self) -> dict[int, tuple[tuple[ViewRun, ...], tuple[Matrix, ...]]]:
+        return {}
 
 
 @dataclass(frozen=True)
@@ -63,7 +89,7 @@ def plan_for_all(
         parts = divide_up(_size(runs[0]), part_tiles) if part_tiles else 1
         for by_share in zip(*(shards_in_parts(*run, shards, parts) for run in runs)):
             shares, counts = _in_fp32(list(map(tiles.pieces_in, by_share)))
-            whole = None
+            whole: list[TileRange] | None = None
             if carrier and parts == 1:  # The shares follow each other, which takes fewer pieces.
                 whole = lay_out(list(tiles.pieces(first, stop)), carrier)[0]
             elif carrier:
@@ -96,7 +122,10 @@ def plan_for_owners(
     ]
     loads = [[sum(map(_size, row)) for row in rows] for rows in served]
     relays = [relay_pays(by_host, chains) for by_host in loads]
-    count = divide_up(max(map(sum, loads)), share_tiles)
+    # Where few groups have anything to carry, their shares may take the others' memory. Half of
+    # it is left for the payloads, which grow with a share.
+    by_share = divide_up(max(map(sum, loads)), share_tiles)
+    count = min(by_share, divide_up(2 * tiles.total, groups * share_tiles))
     by_group = []
     for rows, is_relayed in zip(served, relays):
         # In a relay each other host sums a shard, and with error feedback it matters which.
@@ -111,11 +140,12 @@ def plan_for_owners(
         present = {owners[piece.index] for piece in chain(*shares)}
         without_share = [at for at in range(groups, len(neighbors)) if neighbors[at] in present]
         leaving = [piece for piece in chain(*shares) if owners[piece.index] not in neighbors]
+        wanted = [piece for piece in shares[own_group] if owners[piece.index] == rank]
         buckets.append(
             OwnedBucket(
                 *(shares, counts, whole),
                 targets=[host_of[owners[piece.index]] for piece in own],
-                wanted={own_group: [one for one in shares[own_group] if owners[one.index] == rank]},
+                wanted={own_group: Pieces(wanted)},
                 broadcast=sorted({at % groups for at in without_share}),
                 leaving_tiles=sum(piece.tiles for piece in leaving),
                 is_relayed=relays[own_group],
@@ -145,13 +175,13 @@ def _size(run: Run) -> int:
 
 
 def _in_fp32(shares: Sequence[list[TileRange]]) -> tuple[list[list[TileRange]], list[int]]:
-    placed = [lay_out(share, get_codec("none"))[0] for share in shares]
+    placed: list[list[TileRange]] = [lay_out(share, get_codec("none"))[0] for share in shares]
     return placed, [sum(piece.tiles for piece in share) * TILE for share in shares]
 
 
 def _padded(shares: Sequence[list[TileRange]], count: int, carrier: FlatCodec) -> list[TileRange]:
-    return [
+    return Pieces(
         replace(piece, offset=group * carrier.nbytes(count) + piece.offset)
         for group, share in enumerate(shares)
         for piece in lay_out(share, carrier)[0]
-    ]
+    )

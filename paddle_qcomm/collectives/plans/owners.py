@@ -9,9 +9,9 @@ from functools import lru_cache
 from typing import Any
 
 from ...codecs.base import FlatCodec
-from ...codecs.pieces import Matrix, TileRange
+from ...codecs.pieces import Matrix, Pieces, TileRange
 from ...comm.transport import FILLER, Sizes
-from .chunks import ALIGNMENT, Run, Tiles, divide_up, lay_out, shards_in_parts, split
+from .chunks import ALIGNMENT, Run, Tiles, divide_up, lay_out, shard_size, shards_in_parts, split
 
 _CHAIN_ROUNDS, _FEWEST_TILES_IN_A_SHARE = 8, 16
 
@@ -34,6 +34,8 @@ class Round:
     """What this rank sums, with offsets in one sender's payload."""
     sizes: Sizes
     relay: Sizes | None
+    leaving: int
+    """The bytes that this rank sends to others, in both steps."""
 
 
 @lru_cache(maxsize=1024)
@@ -95,8 +97,9 @@ def plan_rounds(codec: FlatCodec, rank: int, *problem: Any) -> list[Round]:
 
 
 def round_of(shares: Shares, codec: FlatCodec, rank: int) -> Round:
-    placed, widest = zip(*(lay_out(pieces, codec, ALIGNMENT) for pieces in shares.pieces))
+    placed, used = zip(*(lay_out(pieces, codec, ALIGNMENT) for pieces in shares.pieces))
     root, ranks = shares.root, len(placed)
+    widest = tuple(nbytes and shard_size(nbytes) for nbytes in used)
     # An owner's own values never travel, and so stay exact.
     owner = rank if root is None else root
     slots = _with_filler_at(owner, [max(nbytes, FILLER) for nbytes in widest])
@@ -108,18 +111,29 @@ def round_of(shares: Shares, codec: FlatCodec, rank: int) -> Round:
     nothing, own = (FILLER,) * ranks, max(widest[rank], FILLER)
     sizes = Sizes(nothing if rank == root else slots, _with_filler_at(owner, [own] * ranks), widest)
     if root is None:
-        return Round(None, pieces, placed[rank], sizes, None)
+        return Round(None, Pieces(pieces), placed[rank], sizes, None, _leaving(rank, sizes))
     relay = Sizes(
         tuple(own if peer == root else FILLER for peer in range(ranks)),
         slots if rank == root else nothing,
         tuple(max(slots) if peer == root else 0 for peer in range(ranks)),
     )
-    return Round(root, pieces, placed[rank], sizes, relay)
+    return Round(root, Pieces(pieces), placed[rank], sizes, relay, _leaving(rank, sizes, relay))
+
+
+@lru_cache(maxsize=1024)
+def in_one_call(shares: Sizes | None, sums: Sizes | None) -> Sizes:
+    """The sizes of a relay's two steps, if they travel together. One of them may be missing."""
+    steps = [step for step in (shares, sums) if step]
+    return Sizes(*(tuple(map(max, zip(*field))) for field in zip(*steps)))
 
 
 def runs_by_owner(tiles: Tiles, owners: Sequence[int], ranks: int) -> list[Run]:
     cuts = [tiles.starts[bisect_left(owners, rank)] for rank in range(ranks + 1)]
     return list(zip(cuts, cuts[1:]))
+
+
+def _leaving(rank: int, *steps: Sizes) -> int:
+    return sum(sum(step.sent) - step.sent[rank] for step in steps)
 
 
 def _with_filler_at(rank: int, sizes: Sequence[int]) -> tuple[int, ...]:

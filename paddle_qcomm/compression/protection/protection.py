@@ -51,6 +51,8 @@ class Protection:
         self._flags = {name: number % ALARMS for number, name in enumerate(self._by_name)}
         self._finer: dict[tuple[str, str], FlatCodec | None] = {}
         self._limits: dict[str, int] = {}
+        self._limits_of: dict[tuple[str, ...], list[int]] = {}
+        """The same for the slices of each sum, until one changes."""
         self._just_measured: set[str] = set()
         """The parameters that were measured in this sync, and so need no guard."""
         self._clock = 0
@@ -118,11 +120,15 @@ class Protection:
         matrix = part.matrix if codec and codec.aligns_rows else flat
         return replace(part, codec=codec, matrix=matrix, feedback=False)
 
-    def guard_for(self, names: Sequence[str], summed_ranks: int) -> Guard | None:
+    def guard_for(self, names: tuple[str, ...], summed_ranks: int) -> Guard | None:
         """The guard for values that hold the gradients of that many ranks."""
         if not (self.has_guards and self._limits):
             return None
-        limits = [0 if name in self._just_measured else self._limits.get(name, 0) for name in names]
+        limits, unguarded = self._limits_of.get(names), self._just_measured
+        if limits is None or unguarded:
+            limits = [0 if name in unguarded else self._limits.get(name, 0) for name in names]
+        if not unguarded:
+            self._limits_of[names] = limits
         return Guard(limits, self.alarms, summed_ranks * self._loss_scale())
 
     @property
@@ -210,6 +216,7 @@ class Protection:
     def set_state_dict(self, state: ProtectionState | None) -> None:
         """Resume. A parameter without a record, as in an older state, is measured anew."""
         self._records, self._finer, self._limits, self._clock = {}, {}, {}, 0
+        self._limits_of = {}
         self._alarms, self.unread = (
             tensors.to_device(np.isin(range(ALARMS), raised).astype(np.int32), self._device_of)
             if raised
@@ -284,6 +291,7 @@ class Protection:
         self._has_news |= finer is not None
         if ladder.limits:
             self._limits[name] = guard_word(GUARDED_PEAKS * record.peak, self._flags[name])
+            self._limits_of = {}
 
 
 def saved_protection(state: object) -> ProtectionState | None:

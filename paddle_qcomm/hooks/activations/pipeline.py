@@ -16,8 +16,8 @@ from paddle import Tensor
 from paddle.distributed.fleet.meta_parallel.pp_utils.utils import PADDLE_TO_NUMBER
 
 from ...codecs.tokens import TokenCodec
-from ...collectives.pipeline import Job
-from ...collectives.tokens import Started, finish
+from ...collectives.pipeline import Job, finish
+from ...collectives.tokens import Started
 from ...comm.tasks import AllOf
 from ...compression.activation_channel import ActivationChannel
 from ...paddle_compat import tensors

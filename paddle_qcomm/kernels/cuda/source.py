@@ -7,8 +7,10 @@ from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
+import numpy as np
+
 from .. import formats
-from ..tasks import Call, Task
+from ..tasks import Call, Task, TaskTable
 
 THREADS = 256
 TASKS_PER_LAUNCH = 42
@@ -89,6 +91,15 @@ def launches(call: Call, tasks: Sequence[Task]) -> Iterator[tuple[int, bytes]]:
     tiles_per_block = of_changes if call.format == formats.CHANGES else _TILES_PER_BLOCK
     pack, tile = _TASK.pack, formats.TILE
     settings = call.sources, call.stride, call.factor, call.ceiling, call.alarms, call.guard_factor
+    if type(tasks) is TaskTable:
+        if tiles_per_block not in tasks.grids:
+            tasks.grids[tiles_per_block] = _grids(tasks, tiles_per_block)
+        tasks.rows[:, -1], grids = tasks.grids[tiles_per_block]
+        for start, blocks in grids:
+            rows = tasks.rows[start : start + TASKS_PER_LAUNCH]
+            launch = _HEAD.pack(len(rows), *settings) + rows.tobytes()
+            yield blocks, launch.ljust(LAUNCH_BYTES, b"\0")
+        return
     for start in range(0, len(tasks), TASKS_PER_LAUNCH):
         batch, blocks = tasks[start : start + TASKS_PER_LAUNCH], 0
         parts = [_HEAD.pack(len(batch), *settings)]
@@ -97,6 +108,14 @@ def launches(call: Call, tasks: Sequence[Task]) -> Iterator[tuple[int, bytes]]:
             # Not `task.tiles`, whose two calls would take as long as the rest of this loop.
             blocks -= task.rows * (-task.width // tile) // tiles_per_block
         yield blocks, b"".join(parts).ljust(LAUNCH_BYTES, b"\0")
+
+
+def _grids(tasks: TaskTable, tiles_per_block: int) -> tuple[np.ndarray, list[tuple[int, int]]]:
+    """Each task's first block within its launch, and each launch's first task and its blocks."""
+    blocks = -(tasks.column("rows") * (-tasks.column("width") // formats.TILE) // tiles_per_block)
+    before, starts = blocks.cumsum() - blocks, np.arange(0, len(tasks), TASKS_PER_LAUNCH)
+    firsts = before - before[starts].repeat(TASKS_PER_LAUNCH)[: len(tasks)]
+    return firsts, list(zip(starts.tolist(), np.add.reduceat(blocks, starts).tolist()))
 
 
 def _is_fast(name: str, variant: str) -> bool:

@@ -35,12 +35,12 @@ class ShardedReplica(Replica):
                 "options, and their optimizers the same parameters in the same order."
             )
 
-    @tensors.plain_ops()
+    @tensors.with_plain_ops()
     def finish_transfers(self) -> None:
         self._weight_sync.make_exact()
         self.on_any_rank(False)  # It ends after the transfers that Paddle has overlapped.
 
-    @tensors.plain_ops()
+    @tensors.with_plain_ops()
     def share(self, names: Collection[str]) -> None:
         for parameter in (weight for weight in self.parameters if weight.name in names):
             for owner, runs in enumerate(self._runs_by_owner):

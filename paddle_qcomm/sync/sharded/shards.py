@@ -52,10 +52,10 @@ class Shards:
         for numbers in alike(sent):
             numbers.sort(key=lambda number: sent[number].owner)
             group = group_of([sent[number] for number in numbers])
-            self._groups.append((group, [self._runs[number] for number in numbers]))
+            self._groups.append((group, tuple(self._runs[number] for number in numbers)))
 
     def groups(self, buffer: Tensor) -> list[SliceGroup]:
-        return [replace(group, values=Views([buffer], runs)) for group, runs in self._groups]
+        return [SliceGroup(*group[:-1], Views([buffer], runs)) for group, runs in self._groups]
 
     def own(self, buffer: Tensor) -> list[tuple[int, GradientSlice]]:
         """This rank's slices, each with the number of its gradient."""

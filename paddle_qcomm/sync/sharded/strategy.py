@@ -90,6 +90,8 @@ class ShardedStrategy(Strategy):
         self.weights.carry_flags(self._flags_for, self._take_flags)
         self._held: list[tuple[Gradient, GradientSlice]] = []
         self._held_call: tuple[Any, Any, bool] = None, None, True
+        self._held_bytes: list[int] = []
+        """By owner."""
         self._by_id = {id(parameter.tensor): parameter for parameter in parameters}
         self._in_flight = InFlight()
         self._cut_buffers: dict[Hashable, Shards] = {}
@@ -205,7 +207,7 @@ class ShardedStrategy(Strategy):
         """Sum gradients on their owners. Each comes with its owner's rank in the group."""
         self._sample_due([gradient for gradient, _ in gradients], group)
         with self._working(group):
-            owned = [(found, replace(self._part(found), owner=at)) for found, at in gradients]
+            owned = [(found, self._part(found, at)) for found, at in gradients]
             return self._reduce_to_owners(owned, group, op, sync_op)
 
     def reduce_soon(
@@ -215,11 +217,13 @@ class ShardedStrategy(Strategy):
         self._sample_due([gradient for gradient, _ in gradients], group)
         if (group, op, sync_op) != self._held_call:
             self._send_held()
-        self._held_call, loads = (group, op, sync_op), [0] * group.nranks
+        if not self._held:
+            self._held_call, self._held_bytes = (group, op, sync_op), [0] * group.nranks
+        loads = self._held_bytes
         with tensors.plain_ops():
-            self._held += [(found, replace(self._part(found), owner=at)) for found, at in gradients]
-        for _, part in self._held:
-            loads[part.owner] += tensors.nbytes_of(part.values)
+            for gradient, owner in gradients:
+                self._held.append((gradient, part := self._part(gradient, owner)))
+                loads[owner] += tensors.nbytes_of(part.values)
         if is_balanced(loads) or sum(loads) >= _HELD_BUCKETS * self._bucket_mb * 2**20:
             self._send_held()
         return self
@@ -239,7 +243,8 @@ class ShardedStrategy(Strategy):
             transport = self.channel.transport_for(group)
             shards, buffer = self._shards(gradients, transport)
             stock_bytes = copies * shards.values_of_others * buffer.element_size()
-            own = [(gradients[number], part) for number, part in shards.own(buffer)]
+            is_needed = self._policy.has_feedback or self._remembers_received
+            own = [(gradients[at], part) for at, part in (shards.own(buffer) if is_needed else ())]
             return self._send(shards.groups(buffer), own, transport, op, sync_op, stock_bytes)
 
     def all_reduce(
@@ -392,17 +397,17 @@ class ShardedStrategy(Strategy):
         with self.channel.timed(), self._links.timed(group):
             yield
 
-    def _part(self, gradient: Gradient) -> GradientSlice:
+    def _part(self, gradient: Gradient, owner: int = 0) -> GradientSlice:
         tensor, buffer, offset = gradient
         # The optimizer may also hold parameters that are not the model's. Those travel exact.
         parameter = self._by_id.get(id(tensor)) or Parameter((tensor.name,), tensor, None)
         if buffer.ndim:  # A view of our own, since Paddle releases its tensor after the call.
-            buffer = tensors.narrow(buffer.reshape([-1]), offset, offset + tensors.count_of(tensor))
-        return self._policy.slice_of(parameter, buffer)
+            buffer = tensors.narrow(tensors.flat(buffer), offset, offset + tensors.count_of(tensor))
+        return self._policy.slice_of(parameter, buffer, owner)
 
     def _shards(self, gradients: Sequence[Gradient], transport: Transport) -> tuple[Shards, Tensor]:
         """The shards of gradients in one buffer, and a view of it of our own, as `_part` takes."""
-        flat = gradients[0].buffer.reshape([-1])
+        flat = tensors.flat(gradients[0].buffer)
         buffer = tensors.narrow(flat, 0, flat.shape[0])
         places = tuple((id(gradient.parameter), gradient.offset) for gradient in gradients)
         protection = self.channel.protection

@@ -11,7 +11,7 @@ from paddle_qcomm.codecs.formats.bit_map import layout_of
 from paddle_qcomm.codecs.pieces import Matrix
 from paddle_qcomm.collectives.plans.chunks import Tiles, plan_chunks, plan_mapped_chunks
 from paddle_qcomm.collectives.plans.hosts import plan_for_all, plan_for_owners
-from paddle_qcomm.collectives.plans.owners import plan_shares
+from paddle_qcomm.collectives.plans.owners import plan_rounds, plan_shares
 from paddle_qcomm.comm.transport import round_robin_peer
 
 INT8 = get_codec("int8")
@@ -52,9 +52,9 @@ def test_each_value_travels_once_and_has_one_owner(matrices, max_tiles, shards, 
     assert cells(owned) == everything
     for chunk in plans[0]:
         starts = [piece.offset for piece in chunk.pieces] + [chunk.nbytes]
-        for piece, track_loss_scale in zip(chunk.pieces, starts[1:]):
-            assert piece.offset + codec.for_piece(piece).nbytes(piece.count) <= track_loss_scale
-        assert chunk.nbytes % shards == 0
+        for piece, end in zip(chunk.pieces, starts[1:]):
+            assert piece.offset + codec.for_piece(piece).nbytes(piece.count) <= end
+        assert chunk.nbytes % (16 * shards) == 0
 
 
 def tiles_of(pieces):
@@ -129,6 +129,32 @@ def test_a_tiles_route_to_its_owner_does_not_depend_on_the_size(matrices, sizes,
     flat = matrices, owners, ranks, chains
     assert routes(*flat, small) == routes(*flat, 10**6)
     assert places(small) == places(10**6) and len(places(small)) == Tiles(matrices).total
+
+
+@given(MATRICES, st.integers(2, 6), st.integers(1, 200), st.booleans(), st.data())
+def test_each_shard_for_an_owner_starts_at_a_multiple_of_16(matrices, ranks, most, chains, data):
+    owners = tuple(sorted(data.draw(st.integers(0, ranks - 1)) for _ in matrices))
+    plans = [
+        plan_rounds(INT8, rank, matrices, owners, ranks, chains, None, most)
+        for rank in range(ranks)
+    ]
+    for by_rank in zip(*plans):
+        for step in ([one.sizes for one in by_rank], [one.relay for one in by_rank if one.relay]):
+            sent = np.array([sizes.sent for sizes in step])
+            assert np.array_equal(sent.T, [sizes.received for sizes in step])
+            assert (sent > 0).all() and not (sent % 16).any()
+
+
+@given(MATRICES, st.integers(1, 8), st.integers(20, 60), st.data())
+def test_few_owners_take_larger_shares_within_the_same_memory(matrices, groups, share, data):
+    members = tuple(tuple(range(host * groups, (host + 1) * groups)) for host in range(3))
+    owners = tuple(sorted(data.draw(st.integers(0, 3 * groups - 1)) for _ in matrices))
+    buckets = plan_for_owners(matrices, owners, members, 0, share, None, True, False)
+    assert len(buckets) <= 1 + 2 * Tiles(matrices).total / (groups * share)
+    for bucket in buckets:
+        tiles = [count // 128 for count in bucket.counts]
+        # Cutting each owner's run may round it up by a tile.
+        assert max(tiles) <= share + 3 or sum(tiles) <= groups * share / 2 + len(matrices)
 
 
 @pytest.mark.parametrize("size", [2, 4, 6, 8, 14])
