@@ -30,11 +30,12 @@ class FusedPacker(Packer):
         self._format: str = getattr(codec, "tile_format", codec.name)
 
     def encode(self, pieces: Sequence[TileRange], nbytes: int) -> Tensor:
-        payload = self._allocate(pieces, nbytes)
-        self._run(
-            Call("encode", self._format, bool(self.residuals)), pieces, payload, 0, self.guard
-        )
-        return payload
+        return self._encode(pieces, self._allocate(pieces, nbytes))
+
+    def encode_into(self, pieces: Sequence[TileRange], payload: Tensor) -> Tensor:
+        if self._bytes_of(pieces) != payload.shape[0]:
+            return super().encode_into(pieces, payload)
+        return self._encode(pieces, payload)
 
     def merge(
         self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, factor: float
@@ -76,6 +77,11 @@ class FusedPacker(Packer):
         backends.run(Call("encode", "fp32", True), [task], tensor)
         return tensors.narrow(values, 0, piece.count)
 
+    def _encode(self, pieces: Sequence[TileRange], payload: Tensor) -> Tensor:
+        call = Call("encode", self._format, bool(self.residuals))
+        self._run(call, pieces, payload, 0, self.guard)
+        return payload
+
     def _run(
         self,
         call: Call,
@@ -92,12 +98,13 @@ class FusedPacker(Packer):
         tasks = tasks_for(pieces, self.values, payload.data_ptr(), residuals, out, limits)
         backends.run(call, tasks, payload)
 
-    def _allocate(self, pieces: Sequence[TileRange], nbytes: int) -> Tensor:
-        codec, device_of = self.codec, first_tensor(self.values)
+    def _bytes_of(self, pieces: Sequence[TileRange]) -> int:
         if tile_bytes := TILE_BYTES.get(self._format):
-            used = tiles_in(pieces) * tile_bytes
-        else:
-            used = sum(codec.for_piece(piece).nbytes(piece.count) for piece in pieces)
+            return tiles_in(pieces) * tile_bytes
+        return sum(self.codec.for_piece(piece).nbytes(piece.count) for piece in pieces)
+
+    def _allocate(self, pieces: Sequence[TileRange], nbytes: int) -> Tensor:
+        used, device_of = self._bytes_of(pieces), first_tensor(self.values)
         # Uninitialized memory must not reach the wire.
         if used != nbytes and not device_of.place.is_cpu_place():
             return tensors.zeros(nbytes, paddle.uint8, device_of)

@@ -56,6 +56,11 @@ class Packer:
                 self._store_residual(piece, lost, self._has_gradient(piece))
         return self._join(pieces, parts, nbytes)
 
+    def encode_into(self, pieces: Sequence[TileRange], payload: Tensor) -> Tensor:
+        """`encode` to given memory, which it returns."""
+        tensors.copy_into(payload, self.encode(pieces, payload.shape[0]))
+        return payload
+
     def merge(
         self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, factor: float
     ) -> Tensor:

@@ -6,12 +6,15 @@ from collections.abc import Callable, Sequence
 from typing import Optional
 
 import numpy as np
+import paddle
 
 from ..codecs.packers import Packer, ceiling_for, packer_for
 from ..codecs.pieces import Matrix, TileRange
+from ..codecs.views import first_tensor
 from ..comm.flags import largest_bytes
 from ..comm.transport import Transport, ring_bytes
 from ..kernels.formats import TILE
+from ..paddle_compat import tensors
 from .pipeline import Job, run_pipelined
 from .plans.bucket_size import BucketSize, bucket_tiles, chunk_tiles_for
 from .plans.chunks import Chunk, Tiles, divide_up, lay_out, plan_chunks, plan_mapped_chunks
@@ -80,23 +83,35 @@ def _send(
 ) -> int:
     ranks = transport.size
 
-    def job(chunk: Chunk, observer: Observer) -> Job:
+    def between_two(chunk: Chunk, observer: Observer) -> Job:
+        if observer:
+            observer(packer, chunk.pieces)
+        if transport.blocks:  # In place, or Gloo would copy the payload there.
+            gathered = tensors.empty(2 * chunk.nbytes, paddle.uint8, first_tensor(packer.values))
+            payload = packer.encode_into(chunk.pieces, transport.shard(gathered, transport.rank))
+        else:
+            payload = packer.encode(chunk.pieces, chunk.nbytes)
+            gathered = tensors.empty(2 * chunk.nbytes, paddle.uint8, payload)
+        yield
+        yield transport.start_gather(gathered, payload)
+        # Each rank decodes its own payload too, so that all end with the same bits.
+        packer.decode(chunk.pieces, gathered, 2, factor, ceiling_for(factor))
+
+    def between_more(chunk: Chunk, observer: Observer) -> Job:
         if observer:
             observer(packer, chunk.pieces)
         payload = packer.encode(chunk.pieces, chunk.nbytes)
         yield
-        if ranks > 2:
-            incoming, task = transport.all_to_all(payload)
-            yield task
-            payload = packer.merge(chunk.owned, incoming, ranks, factor)
-            del incoming
-            yield
+        incoming, task = transport.all_to_all(payload)
+        yield task
+        payload = packer.merge(chunk.owned, incoming, ranks, factor)
+        del incoming
+        yield
         gathered, task = transport.all_gather(payload)
         yield task
-        # Each rank decodes its own payload too, so that all end with the same bits.
-        sources, left = (2, factor) if ranks == 2 else (1, 1.0)
-        packer.decode(chunk.pieces, gathered, sources, left, ceiling_for(factor))
+        packer.decode(chunk.pieces, gathered, 1, 1.0, ceiling_for(factor))
 
+    job, stages = (between_two, 3) if ranks == 2 else (between_more, 5)
     jobs = list(map(job, chunks, observers_for(len(chunks), observer)))
-    run_pipelined(jobs, 3 if ranks == 2 else 5, transport.blocks)
+    run_pipelined(jobs, stages, transport.blocks)
     return ring_bytes(sum(chunk.nbytes for chunk in chunks), ranks)

@@ -119,9 +119,9 @@ def _in_chunks(
     parts: Tokens, splits: Sequence[int], shares: int, chunks: int, width: int
 ) -> list[Tokens]:
     """For each chunk, its piece of each rank's share. `parts` are those shares, or one tensor."""
-    runs = [(tensor, 0, tokens) for tensor, tokens in parts]
+    runs = [(tensors.flat(tensor) if tokens else tensor, 0, tokens) for tensor, tokens in parts]
     if len(parts) == 1:
-        ((tensor, tokens),) = parts
+        ((tensor, _, tokens),) = runs
         splits = splits or [tokens // shares] * shares
         runs = [(tensor, end - size, size) for size, end in zip(splits, accumulate(splits))]
 
@@ -129,7 +129,7 @@ def _in_chunks(
         first, stop = (start + tokens * at // chunks for at in (number, number + 1))
         if first == stop:
             return tensor, 0
-        return tensors.narrow(tensor.reshape([-1]), first * width, stop * width), stop - first
+        return tensors.narrow(tensor, first * width, stop * width), stop - first
 
     return [[piece(*run, number) for run in runs] for number in range(chunks)]
 
