@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import paddle
 from paddle import Tensor
 
@@ -122,14 +123,15 @@ def _rounds(
     owners: Sequence[int], sizes: Sequence[int], ranks: int, round_bytes: int
 ) -> list[_Round]:
     """Rounds over all of which each owner spreads its payloads."""
-    totals, filled = [0] * ranks, [0] * ranks
-    for owner, size in zip(owners, sizes):
-        totals[owner] += size
-    count = divide_up(max(totals), round_bytes)
-    rounds: list[_Round] = [[[] for _ in range(ranks)] for _ in range(count)]
-    for number, (owner, size) in enumerate(zip(owners, sizes)):
-        rounds[(filled[owner] + size // 2) * count // totals[owner]][owner].append(number)
-        filled[owner] += size
+    order = np.argsort(owners, kind="stable")
+    owner, size = np.take(owners, order), np.take(sizes, order).astype(np.int64)
+    totals = np.bincount(owner, size, ranks).astype(np.int64)
+    count = divide_up(int(totals.max()), round_bytes)
+    middles = size.cumsum() - size + size // 2 - (totals.cumsum() - totals)[owner]
+    turns = owner * count + middles * count // totals[owner]
+    cuts, numbers = np.searchsorted(turns, np.arange(ranks * count + 1)).tolist(), order.tolist()
+    by_turn = [numbers[first:stop] for first, stop in zip(cuts, cuts[1:])]
+    rounds = (by_turn[number::count] for number in range(count))
     return [by_owner for by_owner in rounds if any(by_owner)]
 
 

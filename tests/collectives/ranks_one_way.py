@@ -183,4 +183,4 @@ def test_in_a_large_group_owners_of_uneven_payloads_send_one_after_another(monke
         assert sum(sizes) <= total < 1.001 * sum(sizes)
     # An owner takes a further broadcast only where a round ends within its payloads.
     assert WORLD <= broadcasts[1] <= WORLD + sum(sizes) // (WORLD * 80_000)
-    assert broadcasts[1] != broadcasts[0]
+    assert broadcasts[1] < broadcasts[0] or WORLD == 2

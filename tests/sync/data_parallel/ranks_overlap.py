@@ -312,6 +312,7 @@ def test_an_error_in_the_background_reaches_wait_and_no_thread_stays(monkeypatch
     model, sync = after_a_step(EACH_LAYER_A_BUCKET)
     for packer in (Packer, *Packer.__subclasses__()):
         monkeypatch.setattr(packer, "encode", failing)
+        monkeypatch.setattr(packer, "encode_into", failing)
     model.backward(RANK, 1)
     with pytest.raises(MemoryError, match="no room"):
         sync.wait()
