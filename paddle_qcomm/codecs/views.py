@@ -44,7 +44,8 @@ class Views(Sequence[Tensor]):
         """The `Memory` of all runs as three columns, and a fourth with their numbers of values."""
         runs = np.fromiter(chain.from_iterable(self.runs), np.int64, 3 * len(self.runs))
         numbers, starts, stops = runs.reshape(-1, 3).T
-        used, sources = list(set(numbers.tolist())), np.zeros((len(self.sources), 3), np.int64)
+        used = np.bincount(numbers).nonzero()[0].tolist()
+        sources = np.zeros((len(self.sources), 3), np.int64)
         sources[used] = [_memory_of(self.sources[number]) for number in used]
         addresses, elements, sizes = sources[numbers].T
         return addresses + starts * sizes, elements, sizes, stops - starts

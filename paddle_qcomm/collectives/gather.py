@@ -96,7 +96,8 @@ def gather_payloads(payloads: Payloads, transport: Transport) -> int:
     uneven = sum(min(widths) < max(widths) for _, widths in rounds)
     if uneven > 1 and ranks > _MOST_BROADCASTS_IN_A_ROUND:
         in_turn = _rounds_by_owner(owners, sizes, ranks, ranks * round_bytes)
-        rounds, total = _padded(in_turn, sizes, limit)
+        # Padding such a round would multiply its bytes and its memory, to save one broadcast.
+        rounds, total = _padded(in_turn, sizes, limit=0)
     jobs = [job(*one) for one in rounds]
     run_pipelined(jobs, 3, transport.blocks)
     return total

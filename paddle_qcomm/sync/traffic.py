@@ -72,6 +72,8 @@ class Flow:
     """The values among the bytes sent."""
     dtype: Any = None
     tokens: Tokens = field(default_factory=Tokens)
+    syncs: int = 0
+    """The backward passes in which a reducer has sent."""
 
 
 class StepTraffic:
@@ -108,6 +110,7 @@ class StepTraffic:
         """A block around a hook of the reducer. Its first in a backward pass brings the bytes."""
         flow = self._flow(Lane("gradients", tuple(group.ranks), "reducer"), group)
         if nbytes:
+            flow.syncs += 1
             sent = 2 * (group.nranks - 1) / group.nranks * nbytes
             _add(flow, sent, dtype, paddle.base.core.size_of_dtype(dtype))
         return self._timed(flow)

@@ -170,6 +170,12 @@ def test_in_a_large_group_owners_of_uneven_payloads_send_one_after_another(monke
     def decode(numbers, payloads):
         arrived.update((number, payload.numpy()) for number, payload in zip(numbers, payloads))
 
+    def by_owner(*args):
+        monkeypatch.setattr(gather, "_PADDING_BYTES", 10**6)  # As cheap as in a large group.
+        return rounds_by_owner(*args)
+
+    rounds_by_owner = gather._rounds_by_owner
+    monkeypatch.setattr(gather, "_rounds_by_owner", by_owner)
     monkeypatch.setattr(Transport, "broadcast", counted)
     for most in (WORLD, WORLD - 1):
         monkeypatch.setattr(gather, "_MOST_BROADCASTS_IN_A_ROUND", most)

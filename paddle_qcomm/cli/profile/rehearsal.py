@@ -17,7 +17,13 @@ from ...codecs.packers import packer_for
 from ...codecs.pieces import Matrix
 from ...codecs.tokens import token_codec
 from ...collectives.hierarchy import shares_of, sum_to_all, sum_to_owners
-from ...collectives.plans.bucket_size import bucket_mb_for, buckets_held
+from ...collectives.plans.bucket_size import (
+    SMALL_BUCKET_MB,
+    bucket_mb_for,
+    buckets_held,
+    chunk_tiles_for,
+)
+from ...collectives.plans.chunks import divide_up
 from ...collectives.same_setup import agree_on_kernels
 from ...comm.flags import gather_json, largest
 from ...comm.groups import ranks_by_host, subgroup
@@ -32,6 +38,7 @@ from ...config.names import LOSSLESS
 from ...kernels.formats import TILE
 from ...paddle_compat import tensors
 from ...paddle_compat.layers import is_never_synced
+from ...sync.data_parallel.overlap import FEWEST_BUCKETS, FEWEST_VALUES
 from ...sync.traffic import Flow, Lane
 from ..weight_updates import WeightUpdates
 from .model import CODECS, Cost, Links, TokenCost, is_compressible
@@ -97,7 +104,7 @@ class Rehearsal:
             to_owners = any(one.kind == "weights" and one.ranks == lane.ranks for one in flows)
             for name, (growth, error, worst) in protections.items():
                 sums = _Sums(get_codec(name), gradients, flow.dtype, transport, to_owners)
-                seconds, sent, memory = sums.cost_of(count * TILE)
+                seconds, sent, memory = sums.cost_of(count * TILE, flow.syncs)
                 figures = seconds * growth, sent * growth, memory, flow.sent
                 self.costs.append(Cost(lane, name, *figures, error, worst, sums.idle_share))
 
@@ -112,15 +119,25 @@ class _Sums:
         self._sample, self._dtype, self._config = sample, dtype, Config(codec=codec.name)
         self._sent, self.idle_share = 0, 1.0
 
-    def cost_of(self, count: int) -> tuple[float, float, float]:
-        """The seconds, the bytes sent and the bytes of memory for that many values."""
-        transport, config = self._transport, self._config
+    def cost_of(self, count: int, syncs: int) -> tuple[float, float, float]:
+        """The seconds, the bytes sent and the bytes of memory for that many values.
+
+        They travel in that many overlapped syncs, if any.
+        """
+        transport, config, for_buckets = self._transport, self._config, 0.0
+        if transport.blocks and (syncs := largest([syncs], transport)[0]):
+            # Overlap cuts a small model into more buckets than the rehearsed sum has chunks, and
+            # each call takes the processor from the backward pass.
+            buckets = min(FEWEST_BUCKETS * syncs, count // FEWEST_VALUES)
+            chunk = chunk_tiles_for(self._codec, transport, SMALL_BUCKET_MB, transport.size) * TILE
+            one_call = self._seconds_for(TILE * transport.size) / 2  # The other is for the flags.
+            for_buckets = max(0, buckets - divide_up(count, chunk)) * one_call
         size, seconds = grown_until_slow(self._seconds_for, min(count, _MOST_GRADIENTS))
         shares = shares_of(transport, config)
         bucket = min(4 * count, bucket_mb_for(config, transport, shares, self._to_owners) * 2**20)
         packer = packer_for(self._codec, [self._sample])
         memory = bucket * buckets_held(packer, shares if shares > 1 else 0, False)
-        return seconds * count / size, self._sent * count / size, memory
+        return seconds * count / size + for_buckets, self._sent * count / size, memory
 
     def _seconds_for(self, count: int) -> float:
         transport, ranks = self._transport, self._transport.size

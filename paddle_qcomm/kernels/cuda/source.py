@@ -95,9 +95,10 @@ def launches(call: Call, tasks: Sequence[Task]) -> Iterator[tuple[int, bytes]]:
         if tiles_per_block not in tasks.grids:
             tasks.grids[tiles_per_block] = _grids(tasks, tiles_per_block)
         tasks.rows[:, -1], grids = tasks.grids[tiles_per_block]
+        rows, size = tasks.rows.tobytes(), _TASK.size
         for start, blocks in grids:
-            rows = tasks.rows[start : start + TASKS_PER_LAUNCH]
-            launch = _HEAD.pack(len(rows), *settings) + rows.tobytes()
+            batch_bytes = rows[start * size : (start + TASKS_PER_LAUNCH) * size]
+            launch = _HEAD.pack(len(batch_bytes) // size, *settings) + batch_bytes
             yield blocks, launch.ljust(LAUNCH_BYTES, b"\0")
         return
     for start in range(0, len(tasks), TASKS_PER_LAUNCH):

@@ -24,9 +24,9 @@ from ...paddle_compat import tensors
 from .call_order import CallOrder
 from .sparse import make_dense
 
-_BUCKETS = 8  # A small model gets at least this many.
+FEWEST_BUCKETS = 8  # A small model gets at least this many.
 _TAPER = 8  # How many times smaller the last bucket may be.
-_FEWEST_VALUES = 1 << 18
+FEWEST_VALUES = 1 << 18
 
 Send = Callable[[int, Sequence[Parameter], Sequence[Tensor]], None]
 """Starts to average a bucket, given its number."""
@@ -47,14 +47,14 @@ class _Seen(NamedTuple):
 def bucket_values(parameters: Sequence[Parameter], most: int) -> int:
     """The values in a bucket. 0 if one bucket would hold them all."""
     total = sum(weight.count for weight in parameters)
-    size = min(most, max(_FEWEST_VALUES, total // _BUCKETS))
+    size = min(most, max(FEWEST_VALUES, total // FEWEST_BUCKETS))
     return size if total > size else 0
 
 
 def _tapered(parameters: Sequence[Parameter], size: int, most: int) -> list[list[Parameter]]:
     """Buckets that halve towards the end, since the last one cannot be hidden."""
     left = sum(weight.count for weight in parameters)
-    fewest = max(_FEWEST_VALUES, size // _TAPER)
+    fewest = max(FEWEST_VALUES, size // _TAPER)
     buckets: list[list[Parameter]] = []
     room = filled = 0
     for parameter in parameters:
