@@ -146,6 +146,10 @@ class CountingDevice:
     def _collective(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
         self.counts["calls"] += 1
         self.note_work()
+        is_sum = "op" in kwargs and kwargs["op"] == dist.ReduceOp.SUM
+        if is_sum and tensor.dtype == paddle.float32 and tensor.ndim == 2:
+            # The protection's errors and limits, which the ranks average. All have the same.
+            _as_numpy(tensor)[:] *= kwargs["group"].nranks
         if self._has_measured and "op" in kwargs:
             # The last third of these numbers are the sizes of the owners' weight payloads.
             numbers = _as_numpy(tensor)
@@ -159,6 +163,7 @@ class CountingDevice:
 
     def _launch(self, call: Call, tasks: Sequence[Task]) -> None:
         self.counts["launches"] += len(list(launches(call, tasks)))
+        self.counts[f"in {call.format}"] += 1
         self.note_work()
         if call.kernel == "measure":
             self._has_measured = True

@@ -23,6 +23,7 @@ def test_a_step_makes_few_calls_and_waits_at_most_twice():
     *steps, all_to_all = counts("kernels", "stage 2", "experts")
     assert (all_to_all["calls"], all_to_all["launches"], all_to_all.get("waits", 0)) == (1, 2, 0)
     for step in steps:
+        assert step["in int8"] > 54  # Or a finer codec would have stood in for it.
         # 27 GB of gradients in buckets of under 1 GB, with two calls for each, cannot take fewer.
         assert 54 < step["calls"] <= 600 and 1 <= step["waits"] <= 2
 
