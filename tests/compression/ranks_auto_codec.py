@@ -20,16 +20,17 @@ OPTIONS = {"max_steps": 12, "logging_steps": 2, "per_device_train_batch_size": 1
 
 
 def slow_down(monkeypatch, seconds_for):
-    def delayed(stock):
-        def call(transport, tensor, *args, **kwargs):
-            if RANK == 1 and tensors.count_of(tensor) > 1000:
-                time.sleep(seconds_for(tensor))
-            return stock(transport, tensor, *args, **kwargs)
+    def delayed(stock, place):
+        def call(transport, *args, **kwargs):
+            if RANK == 1 and tensors.count_of(args[place]) > 1000:
+                time.sleep(seconds_for(args[place]))
+            return stock(transport, *args, **kwargs)
 
         return call
 
-    for name in ("all_reduce", "all_gather"):
-        monkeypatch.setattr(Transport, name, delayed(getattr(Transport, name)))
+    # Each with the place of the tensor that it sends among its arguments.
+    for name, place in [("all_reduce", 0), ("start_gather", 1)]:
+        monkeypatch.setattr(Transport, name, delayed(getattr(Transport, name), place))
 
 
 def test_a_slow_link_gets_int8_and_a_resume_keeps_it(monkeypatch, capsys):
@@ -83,11 +84,11 @@ def test_int4_is_tried_only_if_the_config_allows_it(monkeypatch):
 
 
 def test_slow_codecs_get_none(monkeypatch):
-    def slowly(packer, *args, encode=FusedPacker.encode):
+    def slowly(packer, *args, encode=FusedPacker.encode_into):
         time.sleep(0.2 * RANK)
         return encode(packer, *args)
 
-    monkeypatch.setattr(FusedPacker, "encode", slowly)
+    monkeypatch.setattr(FusedPacker, "encode_into", slowly)
     assert gather(train("callback", "auto", **OPTIONS).watch.logs[-1]["qcomm/ratio"]) == [1, 1]
 
 
