@@ -37,7 +37,6 @@ class InsideHost:
         dtype, *others = dtypes_of(values)
         narrow = None if others else LOSSLESS_FOR.get(dtype)
         self._dtype, self._format = (dtype, narrow) if narrow else (paddle.float32, _FP32)
-        self._is_fp32 = not narrow
         is_even = hosts.inside is not None and hosts.inside.size == hosts.group_count
         self.carrier: FlatCodec | None = self._format if is_even else None
         """The format in which all shares travel together. None if some rank here has no share."""
@@ -65,7 +64,7 @@ class InsideHost:
         del outgoing
         total = tensors.empty(count, paddle.float32, incoming)
         packer = packer_for(self._format, [total])
-        if self._is_fp32:
+        if self._format is _FP32:
             incoming = tensors.viewed_as(incoming, paddle.uint8)
         packer.decode(all_of(count), incoming, inside.size, factor)
         del incoming
@@ -95,7 +94,7 @@ class InsideHost:
 
     def _for_the_wire(self, buffer: Tensor) -> Tensor:
         """The buffer as fp32 or as bytes, since some CCLs have no bf16."""
-        return buffer if self._is_fp32 else tensors.viewed_as(buffer, paddle.uint8)
+        return buffer if self._format is _FP32 else tensors.viewed_as(buffer, paddle.uint8)
 
     def gather(self, bucket: HostBucket, total: Tensor | None, ceiling: float) -> Job:
         """Store every share's result in the tensors."""
@@ -106,7 +105,7 @@ class InsideHost:
         assert self._inside is not None and total is not None
         count, part = total.shape[0], total
         whole = tensors.empty(count * self._inside.size, self._dtype, total)
-        if not self._is_fp32:  # The rounding that the tensors would get anyway.
+        if self._format is not _FP32:  # The rounding that the tensors would get anyway.
             part = tensors.empty(count, self._dtype, total)
             write_pieces(all_of(count), [part], total, ceiling)
         yield

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from itertools import accumulate
 from typing import Any
 
@@ -268,10 +268,8 @@ def viewed_as(tensor: Tensor, dtype: Any) -> Tensor:
 
 
 def _view(tensor: Tensor, dtype: Any) -> Tensor:
-    if has_views():
+    with nullcontext() if has_views() else _views(True):
         return paddle._C_ops.view_dtype(tensor, dtype)  # Tensor.view takes over twice as long.
-    with _views(True):
-        return _view(tensor, dtype)
 
 
 def copy_of(tensor: Tensor) -> Tensor:

@@ -232,11 +232,12 @@ def test_bad_arguments():
 def test_kernels_run_beside_the_wire_and_their_errors_reach_the_caller(monkeypatch):
     threads, before = [], threading.active_count()
 
-    def failing(self, pieces, nbytes):
+    def failing(*args):
         threads.append(threading.current_thread())
         raise MemoryError("no room for the payload")
 
-    monkeypatch.setattr(FusedPacker, "encode", failing)
+    for name in ("encode", "encode_into"):
+        monkeypatch.setattr(FusedPacker, name, failing)
     with pytest.raises(MemoryError, match="no room"):
         qcomm.all_reduce(mine(50_000), codec=MANY_CHUNKS)
     assert threads[0] is not threading.current_thread()

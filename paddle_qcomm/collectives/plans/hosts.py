@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from itertools import accumulate, chain
 
 from ...codecs.base import FlatCodec
@@ -16,6 +16,7 @@ from .chunks import Run, Tiles, divide_up, lay_out, shards_in_parts
 from .owners import relay_pays, runs_by_owner
 
 _MOST_PADDING = 1.5
+_FlatShare = tuple[tuple[ViewRun, ...], tuple[Matrix, ...]]
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class HostBucket:
     side_by_side: list[TileRange] | None
     """All pieces in one buffer, in which each share is as large as the largest, so that one call
     serves the whole host. None if they need a call each."""
+    _rows: dict[FlatCodec, list[TileRange]] = field(default_factory=dict, init=False)
+    _flat_shares: dict[int, _FlatShare] = field(default_factory=dict, init=False)
 
     def in_a_row(self, carrier: FlatCodec) -> list[TileRange]:
         """All pieces in one buffer, with no gap between the shares."""
@@ -34,7 +37,7 @@ class HostBucket:
             self._rows[carrier] = lay_out(list(chain(*self.shares)), carrier)[0]
         return self._rows[carrier]
 
-    def flat_share(self, group: int) -> tuple[tuple[ViewRun, ...], tuple[Matrix, ...]]:
+    def flat_share(self, group: int) -> _FlatShare:
         """Where a share's pieces lie in its fp32 sum, and their matrices as flat values."""
         if group not in self._flat_shares:
             pieces = self.shares[group]
@@ -44,14 +47,6 @@ class HostBucket:
             runs = tuple((0, start, start + count) for start, count in zip(starts, counts))
             self._flat_shares[group] = runs, tuple(Matrix(1, count) for count in counts)
         return self._flat_shares[group]
-
-    @cached_property
-    def _rows(self) -> dict[FlatCodec, list[TileRange]]:
-        return {}
-
-    @cached_property
-    def _flat_shares(self) -> dict[int, tuple[tuple[ViewRun, ...], tuple[Matrix, ...]]]:
-        return {}
 
 
 @dataclass(frozen=True)
