@@ -170,6 +170,7 @@ class CountingDevice:
             for task in tasks:
                 sizes = (ctypes.c_int32 * -(-task.width // 2048)).from_address(task.out)
                 np.ctypeslib.as_array(sizes).fill(_TILE_BYTES)
+                ctypes.c_int32.from_address(task.payload).value += len(sizes) * (4 + _TILE_BYTES)
 
     def _layout_address(self) -> Any:
         """As on a GPU, a new layout is copied to the device."""

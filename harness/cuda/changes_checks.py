@@ -42,7 +42,7 @@ def results_of(kernels, element, put=HostBuffer):
         copy = put(guarded((old >> 8 * (old.itemsize - 2)).astype(np.uint16), 0))
         owner, receiver = put(guarded(new, skip)), put(guarded(old, skip))
         tiles, start = -(-count // CHANGES_TILE), skip * old.itemsize
-        found = put(np.zeros(3 + tiles, np.uint32))
+        found = put(np.zeros(4 + tiles, np.uint32))
 
         def run(kernel, address, kind=element, count=count, **fields):
             task = Task(address, kind, 1, count, 0, 0, fields.pop("payload", 0), **fields)
@@ -51,8 +51,10 @@ def results_of(kernels, element, put=HostBuffer):
         run("checksum", copy.address, BF16, out=found.address)
         run("checksum", receiver.address + start, out=found.address + 4)
         run("checksum", owner.address + start, out=found.address + 8)
-        run("measure", owner.address + start, residual=copy.address, out=found.address + 12)
-        sums, sizes = np.split(found.get(), [3])
+        places = {"payload": found.address + 12, "out": found.address + 16}
+        run("measure", owner.address + start, residual=copy.address, **places)
+        sums, (total,), sizes = np.split(found.get(), [3, 4])
+        assert total == 4 * tiles + sizes.sum()
         assert sums[0] == sums[1] and (sums[2] != sums[0] or count == 1)
         layout = put(np.cumsum([40, *sizes], dtype=np.int64))
         payload = put(guarded(np.zeros(4 * tiles + int(sizes.sum()), np.uint8), 0))

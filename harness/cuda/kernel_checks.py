@@ -214,9 +214,28 @@ def differences(kernels, name, put=HostBuffer):
     ]
     if name != "level" and not non_finite_survives(kernels, name, put):
         found.append(f"{name} of inf and NaN")
+    if name != "level" and not gap_is_skipped(kernels, name, put):
+        found.append(f"{name} with a gap")
     if name in GUARDED_FORMATS and not guard_holds(kernels, name, put):
         found.append(f"{name} with a guard")
     return found
+
+
+def gap_is_skipped(kernels, name, put=HostBuffer):
+    """Six sources, with bytes between two of them, give the sum that they give without."""
+    windows = [(2, 128, False, 0), (1, 100, False, 0)]  # For the fast paths, and the general one.
+
+    def merged(gap_at, gap):
+        job = Job(name, FP32, put, False, windows, 7)
+        ranks = [job.tensors(rank) for rank in range(6)]
+        for rank, tensors in enumerate(ranks):
+            payload = job.payloads.address + rank * job.stride + (gap if rank >= gap_at else 0)
+            kernels(Call("encode", name), job.tasks(tensors, payload))
+        call = Call("merge", name, False, 6, job.stride, gap_at=gap_at, gap=gap)
+        kernels(call, job.tasks(ranks[0], job.payloads.address))
+        return _digest(job.merged)
+
+    return merged(0, 0) == merged(0, 16) == merged(5, 16)
 
 
 def guard_holds(kernels, name, put=HostBuffer):

@@ -14,12 +14,12 @@ from ..paddle_compat import tensors
 from . import backends
 from .base import FlatCodec, FusedCodec, TileCodec
 from .guard import Guard
-from .piece_packer import RESIDUAL, Packer, ceiling_for
+from .piece_packer import NO_GAP, RESIDUAL, Gap, Packer, ceiling_for
 from .pieces import TileRange, tasks_for, tiles_in
 from .tile_packer import TilePacker
 from .views import first_tensor
 
-__all__ = ["RESIDUAL", "Packer", "ceiling_for", "packer_for", "standalone_packer"]
+__all__ = ["RESIDUAL", "Gap", "Packer", "ceiling_for", "packer_for", "standalone_packer"]
 
 
 class FusedPacker(Packer):
@@ -28,6 +28,9 @@ class FusedPacker(Packer):
     def __init__(self, codec: FlatCodec, *rest: Any) -> None:
         super().__init__(codec, *rest)
         self._format: str = getattr(codec, "tile_format", codec.name)
+        kernels = backends.kernels_for(first_tensor(self.values))
+        assert kernels is not None
+        self._kernels = kernels
 
     def encode(self, pieces: Sequence[TileRange], nbytes: int) -> Tensor:
         return self._encode(pieces, self._allocate(pieces, nbytes))
@@ -40,12 +43,20 @@ class FusedPacker(Packer):
     def merge(
         self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, factor: float
     ) -> Tensor:
-        stride = payloads.shape[0] // sources
-        merged = self._allocate(pieces, stride)
-        call = Call("merge", self._format, bool(self.residuals), sources, stride, factor)
-        guard = self.guard and self.guard.of_sums(sources, factor)
-        self._run(call, pieces, payloads, merged.data_ptr(), guard)
+        merged = self._allocate(pieces, payloads.shape[0] // sources)
+        self._merge(pieces, payloads, sources, factor, NO_GAP, merged.data_ptr())
         return merged
+
+    def merge_into(
+        self,
+        pieces: Sequence[TileRange],
+        payloads: Tensor,
+        sources: int,
+        gap: Gap,
+        zeros: Tensor,
+        start: int,
+    ) -> None:
+        self._merge(pieces, payloads, sources, 1.0, gap, zeros.data_ptr() + start)
 
     def decode(
         self,
@@ -55,16 +66,21 @@ class FusedPacker(Packer):
         factor: float,
         ceiling: float = 0.0,
     ) -> None:
-        stride = payloads.shape[0] // sources
-        call = Call("decode", self._format, False, sources, stride, factor, ceiling)
-        self._run(call, pieces, payloads)
+        how = sources, payloads.shape[0] // sources, factor, ceiling
+        tasks = tasks_for(pieces, self.values, payloads.data_ptr())
+        self._kernels(Call("decode", self._format, False, *how), tasks)
 
     def collect(
-        self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, factor: float
+        self,
+        pieces: Sequence[TileRange],
+        payloads: Tensor,
+        sources: int,
+        factor: float,
+        gap: Gap = NO_GAP,
     ) -> None:
-        stride = payloads.shape[0] // sources
-        call = Call("collect", self._format, False, sources, stride, factor, ceiling_for(factor))
-        self._run(call, pieces, payloads)
+        how = sources, (payloads.shape[0] - gap.nbytes) // sources, factor, ceiling_for(factor)
+        tasks = tasks_for(pieces, self.values, payloads.data_ptr())
+        self._kernels(Call("collect", self._format, False, *how, *gap), tasks)
 
     def read(self, piece: TileRange) -> Tensor:
         """What this rank means to send. Only kernels run, since it may be on a second stream."""
@@ -74,29 +90,42 @@ class FusedPacker(Packer):
         values = tensors.empty(piece.tiles * TILE, paddle.float32, tensor)
         residual = tensors.copy_of(self.residual_of(piece))  # The kernel would update it.
         task = piece.task(tensor, values.data_ptr(), residual.data_ptr())
-        backends.run(Call("encode", "fp32", True), [task], tensor)
+        self._kernels(Call("encode", "fp32", True), [task])
         return tensors.narrow(values, 0, piece.count)
 
     def _encode(self, pieces: Sequence[TileRange], payload: Tensor) -> Tensor:
-        call = Call("encode", self._format, bool(self.residuals))
-        self._run(call, pieces, payload, 0, self.guard)
+        self._pack("encode", (1, 0, 1.0, 0.0, *NO_GAP), self.guard, pieces, payload, 0)
         return payload
 
-    def _run(
+    def _merge(
         self,
-        call: Call,
+        pieces: Sequence[TileRange],
+        payloads: Tensor,
+        sources: int,
+        factor: float,
+        gap: Gap,
+        out: int,
+    ) -> None:
+        how = sources, (payloads.shape[0] - gap.nbytes) // sources, factor, 0.0, *gap
+        guard = self.guard and self.guard.of_sums(sources, factor)
+        self._pack("merge", how, guard, pieces, payloads, out)
+
+    def _pack(
+        self,
+        kernel: str,
+        how: tuple[Any, ...],
+        guard: Guard | None,
         pieces: Sequence[TileRange],
         payload: Tensor,
-        out: int = 0,
-        guard: Guard | None = None,
+        out: int,
     ) -> None:
-        residuals = self.residuals if call.feedback else ()
+        """Run a kernel that writes packed tiles. `how` has a `Call`'s fields up to its guard's."""
+        limits: Sequence[int] = ()
         if guard:
-            step_per_rms = guard.step_per_rms(call.format)
-            call = Call(*call[:-2], guard.alarms.data_ptr(), step_per_rms)
-        limits = guard.limits if guard else ()
-        tasks = tasks_for(pieces, self.values, payload.data_ptr(), residuals, out, limits)
-        backends.run(call, tasks, payload)
+            limits = guard.limits
+            how += guard.alarms.data_ptr(), guard.step_per_rms(self._format)
+        tasks = tasks_for(pieces, self.values, payload.data_ptr(), self.residuals, out, limits)
+        self._kernels(Call(kernel, self._format, bool(self.residuals), *how), tasks)
 
     def _bytes_of(self, pieces: Sequence[TileRange]) -> int:
         if tile_bytes := TILE_BYTES.get(self._format):

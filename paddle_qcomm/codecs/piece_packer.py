@@ -1,12 +1,14 @@
 """The passes of a quantized sum: encode, merge, decode and collect, over pieces of many tensors.
 
-`payloads` always holds the payloads of `sources` ranks, equal in size and in rank order.
+`payloads` always holds the payloads of `sources` ranks, equal in size and in rank order. A `gap`
+between two of them belongs to none.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import paddle
 from paddle import Tensor
@@ -21,6 +23,25 @@ from .pieces import TileRange
 
 RESIDUAL = Int8("residual")
 """The codec that stores error feedback: int8 without marks, over the tensor's whole matrix."""
+
+
+class Gap(NamedTuple):
+    """Bytes that lie before the payload of the source number `at`, or after the last."""
+
+    at: int = 0
+    nbytes: int = 0
+
+    def closed_in(self, payloads: Tensor, sources: int) -> Tensor:
+        if not self.nbytes:
+            return payloads
+        end = payloads.shape[0]
+        start = (end - self.nbytes) // sources * self.at
+        spans = (0, start), (start + self.nbytes, end)
+        parts = [tensors.narrow(payloads, first, stop) for first, stop in spans if first < stop]
+        return paddle.concat(parts) if len(parts) > 1 else parts[0]
+
+
+NO_GAP = Gap()
 
 
 def ceiling_for(factor: float) -> float:
@@ -78,6 +99,19 @@ class Packer:
                 self._store_residual(piece, lost + self._read_residual(piece))
         return self._join(pieces, parts, payloads.shape[0] // sources)
 
+    def merge_into(
+        self,
+        pieces: Sequence[TileRange],
+        payloads: Tensor,
+        sources: int,
+        gap: Gap,
+        zeros: Tensor,
+        start: int,
+    ) -> None:
+        """`merge` with a factor of 1, to the bytes of `zeros` from `start` on."""
+        merged = self.merge(pieces, gap.closed_in(payloads, sources), sources, 1.0)
+        tensors.copy_into(tensors.narrow(zeros, start, start + merged.shape[0]), merged)
+
     def decode(
         self,
         pieces: Sequence[TileRange],
@@ -92,9 +126,15 @@ class Packer:
             piece.write(self.values[piece.index], total, ceiling)
 
     def collect(
-        self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, factor: float
+        self,
+        pieces: Sequence[TileRange],
+        payloads: Tensor,
+        sources: int,
+        factor: float,
+        gap: Gap = NO_GAP,
     ) -> None:
         """Like `decode`, with the tensors' own values as one more source, which stays exact."""
+        payloads = gap.closed_in(payloads, sources)
         for piece in pieces:
             tensor = self.values[piece.index]
             total = self.decoded_sum(piece, payloads, sources, factor)

@@ -11,8 +11,8 @@ import numpy as np
 import paddle
 from paddle import Tensor
 
-from ..kernels.formats import TILE, TILE_BYTES, tiles_for
-from ..kernels.tasks import Call, Recording, Task
+from ..kernels.formats import FP32, TILE, TILE_BYTES, tiles_for
+from ..kernels.tasks import Call, Kernels, Recording, Task
 from ..paddle_compat import tensors
 from . import backends
 from .views import Views, first_tensor, memory_of
@@ -184,7 +184,7 @@ class Pieces(list[TileRange]):
     ) -> Sequence[Task]:
         """`tasks_for`, replayed once these pieces have twice met values of the same layout."""
         indices = self._indices
-        runs = tuple(values.runs) if type(values) is Views else None
+        runs = values.key if type(values) is Views else None
         sources = values.sources if type(values) is Views else [values[at] for at in indices]
         key = runs, bool(residuals), bool(guards), *[source.dtype for source in sources]
         bases = [0, payload, out, *[source.data_ptr() for source in sources]]
@@ -254,6 +254,16 @@ def write_pieces(
         )
     else:
         scatter(pieces, _starts(pieces, flat.dtype), values, flat, ceiling)
+
+
+def sum_of_parts(
+    kernels: Kernels, parts: Tensor, sources: int, count: int, dtype: Any, factor: float
+) -> Tensor:
+    """`factor` times the sum of a buffer's parts, in fp32. Each has `count` values of `dtype`."""
+    total, stride = tensors.empty(count, paddle.float32, parts), count * tensors.size_of(dtype)
+    task = Task(total.data_ptr(), FP32, 1, count, 4 * count, 4, parts.data_ptr())
+    kernels(Call("decode", _FORMATS[dtype], False, sources, stride, factor), [task])
+    return total
 
 
 def gather(

@@ -14,7 +14,7 @@ from .base import TileCodec
 from .formats.adaptive import LEVELS
 from .formats.blocks import Padding
 from .guard import Guard
-from .piece_packer import RESIDUAL, Packer, ceiling_for
+from .piece_packer import NO_GAP, RESIDUAL, Gap, Packer, ceiling_for
 from .pieces import TileRange, gather, scatter
 
 
@@ -69,10 +69,15 @@ class TilePacker(Packer):
             self._store(pieces, self._sum(pieces, payloads, sources, factor), ceiling)
 
     def collect(
-        self, pieces: Sequence[TileRange], payloads: Tensor, sources: int, factor: float
+        self,
+        pieces: Sequence[TileRange],
+        payloads: Tensor,
+        sources: int,
+        factor: float,
+        gap: Gap = NO_GAP,
     ) -> None:
         if pieces:
-            total = self._sum(pieces, payloads, sources, factor)
+            total = self._sum(pieces, gap.closed_in(payloads, sources), sources, factor)
             total.add_(_scaled(self._tiles_of(pieces), factor))
             self._store(pieces, total, ceiling_for(factor))
 

@@ -4,13 +4,13 @@ several microseconds to make, of which a sharded step would need thousands."""
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from itertools import chain
 from typing import Any, overload
 
 import numpy as np
 from paddle import Tensor
 
 from ..paddle_compat import tensors
+from .interned import interned
 
 Run = tuple[int, int, int]
 """The number of a contiguous tensor, and the start and stop of some of its values."""
@@ -21,7 +21,8 @@ Memory = tuple[int, int, int]
 class Views(Sequence[Tensor]):
     """Runs of tensors, as a sequence that makes a view only when one is asked for."""
 
-    def __init__(self, sources: Sequence[Tensor], runs: Sequence[Run]) -> None:
+    def __init__(self, sources: Sequence[Tensor], runs: Sequence[Run] | np.ndarray) -> None:
+        """Thousands of runs are best given as the int64 rows of an array."""
         self.sources, self.runs = sources, runs
 
     def __len__(self) -> int:
@@ -34,16 +35,21 @@ class Views(Sequence[Tensor]):
     def __getitem__(self, index: int | slice) -> Tensor | Views:
         if isinstance(index, slice):
             return Views(self.sources, self.runs[index])
-        number, start, stop = self.runs[index]
+        number, start, stop = map(int, self.runs[index])
         return tensors.narrow(tensors.flat(self.sources[number]), start, stop)
 
-    def only(self, indices: Sequence[int]) -> Views:
-        return Views(self.sources, [self.runs[index] for index in indices])
+    @property
+    def key(self) -> tuple[Run, ...]:
+        """The runs, as a key."""
+        runs = self.runs
+        return interned(map(tuple, runs.tolist()) if isinstance(runs, np.ndarray) else runs)
+
+    def only(self, indices: Sequence[int] | np.ndarray) -> Views:
+        return Views(self.sources, np.asarray(self.runs)[np.asarray(indices, np.int64)])
 
     def memory_table(self) -> tuple[np.ndarray, ...]:
         """The `Memory` of all runs as three columns, and a fourth with their numbers of values."""
-        runs = np.fromiter(chain.from_iterable(self.runs), np.int64, 3 * len(self.runs))
-        numbers, starts, stops = runs.reshape(-1, 3).T
+        numbers, starts, stops = np.asarray(self.runs).T
         used = np.bincount(numbers).nonzero()[0].tolist()
         sources = np.zeros((len(self.sources), 3), np.int64)
         sources[used] = [_memory_of(self.sources[number]) for number in used]
@@ -64,7 +70,7 @@ def memory_of(values: Sequence[Tensor], wanted: Iterable[int]) -> dict[int, Memo
         return {index: _memory_of(values[index]) for index in wanted}
     memory = {}
     for index in wanted:
-        number, start, _ = values.runs[index]
+        number, start, _ = map(int, values.runs[index])
         address, element, size = _memory_of(values.sources[number])
         memory[index] = address + start * size, element, size
     return memory

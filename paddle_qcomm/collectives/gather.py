@@ -159,7 +159,7 @@ def _gather(
     yield
     common, gathered, task = min(widths), own, Finished()
     if common:
-        part = own if common == len(own) else tensors.narrow(own, 0, common)
+        part = own if common == own.shape[0] else tensors.narrow(own, 0, common)
         gathered, task = transport.all_gather(part)
     longer = {}
     for rank, width in enumerate(widths):

@@ -13,6 +13,7 @@ import paddle
 from paddle import Tensor
 
 from ..codecs.guard import Guard
+from ..codecs.interned import interned
 from ..codecs.packers import Packer, ceiling_for, packer_for
 from ..codecs.pieces import Matrix
 from ..codecs.views import Views
@@ -100,7 +101,9 @@ def sum_to_all(
         yield from common.inside.gather(bucket, total, ceiling_for(factor))
 
     sizes, shards = chunk_and_part_tiles(packer, transport, size, peers), peers if peers > 2 else 1
-    plan = plan_for_all(tuple(matrices), *sizes, hosts.group_count, shards, common.inside.carrier)
+    plan = plan_for_all(
+        interned(matrices), *sizes, hosts.group_count, shards, common.inside.carrier
+    )
     _run(list(map(job, plan, observers_for(len(plan), observer))), transport, in_flight, 1)
     return ring_bytes(packer.codec.nbytes(sum(sum(bucket.counts) for bucket in plan)), peers)
 
@@ -138,9 +141,8 @@ def sum_to_owners(
         ceiling = ceiling_for(factor)
         yield from common.inside.hand_out(bucket, total, bucket.wanted, bucket.broadcast, ceiling)
 
-    members = tuple(map(tuple, hosts.members))
-    layout = tuple(matrices), tuple(owners), members, transport.rank
-    share_tiles = chunk_tiles_for(packer.codec, transport, size.mb, len(members))
+    layout = interned(matrices), interned(owners), hosts.member_tuples, transport.rank
+    share_tiles = chunk_tiles_for(packer.codec, transport, size.mb, len(hosts.members))
     chains, carrier = not transport.blocks and in_flight is None, common.inside.carrier
     plan = plan_for_owners(*layout, share_tiles, carrier, chains, bool(packer.residuals))
     jobs = list(map(job, plan, observers_for(len(plan), observer)))

@@ -11,11 +11,12 @@ from typing import Any
 import paddle
 from paddle import Tensor
 
+from ..codecs import backends
 from ..codecs.base import FlatCodec
 from ..codecs.catalog import get_codec
 from ..codecs.formats.cast import LOSSLESS_FOR
 from ..codecs.packers import packer_for
-from ..codecs.pieces import TileRange, all_of, read_pieces, write_pieces
+from ..codecs.pieces import TileRange, all_of, read_pieces, sum_of_parts, write_pieces
 from ..codecs.views import dtypes_of, first_tensor
 from ..comm.tasks import AllOf
 from ..comm.transport import Hosts
@@ -62,11 +63,7 @@ class InsideHost:
         else:
             yield task
         del outgoing
-        total = tensors.empty(count, paddle.float32, incoming)
-        packer = packer_for(self._format, [total])
-        if self._format is _FP32:
-            incoming = tensors.viewed_as(incoming, paddle.uint8)
-        packer.decode(all_of(count), incoming, inside.size, factor)
+        total = self._sum_of_parts(incoming, count, inside.size, factor)
         del incoming
         if bucket.side_by_side is not None:
             return total
@@ -91,6 +88,14 @@ class InsideHost:
         yield AllOf(inside.start_sum(shares[group], group) for group in shares if inside)
         total = shares.get(self._hosts.local_rank)
         return total if total is None or factor == 1 else total.scale_(factor)
+
+    def _sum_of_parts(self, parts: Tensor, count: int, ranks: int, factor: float) -> Tensor:
+        if kernels := backends.kernels_for(parts):
+            return sum_of_parts(kernels, parts, ranks, count, self._dtype, factor)
+        total = tensors.empty(count, paddle.float32, parts)
+        payloads = tensors.viewed_as(parts, paddle.uint8) if self._format is _FP32 else parts
+        packer_for(self._format, [total]).decode(all_of(count), payloads, ranks, factor)
+        return total
 
     def _for_the_wire(self, buffer: Tensor) -> Tensor:
         """The buffer as fp32 or as bytes, since some CCLs have no bf16."""

@@ -9,7 +9,8 @@ from itertools import chain, groupby
 import paddle
 from paddle import Tensor
 
-from ..codecs.packers import Packer
+from ..codecs.interned import interned
+from ..codecs.packers import Gap, Packer
 from ..codecs.pieces import Matrix, TileRange
 from ..codecs.views import first_tensor
 from ..comm.exact import in_batches
@@ -19,7 +20,7 @@ from ..paddle_compat import tensors
 from .pipeline import InFlight, Job, finish, run_pipelined
 from .plans.bucket_size import bucket_tiles, chunk_tiles_for
 from .plans.chunks import lay_out
-from .plans.owners import Round, Shares, in_one_call, plan_rounds, plan_shares, round_of
+from .plans.owners import Round, Shares, plan_rounds, plan_shares, rounds_of
 from .quantized import Observer, agree_on_layout, observers_for
 
 # A further one makes the compute stream wait for the first, which bounds the memory held.
@@ -45,15 +46,16 @@ def reduce_to_owners(
     codec, rank, ranks, sent = packer.codec, transport.rank, transport.size, 0
     # A chain's many small rounds would cost more than they save on Gloo, or padded by a gather.
     chains = transport.exchange_method() != "gather" and not transport.blocks and in_flight is None
-    problem = tuple(matrices), tuple(owners), ranks, chains, is_relayed
+    problem = interned(matrices), interned(owners), ranks, chains, is_relayed
+    one_by_one = in_flight is not None
     if codec.survey:
-        rounds = []
-        for shares in plan_shares(*problem, bucket_tiles(bucket_mb)):
-            rounds.append(round_of(_with_layouts(shares, packer, owners, transport), codec, rank))
+        every = plan_shares(*problem, bucket_tiles(bucket_mb))
+        mapped = (_with_layouts(shares, packer, owners, transport) for shares in every)
+        rounds = rounds_of(mapped, codec, rank, one_by_one)
         sent += ring_bytes(sum(matrix.tiles for matrix in matrices), ranks)
     else:
         most = chunk_tiles_for(codec, transport, bucket_mb, ranks)
-        rounds = plan_rounds(codec, rank, *problem, most)
+        rounds = plan_rounds(codec, rank, one_by_one, *problem, most)
     watched = list(zip(rounds, observers_for(len(rounds), observer)))
     is_direct, call = rounds[0].root is None, (packer, transport, factor)
     if in_flight is not None:
@@ -81,8 +83,7 @@ def _direct(
     incoming, task = transport.exchange(outgoing, plan.sizes)
     yield task
     del outgoing
-    payloads = _replace_filler(incoming, sum(plan.sizes.received[: transport.rank]))
-    packer.collect(plan.mine, payloads, transport.size - 1, factor)
+    packer.collect(plan.mine, incoming, transport.size - 1, factor, Gap(transport.rank, FILLER))
 
 
 def _relayed(
@@ -93,45 +94,37 @@ def _relayed(
     Done in turn, each of those two steps would leave links idle. So a round's shares travel
     together with the sums of the round before.
     """
-    plans, ranks = [plan for plan, _ in rounds], transport.size
-    root, is_root = plans[0].root, plans[0].root == transport.rank
-    shares, sums = [plan.sizes for plan in plans], [plan.relay for plan in plans]
-    calls = list(map(in_one_call, [*shares, None], [None, *sums]))
+    plans, device_of = [plan for plan, _ in rounds], first_tensor(packer.values)
+    root, last_sums = plans[0].root, plans[-1].relay
+    assert root is not None and last_sums is not None
+    is_root, gap = root == transport.rank, Gap(root, FILLER)
+    calls = [*(plan.sizes for plan in plans), last_sums]
 
     def encoded(number: int) -> Tensor:
+        """What that call sends, with zeros where the sums of the round before belong."""
+        nbytes = sum(calls[number].sent)
         if is_root or number == len(rounds):
-            return tensors.zeros(FILLER * ranks, paddle.uint8, first_tensor(packer.values))
+            return tensors.zeros(nbytes, paddle.uint8, device_of)
         plan, observer = rounds[number]
         if observer:
             observer(packer, plan.pieces)
-        return packer.encode(plan.pieces, sum(plan.sizes.sent))
+        return packer.encode(plan.pieces, nbytes)
 
     following = encoded(0)
     for number, sizes in enumerate(calls):
         outgoing = following
         yield
         incoming, task = transport.exchange(outgoing, sizes)
-        if number < len(rounds):
+        if number < len(rounds) and not is_root:
             following = encoded(number + 1)
         yield task
         del outgoing
         if is_root and number:
             packer.collect(plans[number - 1].pieces, incoming, 1, factor)
         elif not is_root and number < len(rounds):
-            incoming = _replace_filler(incoming, sum(sizes.received[:root]))
-            merged = packer.merge(plans[number].mine, incoming, ranks - 1, 1.0)
-            following = _replace_filler(following, sum(calls[number + 1].sent[:root]), merged)
-            del merged
+            start, others = sum(calls[number + 1].sent[:root]), transport.size - 1
+            packer.merge_into(plans[number].mine, incoming, others, gap, following, start)
         del incoming
-
-
-def _replace_filler(buffer: Tensor, start: int, *parts: Tensor) -> Tensor:
-    """The buffer with `parts` in place of the filler at `start`."""
-    end = buffer.shape[0]
-    before = [tensors.narrow(buffer, 0, start)] if start else []
-    after = [tensors.narrow(buffer, start + FILLER, end)] if start + FILLER < end else []
-    joined = [*before, *parts, *after]
-    return paddle.concat(joined) if len(joined) > 1 else joined[0]
 
 
 def _with_layouts(

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -35,9 +36,14 @@ class Hosts:
     units: str = "hosts"
     """What the members stand for. DiLoCo takes the same route between its islands."""
 
-    @property
+    @cached_property
     def group_count(self) -> int:
         return min(map(len, self.members))
+
+    @cached_property
+    def member_tuples(self) -> tuple[tuple[int, ...], ...]:
+        """`members` as a key for plans."""
+        return tuple(map(tuple, self.members))
 
 
 @dataclass
@@ -62,6 +68,7 @@ class Agreed:
 
 _AGREED: WeakKeyDictionary[Any, Agreed] = WeakKeyDictionary()
 _DIRECT_METHODS = "native", "send and recv"
+_UNEVEN = "uneven all-to-all"
 _MOST_PADDING = 1.03
 
 SHARD_ALIGNMENT = 16
@@ -171,6 +178,9 @@ class Transport:
         return self._first_that_works("all-to-all", [*_DIRECT_METHODS, "all-gather"], works)
 
     def exchange_method(self) -> str:
+        return self.agreed.methods.get(_UNEVEN) or self._find_exchange_method()
+
+    def _find_exchange_method(self) -> str:
         if (even_method := self.all_to_all_method()) != "native":
             return even_method if even_method == "send and recv" else "gather"
 
@@ -184,7 +194,7 @@ class Transport:
             expected = (3 * ranks + self.rank).astype(np.uint8).repeat(sizes.received)
             return np.array_equal(tensors.to_host(incoming), expected)
 
-        return self._first_that_works("uneven all-to-all", [*_DIRECT_METHODS, "gather"], works)
+        return self._first_that_works(_UNEVEN, [*_DIRECT_METHODS, "gather"], works)
 
     def reduce_scatter_method(self) -> str:
         if self.backend == "gloo":

@@ -130,7 +130,7 @@ class Channel:
         self, own: Tensor, codec: FlatCodec, transport: Transport
     ) -> tuple[Tensor, InFlight]:
         """Start to gather flat shards, of which this rank's stays exact. Returns also a task."""
-        count, others = len(own), transport.size - 1
+        count, others = own.shape[0], transport.size - 1
         whole = tensors.empty(count * transport.size, own.dtype, own)
         shards, matrix = tensors.cut(whole, [count] * transport.size), Matrix(1, count)
         tensors.copy_into(shards[transport.rank], own)

@@ -42,7 +42,7 @@ class GradientChannel(Channel):
         """Returns what the gradients are multiplied by at present."""
         self.protection = self.new_protection()
         self._announced: set[str] = set()
-        self._next_announcement = 0
+        self._next_announcement, self._has_sampled = 0, False
 
     def new_protection(self) -> Protection:
         """A further protection, for the sums over another kind of group."""
@@ -57,7 +57,13 @@ class GradientChannel(Channel):
         """Measure the per-weight errors that are due. All ranks of their sum call it."""
         self.protection.sample(due, transport)
         self.follow_protection(self.protection)
-        self.meter.note_worst(*self.protection.worst())
+        self._has_sampled = True
+
+    def note_worst_error(self) -> None:
+        """Bring the statistics up to date. It goes through all parameters, so no sample does it."""
+        if self._has_sampled:
+            self._has_sampled = False
+            self.meter.note_worst(*self.protection.worst())
 
     def follow_protection(self, protection: Protection) -> None:
         """Drop the residuals of the parameters that have got another codec."""
@@ -127,6 +133,7 @@ class GradientChannel(Channel):
         if was_tuning and policy.chosen:  # The other candidates' residuals would never be used.
             self.feedback.keep(policy.still_fits)
         policy.step += 1
+        self.note_worst_error()
         self.protection.end_sync()
         self.announce_protection()
         # DiLoCo asks before its first step, as this may be its hundredth.

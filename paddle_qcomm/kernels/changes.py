@@ -1,6 +1,7 @@
 """CPU kernels for the lossless changes of weights. docs/formats.md has the format.
 
 A task's `address` is the weights, and its `residual` the 16-bit copy that they are compared with.
+`measure` adds the size of the whole payload to the int32 at `payload`, unless that is 0.
 """
 
 from __future__ import annotations
@@ -130,7 +131,9 @@ def _measure(step: int) -> Callable[..., None]:
                 groups, runs = u16(groups + in_run), u16(runs + (in_run != 0))
             coded = _padded(4 + 2 * runs + groups) + _padded((wide + 1) // 2) + _padded(escaped + 0)
             raw = _padded(2 * size)
-            _array(out + 4 * tile, 1, u32)[0] = min(coded, raw) + (step - 1) * raw
+            _array(out + 4 * tile, 1, u32)[0] = nbytes = min(coded, raw) + (step - 1) * raw
+            if payload:
+                _array(payload, 1, u32)[0] += 4 + nbytes
 
     return measure
 

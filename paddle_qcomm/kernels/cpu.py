@@ -45,8 +45,10 @@ from .tasks import Call, Task
 
 Window = tuple[int, int, int, int, int, int]
 Payload = tuple[int, int]
+Sources = tuple[int, int, int, int]
+"""A `Call`'s sources, stride, gap_at and gap."""
 _WINDOW, _PAYLOAD = "UniTuple(int64, 6)", "UniTuple(int64, 2)"
-_SUM = f"{_PAYLOAD}, int64, int64, float32"
+_SUM = f"{_PAYLOAD}, UniTuple(int64, 4), float32"
 _DECODER = f"void({_SUM}, {_WINDOW}, float32)"
 # Rows that are staged together, so that a transposed window uses whole cache lines.
 _STRIP = 16
@@ -69,17 +71,17 @@ class TileKernels:
         return compile_kernel(function, f"void({_WINDOW}, {_PAYLOAD}, int64)", self._variant)
 
     @cached_property
-    def decode(self) -> Callable[[Payload, int, int, float, Window, float], None]:
+    def decode(self) -> Callable[[Payload, Sources, float, Window, float], None]:
         function = _decoder(self._name, False)
         return compile_kernel(function, _DECODER, self._variant)
 
     @cached_property
-    def collect(self) -> Callable[[Payload, int, int, float, Window, float], None]:
+    def collect(self) -> Callable[[Payload, Sources, float, Window, float], None]:
         function = _decoder(self._name, True)
         return compile_kernel(function, _DECODER, f"{self._variant}_collect")
 
     @cached_property
-    def merge(self) -> Callable[[Payload, int, int, float, int, int, int], None]:
+    def merge(self) -> Callable[[Payload, Sources, float, int, int, int], None]:
         function = _merger(self._name, self._feedback)
         return compile_kernel(function, f"void({_SUM}, int64, int64, int64)", self._variant)
 
@@ -93,16 +95,15 @@ def run_on_cpu(call: Call, tasks: Sequence[Task]) -> None:
     if call.format == CHANGES:
         return run_changes(call, tasks)
     run = getattr(tile_kernels(call.format, call.feedback), call.kernel)
+    sources = call.sources, call.stride, call.gap_at, call.gap
     for task in tasks:
         window, payload = task[:6], (task.payload, task.layout)
         if call.kernel == "encode":
             run(window, payload, task.residual)
         elif call.kernel in ("decode", "collect"):
-            run(payload, call.sources, call.stride, call.factor, window, call.ceiling)
+            run(payload, sources, call.factor, window, call.ceiling)
         else:
-            run(
-                payload, call.sources, call.stride, call.factor, task.tiles, task.out, task.residual
-            )
+            run(payload, sources, call.factor, task.tiles, task.out, task.residual)
         if task.guard:
             packed = task.out if call.kernel == "merge" else task.payload
             tiles = packed, task.tiles, TILE_BYTES[call.format]
@@ -155,22 +156,28 @@ def _residual_at(place: tuple[int, int]) -> Any:
 
 
 @inlined
-def _sum(name: str, first: int, nbytes: int, sources: int, stride: int, factor: float) -> Any:
+def _offset(source: int, sources: Sources) -> int:
+    _, stride, gap_at, gap = sources
+    return source * stride + (source >= gap_at) * gap
+
+
+@inlined
+def _sum(name: str, first: int, nbytes: int, sources: Sources, factor: float) -> Any:
     """The sources' sum, for one `inverse` to serve all; and whether `_sum_alone` must redo it."""
-    total = unpack(name, (first, nbytes), factor)
-    is_alone = must_unpack_alone(name, (first, nbytes))
-    for source in range(1, sources):
-        place = first + source * stride, nbytes
+    place = first + _offset(0, sources), nbytes
+    total, is_alone = unpack(name, place, factor), must_unpack_alone(name, place)
+    for source in range(1, sources[0]):
+        place = first + _offset(source, sources), nbytes
         total = add(total, unpack(name, place, factor))
         is_alone |= must_unpack_alone(name, place)
     return total, is_alone
 
 
 @inlined
-def _sum_alone(name: str, first: int, nbytes: int, sources: int, stride: int, factor: float) -> Any:
-    total = unpack_alone(name, (first, nbytes), factor)
-    for source in range(1, sources):
-        total = add(total, unpack_alone(name, (first + source * stride, nbytes), factor))
+def _sum_alone(name: str, first: int, nbytes: int, sources: Sources, factor: float) -> Any:
+    total = unpack_alone(name, (first + _offset(0, sources), nbytes), factor)
+    for source in range(1, sources[0]):
+        total = add(total, unpack_alone(name, (first + _offset(source, sources), nbytes), factor))
     return total
 
 
@@ -248,7 +255,7 @@ def _decoder(name: str, collects: bool) -> Any:
     tile_bytes, has_marks = TILE_BYTES.get(name, 0), name in MARKING_FORMATS
 
     def decode(
-        payload: Payload, sources: int, stride: int, factor: float, window: Window, ceiling: float
+        payload: Payload, sources: Sources, factor: float, window: Window, ceiling: float
     ) -> None:
         address, element, rows, width, row_step, column_step = window
         size = 4 if element == FP32 else 2
@@ -267,9 +274,9 @@ def _decoder(name: str, collects: bool) -> Any:
                 for row in range(height):
                     number = (top + row) * per_row + left // TILE
                     first, nbytes = _place(payload[0], payload[1], number, tile_bytes)
-                    total, is_alone = _sum(name, first, nbytes, sources, stride, factor)
+                    total, is_alone = _sum(name, first, nbytes, sources, factor)
                     if has_marks and rarely(is_alone):
-                        total = _sum_alone(name, first, nbytes, sources, stride, factor)
+                        total = _sum_alone(name, first, nbytes, sources, factor)
                     else:
                         total = inverse(name, total)
                     place = out[0] + row * out[1]
@@ -287,14 +294,14 @@ def _merger(name: str, feedback: bool) -> Any:
     tile_bytes, has_marks = TILE_BYTES.get(name, 0), name in MARKING_FORMATS
 
     def merge(
-        payload: Payload, sources: int, stride: int, factor: float, tiles: int, out: int, kept: int
+        payload: Payload, sources: Sources, factor: float, tiles: int, out: int, kept: int
     ) -> None:
         for number in range(tiles):
             first, nbytes = _place(payload[0], payload[1], number, tile_bytes)
             merged, has_zeros = (out + first - payload[0], nbytes), False
-            total, is_alone = _sum(name, first, nbytes, sources, stride, factor)
+            total, is_alone = _sum(name, first, nbytes, sources, factor)
             if has_marks and rarely(is_alone):
-                total = _sum_alone(name, first, nbytes, sources, stride, factor)
+                total = _sum_alone(name, first, nbytes, sources, factor)
                 has_zeros = 0 < count_zeros(total) < TILE
                 total = total if has_zeros else forward(name, total)
             if has_marks and has_zeros:

@@ -26,6 +26,9 @@ class Call(NamedTuple):
     """What multiplies each source in a sum, such as 1/N for an average."""
     ceiling: float = 0.0
     """The magnitude up to which an fp16 window stores its largest value in place of inf."""
+    gap_at: int = 0
+    gap: int = 0
+    """The further bytes that lie before the payload of the source number `gap_at`."""
     alarms: int = 0
     """The address of the int32 flags that the tasks' guards set."""
     guard_factor: float = 0.0

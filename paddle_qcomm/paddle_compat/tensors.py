@@ -67,6 +67,13 @@ def narrow(tensor: Tensor, start: int, stop: int) -> Tensor:
     return view
 
 
+def alias(tensor: Tensor) -> Tensor:
+    """A view of the whole, which keeps the memory when Paddle takes it from the tensor."""
+    view = _blank()
+    view.get_tensor()._share_data_with(tensor.get_tensor())
+    return view
+
+
 def flat(tensor: Tensor) -> Tensor:
     """The values along one axis. A reshape that changes nothing would take as long as any other."""
     return tensor if tensor.ndim == 1 else tensor.reshape([-1])

@@ -11,7 +11,7 @@ from test_pieces import MATRICES, SHAPES
 
 from paddle_qcomm import get_codec
 from paddle_qcomm.codecs import backends
-from paddle_qcomm.codecs.packers import RESIDUAL, packer_for
+from paddle_qcomm.codecs.packers import RESIDUAL, Gap, packer_for
 from paddle_qcomm.codecs.pieces import TileRange
 from paddle_qcomm.codecs.tile_packer import TilePacker
 from paddle_qcomm.collectives.plans.chunks import Tiles
@@ -170,3 +170,22 @@ def test_extra_memory_is_a_few_buckets_of_fp32(name, feedback):
         packer.decode(pieces, paddle.concat([packer.encode(pieces, nbytes)] * 2), 2, 0.5)
     buckets = (core.host_memory_stat_peak_value("Allocated", 0) - before) / (4 * count)
     assert 2 < buckets < 4.5
+
+
+@every_codec
+@pytest.mark.parametrize("portable", [False, True])
+@pytest.mark.parametrize("at", range(4))
+def test_a_gap_between_the_payloads_changes_no_sum(name, portable, at):
+    codec = get_codec(name)
+    pieces, nbytes = bucket(codec)
+    payloads, gap = payloads_of(codec, 3), Gap(at, 16)
+    apart = paddle.to_tensor(np.insert(payloads.numpy(), at * nbytes, [255] * 16))
+    with running_as(portable):
+        plain, ours = new_packer(codec, 7), new_packer(codec, 7)
+        target = paddle.zeros([32 + nbytes + 16], "uint8")
+        ours.merge_into(pieces, apart, 3, gap, target, 32)
+        expected = np.pad(plain.merge(pieces, payloads, 3, 1.0).numpy(), (32, 16))
+        plain.collect(pieces, payloads, 3, 0.25)
+        ours.collect(pieces, apart, 3, 0.25, gap)
+    assert np.array_equal(target.numpy(), expected)
+    assert np.array_equal(flat(ours.values), flat(plain.values))

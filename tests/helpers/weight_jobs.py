@@ -15,7 +15,7 @@ from sharded_checks import mode, run
 
 from harness.jobs.fleets import MASTER_GRADIENTS
 from harness.ranks import RANK, WORLD, digest, draws, gather
-from paddle_qcomm.sync.sharded import strategy
+from paddle_qcomm.sync.sharded import step_flags
 
 STEPS = int(os.environ.get("WEIGHT_STEPS", "8"))
 CONSTANT = {"learning_rate": 1e-5, "lr_scheduler_type": "constant", "max_grad_norm": 0.0}
@@ -108,7 +108,7 @@ def all_bytes(trainer):
 def check_lossless(options, callbacks=lambda: [Events()]):
     # Where all ranks shard, lossless weights carry the guards' alarms, which otherwise wait.
     all_ranks_shard = options.get("sharding_parallel_degree", WORLD) == WORLD
-    with patch.object(strategy, "_STEPS_BETWEEN_ALARMS", 1) if all_ranks_shard else nullcontext():
+    with patch.object(step_flags, "_STEPS_BETWEEN_ALARMS", 1) if all_ranks_shard else nullcontext():
         whole = train({"weights": "none"}, options, None, callbacks())
     ours = train({"weights": "lossless"}, options, None, callbacks())
     assert ours.losses == whole.losses and bits(ours) == bits(whole)

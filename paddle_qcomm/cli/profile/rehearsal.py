@@ -135,8 +135,8 @@ class _Sums:
         size, seconds = grown_until_slow(self._seconds_for, min(count, _MOST_GRADIENTS))
         shares = shares_of(transport, config)
         bucket = min(4 * count, bucket_mb_for(config, transport, shares, self._to_owners) * 2**20)
-        packer = packer_for(self._codec, [self._sample])
-        memory = bucket * buckets_held(packer, shares if shares > 1 else 0, False)
+        has_kernels = self._codec.has_kernels(self._sample)
+        memory = bucket * buckets_held(shares if shares > 1 else 0, self._codec, False, has_kernels)
         return seconds * count / size + for_buckets, self._sent * count / size, memory
 
     def _seconds_for(self, count: int) -> float:

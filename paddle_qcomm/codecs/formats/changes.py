@@ -58,14 +58,20 @@ def checksums(values: Sequence[Tensor], all_bits: bool = False) -> Tensor:
     return result
 
 
-def measure(weights: Sequence[Tensor], copies: Sequence[Tensor]) -> Tensor:
-    """Each tile's bytes as int32, through all the tensors."""
+def measure(
+    weights: Sequence[Tensor], copies: Sequence[Tensor], totals: Sequence[Tensor] = ()
+) -> Tensor:
+    """Each tile's bytes as int32, through all the tensors.
+
+    With kernels, it adds each tensor's `payload_bytes` to the one int32 that it has in `totals`.
+    """
     if not backends.kernels_for(device_of := first_tensor(weights)):
+        assert not totals
         return paddle.concat(list(map(portable.measure, weights, copies)))
     *starts, end = accumulate((tiles_in(copy.shape[0]) for copy in copies), initial=0)
     sizes = tensors.zeros(end, paddle.int32, device_of)
-    outs = [sizes.data_ptr() + 4 * start for start in starts]
-    tasks = _tasks(weights, residual=_addresses(copies), out=outs)
+    outs, sums = sizes.data_ptr() + 4 * np.array(starts), _addresses(totals) if totals else 0
+    tasks = _tasks(weights, payload=sums, residual=_addresses(copies), out=outs)
     backends.run(Call("measure", CHANGES), tasks, sizes)
     return sizes
 

@@ -8,10 +8,11 @@ Work whose result does depend on the size has a small, fixed one.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 from ...codecs.base import FlatCodec, TileCodec
+from ...codecs.interned import interned
 from ...codecs.packers import Packer
 from ...codecs.pieces import Matrix
 from ...codecs.views import first_tensor
@@ -79,24 +80,18 @@ def bucket_size_for(
     if chosen_bucket_mb(config, transport) or not isinstance(codec, TileCodec):
         return BucketSize(*[fixed_bucket_mb(config, transport, shares)] * 2)
     how = codec, stays_in_flight, codec.has_kernels(first_tensor(packer.values))
-    factor = _buckets_held(shares if hosts else 0, *how)
+    factor = buckets_held(shares if hosts else 0, *how)
     full_mb = bucket_mb_for(config, transport, shares, to_owners)
-    call_mb = _tiles_in(tuple(matrices)) * TILE * 4 / 2**20
-    as_one_bucket = call_mb * _buckets_held(1 if hosts else 0, *how)
+    call_mb = _tiles_in(interned(matrices)) * TILE * 4 / 2**20
+    as_one_bucket = call_mb * buckets_held(1 if hosts else 0, *how)
     wanted = int(min(full_mb * factor, as_one_bucket) * 2**20)
     if (allowed := budget.limit_for(wanted)) == wanted:
         return BucketSize(full_mb, full_mb)
     return BucketSize(full_mb, halved_until(full_mb, max(allowed / factor / 2**20, _SMALLEST_MB)))
 
 
-def buckets_held(packer: Packer, shares: int, stays_in_flight: bool) -> float:
+def buckets_held(shares: int, codec: FlatCodec, stays_in_flight: bool, has_kernels: bool) -> float:
     """The most memory that a sum takes at a time, in buckets. A flat sum has no `shares`."""
-    has_kernels = packer.codec.has_kernels(first_tensor(packer.values))
-    return _buckets_held(shares, packer.codec, stays_in_flight, has_kernels)
-
-
-@cache
-def _buckets_held(shares: int, codec: FlatCodec, stays_in_flight: bool, has_kernels: bool) -> float:
     buffers = _PAYLOADS * codec.bits / 32 + shares * _HOST_BUCKETS
     if stays_in_flight:  # Several buckets then start together, beside those of the sum before.
         buffers *= 2

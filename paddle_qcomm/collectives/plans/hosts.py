@@ -9,6 +9,7 @@ from itertools import accumulate, chain
 
 from ...codecs.base import FlatCodec
 from ...codecs.catalog import get_codec
+from ...codecs.interned import interned
 from ...codecs.pieces import Matrix, Pieces, TileRange
 from ...codecs.views import Run as ViewRun
 from ...kernels.formats import TILE
@@ -44,14 +45,14 @@ class HostBucket:
             # A token's padding counts as zeros here, also where a cut has left that token alone.
             counts = [one.tiles * TILE if one.matrix.rows > 1 else one.count for one in pieces]
             starts = [piece.offset // 4 for piece in pieces]
-            runs = tuple((0, start, start + count) for start, count in zip(starts, counts))
-            self._flat_shares[group] = runs, tuple(Matrix(1, count) for count in counts)
+            runs = interned((0, start, start + count) for start, count in zip(starts, counts))
+            self._flat_shares[group] = runs, interned(Matrix(1, count) for count in counts)
         return self._flat_shares[group]
 
 
 @dataclass(frozen=True)
 class OwnedBucket(HostBucket):
-    targets: list[int]
+    targets: Sequence[int]
     """The owner's host, for each piece of this rank's share."""
     wanted: dict[int, list[TileRange]]
     """The pieces that this rank owns, by inter-host group."""
@@ -139,7 +140,7 @@ def plan_for_owners(
         buckets.append(
             OwnedBucket(
                 *(shares, counts, whole),
-                targets=[host_of[owners[piece.index]] for piece in own],
+                targets=interned(host_of[owners[piece.index]] for piece in own),
                 wanted={own_group: Pieces(wanted)},
                 broadcast=sorted({at % groups for at in without_share}),
                 leaving_tiles=sum(piece.tiles for piece in leaving),

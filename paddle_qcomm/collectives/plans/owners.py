@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 from ...codecs.base import FlatCodec
@@ -33,7 +34,9 @@ class Round:
     mine: list[TileRange]
     """What this rank sums, with offsets in one sender's payload."""
     sizes: Sizes
+    """The call that carries its shares, and in a chain the sums of the round before."""
     relay: Sizes | None
+    """The call that would carry its sums alone."""
     leaving: int
     """The bytes that this rank sends to others, in both steps."""
 
@@ -91,40 +94,49 @@ def _chain_rounds(tiles: int, ranks: int, chains: bool) -> int:
 
 
 @lru_cache(maxsize=1024)
-def plan_rounds(codec: FlatCodec, rank: int, *problem: Any) -> list[Round]:
+def plan_rounds(codec: FlatCodec, rank: int, one_by_one: bool, *problem: Any) -> list[Round]:
     """This rank's rounds for the shares that `plan_shares(*problem)` gives."""
-    return [round_of(shares, codec, rank) for shares in plan_shares(*problem)]
+    return rounds_of(plan_shares(*problem), codec, rank, one_by_one)
 
 
-def round_of(shares: Shares, codec: FlatCodec, rank: int) -> Round:
+def rounds_of(
+    every: Iterable[Shares], codec: FlatCodec, rank: int, one_by_one: bool
+) -> list[Round]:
+    """This rank's rounds. Those that are relayed to one root make a chain, unless `one_by_one`."""
+    rounds: list[Round] = []
+    for shares in every:
+        follows = rounds and not one_by_one and rounds[-1].root == shares.root
+        rounds.append(_round_of(shares, codec, rank, rounds[-1].relay if follows else None))
+    return rounds
+
+
+def _round_of(shares: Shares, codec: FlatCodec, rank: int, earlier_sums: Sizes | None) -> Round:
     placed, used = zip(*(lay_out(pieces, codec, ALIGNMENT) for pieces in shares.pieces))
     root, ranks = shares.root, len(placed)
     widest = tuple(nbytes and shard_size(nbytes) for nbytes in used)
     # An owner's own values never travel, and so stay exact.
     owner = rank if root is None else root
     slots = _with_filler_at(owner, [max(nbytes, FILLER) for nbytes in widest])
-    pieces, start = [], 0
-    for peer, slot in enumerate(slots):
-        if peer != owner:
-            pieces += [replace(piece, offset=start + piece.offset) for piece in placed[peer]]
-        start += slot
     nothing, own = (FILLER,) * ranks, max(widest[rank], FILLER)
     sizes = Sizes(nothing if rank == root else slots, _with_filler_at(owner, [own] * ranks), widest)
-    if root is None:
-        return Round(None, Pieces(pieces), placed[rank], sizes, None, _leaving(rank, sizes))
-    relay = Sizes(
-        tuple(own if peer == root else FILLER for peer in range(ranks)),
-        slots if rank == root else nothing,
-        tuple(max(slots) if peer == root else 0 for peer in range(ranks)),
+    relay, leaving = None, _leaving(rank, sizes)
+    if root is not None:
+        relay = Sizes(
+            tuple(own if peer == root else FILLER for peer in range(ranks)),
+            slots if rank == root else nothing,
+            tuple(max(slots) if peer == root else 0 for peer in range(ranks)),
+        )
+        leaving += _leaving(rank, relay)
+    if earlier_sums:
+        sizes = Sizes(*(tuple(map(max, *both)) for both in zip(sizes, earlier_sums)))
+    starts = accumulate(slots if rank == root else sizes.sent, initial=0)
+    pieces = Pieces(
+        replace(piece, offset=start + piece.offset)
+        for peer, start in zip(range(ranks), starts)
+        if peer != owner
+        for piece in placed[peer]
     )
-    return Round(root, Pieces(pieces), placed[rank], sizes, relay, _leaving(rank, sizes, relay))
-
-
-@lru_cache(maxsize=1024)
-def in_one_call(shares: Sizes | None, sums: Sizes | None) -> Sizes:
-    """The sizes of a relay's two steps, if they travel together. One of them may be missing."""
-    steps = [step for step in (shares, sums) if step]
-    return Sizes(*(tuple(map(max, zip(*field))) for field in zip(*steps)))
+    return Round(root, pieces, placed[rank], sizes, relay, leaving)
 
 
 def runs_by_owner(tiles: Tiles, owners: Sequence[int], ranks: int) -> list[Run]:
@@ -132,8 +144,8 @@ def runs_by_owner(tiles: Tiles, owners: Sequence[int], ranks: int) -> list[Run]:
     return list(zip(cuts, cuts[1:]))
 
 
-def _leaving(rank: int, *steps: Sizes) -> int:
-    return sum(sum(step.sent) - step.sent[rank] for step in steps)
+def _leaving(rank: int, sizes: Sizes) -> int:
+    return sum(sizes.sent) - sizes.sent[rank]
 
 
 def _with_filler_at(rank: int, sizes: Sequence[int]) -> tuple[int, ...]:

@@ -89,8 +89,10 @@ INLINE void measure(const Launch& launch) {
   Counts own(span);
   Sums head(2 * (own.mask != 0) + __popc(own.mask)), wide(own.wide), escaped(own.escaped);
   int coded = padded(4 + head.total) + padded((wide.total + 1) / 2) + padded(escaped.total);
-  u32* sizes = reinterpret_cast<u32*>(span.task.out);
-  if (!span.thread) sizes[span.number] = min(coded, span.raw) + (span.step - 1) * span.raw;
+  if (span.thread) return;
+  u32 nbytes = min(coded, span.raw) + (span.step - 1) * span.raw;
+  reinterpret_cast<u32*>(span.task.out)[span.number] = nbytes;
+  if (span.task.payload) atomicAdd(reinterpret_cast<u32*>(span.task.payload), 4 + nbytes);
 }
 
 INLINE void write_sections(const Span& span, u8* tile) {

@@ -108,9 +108,9 @@ struct Slot {
   template <class Format>
   INLINE Tile weighted_sum(const Launch& launch, bool& needs_sum_alone) const {
     Tile total;
-    auto add_four = [&](u8* payload, int left, bool are_first) {
+    auto add_four = [&](int done, int left, bool are_first) {
       Packed<Format> packed[4];
-      EACH(i, 4) if (!i || i < left) packed[i] = load<Format>(payload + i * launch.stride);
+      EACH(i, 4) if (!i || i < left) packed[i] = load<Format>(task.payload + launch.offset(done + i));
       EACH(i, 4) {
         if (i && i >= left) break;
         needs_sum_alone |= packed[i].step_bits() >= HUGE_STEP_BITS;
@@ -119,10 +119,10 @@ struct Slot {
       }
     };
     int sources = launch.sources;
-    if (sources == 1) return add_four(task.payload, 1, true), total;  // Spares the addresses.
-    add_four(task.payload, sources, true);
+    if (sources == 1) return add_four(0, 1, true), total;  // Spares the addresses.
+    add_four(0, sources, true);
     _Pragma("unroll 1") for (int done = 4; done < sources; done += 4) {
-      add_four(task.payload + done * launch.stride, sources - done, false);
+      add_four(done, sources - done, false);
     }
     return total;
   }

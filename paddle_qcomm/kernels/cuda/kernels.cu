@@ -18,9 +18,12 @@ struct Task {
 struct Launch {
   i64 count, sources, stride;
   double factor, ceiling;
+  int gap_at, gap;
   int* alarms;
   double guard_factor;
   Task tasks[TASKS_PER_LAUNCH];
+
+  INLINE i64 offset(i64 source) const { return source * stride + (source >= gap_at ? gap : 0); }
 };
 static_assert(sizeof(Launch) <= 4096, "a kernel's arguments may take 4 KiB");
 
@@ -145,7 +148,7 @@ struct Work {
   template <class Format>
   INLINE Tile weighted_sum(const Launch& launch, bool& needs_sum_alone) const {
     auto term = [&](i64 source) {
-      Format packed = load<Format>(task.payload + source * launch.stride);
+      Format packed = load<Format>(task.payload + launch.offset(source));
       if constexpr (Format::MARKS) needs_sum_alone |= packed.step_bits() >= HUGE_STEP_BITS;
       return packed.values(float(launch.factor));
     };
@@ -157,7 +160,7 @@ struct Work {
   INLINE Tile sum_alone(const Launch& launch) const {
     Tile total = tile_of([](int) { return -0.0f; });
     _Pragma("unroll 1") for (i64 source = 0; source < launch.sources; source++) {
-      Format packed = load<Format>(task.payload + source * launch.stride);
+      Format packed = load<Format>(task.payload + launch.offset(source));
       total = total + values_alone(packed, float(launch.factor));
     }
     return total;

@@ -30,10 +30,19 @@ DEFAULT_VARIANT = "general"
 FAST_FORMATS = ("int8", "int4")
 
 _TILES_PER_BLOCK = THREADS // 8
+_OF_CHANGES = THREADS // 32 * formats.CHANGES_TILE // formats.TILE
+"""The same for the changes of weights, where each warp takes one of their larger tiles."""
 _BLOCKS_PER_SM = 4
 """The blocks that must fit an SM: 64 registers a thread, or the path for zeros halves occupancy."""
-_HEAD, _TASK = struct.Struct("<3q2dqd"), struct.Struct(f"<{len(Task.__annotations__) + 1}q")
+_HEAD, _TASK = struct.Struct("<3q2d2iqd"), struct.Struct(f"<{len(Task.__annotations__) + 1}q")
+_FIRST_SETTING = Call._fields.index("sources")
+"""A `Launch` starts with its number of tasks, and then has a `Call`'s fields from this one on."""
 LAUNCH_BYTES = _HEAD.size + TASKS_PER_LAUNCH * _TASK.size
+_LAUNCHES = [
+    struct.Struct(f"{_HEAD.format}{used // 8}q{LAUNCH_BYTES - _HEAD.size - used}x")
+    for used in range(0, (TASKS_PER_LAUNCH + 1) * _TASK.size, _TASK.size)
+]
+"""A whole `Launch`, by its number of tasks."""
 
 
 def variants_of(name: str) -> list[str]:
@@ -86,11 +95,8 @@ def definition_of(call: Call, variant: str) -> str:
 
 def launches(call: Call, tasks: Sequence[Task]) -> Iterator[tuple[int, bytes]]:
     """The number of blocks, and the `Launch` struct, of each launch that the tasks need."""
-    # For the changes of weights, each warp takes one of their larger tiles.
-    of_changes = THREADS // 32 * formats.CHANGES_TILE // formats.TILE
-    tiles_per_block = of_changes if call.format == formats.CHANGES else _TILES_PER_BLOCK
-    pack, tile = _TASK.pack, formats.TILE
-    settings = call.sources, call.stride, call.factor, call.ceiling, call.alarms, call.guard_factor
+    tiles_per_block = _OF_CHANGES if call.format == formats.CHANGES else _TILES_PER_BLOCK
+    settings = call[_FIRST_SETTING:]
     if type(tasks) is TaskTable:
         if tiles_per_block not in tasks.grids:
             tasks.grids[tiles_per_block] = _grids(tasks, tiles_per_block)
@@ -103,12 +109,12 @@ def launches(call: Call, tasks: Sequence[Task]) -> Iterator[tuple[int, bytes]]:
         return
     for start in range(0, len(tasks), TASKS_PER_LAUNCH):
         batch, blocks = tasks[start : start + TASKS_PER_LAUNCH], 0
-        parts = [_HEAD.pack(len(batch), *settings)]
+        fields = [len(batch), *settings]
         for task in batch:
-            parts.append(pack(*task, blocks))
+            fields += *task, blocks
             # Not `task.tiles`, whose two calls would take as long as the rest of this loop.
-            blocks -= task.rows * (-task.width // tile) // tiles_per_block
-        yield blocks, b"".join(parts).ljust(LAUNCH_BYTES, b"\0")
+            blocks -= task.rows * (-task.width // formats.TILE) // tiles_per_block
+        yield blocks, _LAUNCHES[len(batch)].pack(*fields)
 
 
 def _grids(tasks: TaskTable, tiles_per_block: int) -> tuple[np.ndarray, list[tuple[int, int]]]:

@@ -29,6 +29,7 @@ class MoveAverage:
     def _sampled(self, moves: Mapping[str, Tensor]) -> Work:
         due = [(self._parameters[at], move, self._shards[at].start) for at, move in moves.items()]
         self._channel.sample(due, self._channel.transport)
+        self._channel.note_worst_error()
         parts = [part for name, move in moves.items() for part in self._slices(name, move)]
         return self._channel.average_for(parts)
 

@@ -46,24 +46,21 @@ class LosslessTransfer(WeightTransfer):
     def payloads(self, slices: WeightSlices, transport: Transport) -> Passes:
         values, own = slices.values(), slices.own
         copies = {number: self._copy_of(slices[number]) for number in own}
-        found = [changes.checksums(values.only(slices.others))] if slices.others else []
-        if own:
-            found.append(changes.checksums(list(copies.values())))
-            found.append(changes.measure(values.only(own), list(copies.values())))
-        ends = np.cumsum([len(slices), *(changes.tiles_in(len(copy)) for copy in copies.values())])
-        in_turn, *measured = np.split(tensors.to_host(paddle.concat(found)), ends[:-1])
-        checksums, mine = np.zeros((2, len(slices)), np.int32)
-        checksums[slices.others + own] = in_turn
-        mine[own] = list(map(changes.payload_bytes, measured))
-        by_tile = dict(zip(own, measured))
+        held = list(copies.values())
+        checksums = changes.checksums(slices.with_own_from(held))
+        mine = tensors.zeros(len(slices), paddle.int32, checksums)
+        totals = Views([mine], [(0, number, number + 1) for number in own])
+        measured = changes.measure(values.only(own), held, totals) if own else mine
+        # The step's one wait for the device: no call can be made before the host knows the sizes.
         is_same, sizes = self.agree_on_checksums(checksums, mine, transport)
+        firsts = np.cumsum([0, *(changes.tiles_in(slices[number].count) for number in own)])
+        by_tile = dict(zip(own, np.split(tensors.to_host(measured), firsts[1:-1])))
         for number in np.flatnonzero(~is_same):
             count, tensor = slices[number].count, slices[number].tensor
             by_tile[number] = changes.whole_sizes(count, tensor.element_size())
             sizes[number] = changes.payload_bytes(by_tile[number])
         starts = np.concatenate([[0], *(by_tile[number] for number in own)]).cumsum(dtype=np.int64)
         changes.upload(starts, slices[0].tensor)
-        firsts = ends - len(slices)
         layouts = {at: starts[first : last + 1] for at, first, last in zip(own, firsts, firsts[1:])}
 
         def encode(numbers: Sequence[int], payloads: Views) -> None:

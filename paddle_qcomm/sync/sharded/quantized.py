@@ -80,7 +80,7 @@ class QuantizedTransfer(WeightTransfer):
             if (key := slices[number].key) not in self.copies:
                 self.copies[key] = tensors.copy_of(values[number])
             copies[number] = self.copies[key]
-        counts = [stop - start for _, start, stop in values.runs]
+        counts = [part.count for part in slices]
         codecs = self._agree_on_codecs(slices, values, copies, transport)
         sizes = [
             round_up(codec.nbytes(count) if codec else nbytes, ALIGNMENT)
@@ -102,7 +102,7 @@ class QuantizedTransfer(WeightTransfer):
 
         def add_differences(numbers: Sequence[int], payloads: Views) -> None:
             alike: dict[tuple[FlatCodec, int], list[TileRange]] = {}
-            for number, (source, offset, _) in zip(numbers, payloads.runs):
+            for number, (source, offset, _) in zip(numbers, np.asarray(payloads.runs).tolist()):
                 if codec := codecs[number]:
                     piece = _whole(number, counts[number], offset)
                     alike.setdefault((codec, source), []).append(piece)

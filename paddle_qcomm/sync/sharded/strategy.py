@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -17,14 +17,13 @@ from ...collectives.pipeline import InFlight
 from ...collectives.plans.bucket_size import fixed_bucket_mb
 from ...collectives.plans.owners import is_balanced
 from ...comm.exact import reduce_in_buckets
-from ...comm.flags import largest
 from ...comm.tasks import TimedTask
 from ...comm.transport import Transport
 from ...compression.gradient_channel import GradientChannel
-from ...compression.parameters import Parameter, parameters_of
+from ...compression.parameters import parameters_of
 from ...compression.policy import Policy
 from ...compression.protection.protection import saved_protection
-from ...compression.slices import GradientSlice, SliceGroup, groups_of
+from ...compression.slices import GradientSlice, groups_of
 from ...compression.summary import describe
 from ...config import Config
 from ...hooks.manual_all_reduce import redirect_data_all_reduce
@@ -39,11 +38,13 @@ from ...serialization.schemas import STATE_VERSION, WeightTrafficState, validate
 from ..strategy import Strategy
 from ..topology import copies_in_other_data_groups
 from .link_choice import LinkChoice
-from .shards import Shards
+from .shards import GradientCutter, OwnedSlices, values_of
+from .step_flags import StepFlags
 from .weights import WeightSync
 
 _HELD_BUCKETS = 4
-_STEPS_BETWEEN_ALARMS = 10
+_Owned = tuple[Tensor, Tensor, int]
+"""A parameter, our view of its gradient, and its owner's rank in the group."""
 
 
 class ShardedStrategy(Strategy):
@@ -80,23 +81,14 @@ class ShardedStrategy(Strategy):
         self.weights = WeightSync(self.add_channel("weights"), self._adapter.gathers_layers)
         self._replica_protection = self.channel.new_protection()
         """The protection of the sum between sharding groups, whose own choices may differ."""
-        self._has_read_alarms = True
-        """False from the end of a step's sums until the ranks have compared their alarms."""
-        self._steps_ahead: int | None = None
-        """How many more steps the furthest rank counts than this one, once they have compared."""
-        self._has_checked_feedback = False
-        """Whether the weights have carried the news that this step's sums were finite, or not."""
-        self._carried: tuple[bool, bool] = False, False
-        self.weights.carry_flags(self._flags_for, self._take_flags)
-        self._held: list[tuple[Gradient, GradientSlice]] = []
+        self._flags = StepFlags(self.channel, self.wait, self._alarm_replicas)
+        self.weights.carry_flags(self._flags.to_carry, self._flags.take_carried)
+        self._held: list[_Owned] = []
         self._held_call: tuple[Any, Any, bool] = None, None, True
         self._held_bytes: list[int] = []
         """By owner."""
-        self._by_id = {id(parameter.tensor): parameter for parameter in parameters}
+        self._cutter = GradientCutter(self._policy, self.channel.protection)
         self._in_flight = InFlight()
-        self._cut_buffers: dict[Hashable, Shards] = {}
-        self._cut_at = 0
-        """The protection's version for which those buffers were cut."""
         self._unchecked: list[Tensor] = []
         self._received: dict[str, GradientSlice] = {}
         self._remembers_received = False
@@ -145,7 +137,7 @@ class ShardedStrategy(Strategy):
         replica_protection = saved_protection(state.get("replica_protection"))
         super().set_state_dict(state)
         self._replica_protection.set_state_dict(replica_protection)
-        self._steps_ahead = None
+        self._flags.after_resume()
         if self._links.tuner:
             self._links.tuner.resume(state.get("chosen_inside_hosts"))
         if "weights" in state:
@@ -170,7 +162,7 @@ class ShardedStrategy(Strategy):
     def _sample_due(self, gradients: Sequence[Gradient], group: Any) -> None:
         """Measure the gradients that are due, before their first sum."""
         self.before_sum(gradients, group)
-        is_due, parameters = self.channel.protection.is_due, self._by_id
+        is_due, parameters = self.channel.protection.is_due, self._cutter.parameters
         due = [
             (parameter, gradient)
             for gradient in gradients
@@ -178,7 +170,9 @@ class ShardedStrategy(Strategy):
         ]
         if due and not self._policy.is_warming_up:
             with self._working(group):
-                samples = [(parameter, self._part(found).values, 0) for parameter, found in due]
+                samples = [
+                    (parameter, tensors.flat(values_of(found)), 0) for parameter, found in due
+                ]
                 self.channel.sample(samples, self.channel.transport_for(group))
 
     def leave_to_paddle(self, asked: StockSum) -> Any:
@@ -190,12 +184,11 @@ class ShardedStrategy(Strategy):
         if self._remembers_received and received:
             with tensors.plain_ops():
                 if received == "shard":
-                    shards, buffer = self._shards(gradients, self.channel.transport_for(group))
-                    own = [(gradients[number], part) for number, part in shards.own(buffer)]
+                    own = self._own_shard(gradients, self.channel.transport_for(group))
                 else:
-                    own = [(gradient, self._part(gradient)) for gradient in gradients]
-            for gradient, part in own:
-                self._remember(gradient, part)
+                    own = [(one.parameter, self._cutter.whole(one)) for one in gradients]
+            for weight, part in own:
+                self._remember(weight, part)
         self.channel.note_sent_by_stock(sent)
         with self._timed(group):
             task = call()
@@ -207,7 +200,7 @@ class ShardedStrategy(Strategy):
         """Sum gradients on their owners. Each comes with its owner's rank in the group."""
         self._sample_due([gradient for gradient, _ in gradients], group)
         with self._working(group):
-            owned = [(found, self._part(found, at)) for found, at in gradients]
+            owned = [(found.parameter, values_of(found), at) for found, at in gradients]
             return self._reduce_to_owners(owned, group, op, sync_op)
 
     def reduce_soon(
@@ -220,10 +213,9 @@ class ShardedStrategy(Strategy):
         if not self._held:
             self._held_call, self._held_bytes = (group, op, sync_op), [0] * group.nranks
         loads = self._held_bytes
-        with tensors.plain_ops():
-            for gradient, owner in gradients:
-                self._held.append((gradient, part := self._part(gradient, owner)))
-                loads[owner] += tensors.nbytes_of(part.values)
+        for gradient, owner in gradients:
+            self._held.append((gradient.parameter, values := values_of(gradient), owner))
+            loads[owner] += tensors.nbytes_of(values)
         if is_balanced(loads) or sum(loads) >= _HELD_BUCKETS * self._bucket_mb * 2**20:
             self._send_held()
         return self
@@ -241,11 +233,9 @@ class ShardedStrategy(Strategy):
         self._sample_due(gradients, group)
         with self._working(group):
             transport = self.channel.transport_for(group)
-            shards, buffer = self._shards(gradients, transport)
-            stock_bytes = copies * shards.values_of_others * buffer.element_size()
-            is_needed = self._policy.has_feedback or self._remembers_received
-            own = [(gradients[at], part) for at, part in (shards.own(buffer) if is_needed else ())]
-            return self._send(shards.groups(buffer), own, transport, op, sync_op, stock_bytes)
+            shards, values = self._cutter.shards(gradients, transport)
+            weights = [gradient.parameter for gradient in gradients]
+            return self._send(shards, values, weights, transport, op, sync_op, copies)
 
     def all_reduce(
         self, gradients: Sequence[Gradient], group: Any, op: Any, own_shard_only: bool = False
@@ -256,15 +246,14 @@ class ShardedStrategy(Strategy):
         with self._working(group):
             transport = self.channel.transport_for(group)
             if not own_shard_only:
-                parts = [self._part(gradient) for gradient in gradients]
+                parts = list(map(self._cutter.whole, gradients))
                 self._all_reduce(parts, transport, op)
                 for gradient, part in zip(gradients, parts):
-                    self._remember(gradient, part)
+                    self._remember(gradient.parameter, part)
                 return
-            shards, buffer = self._shards(gradients, self.transport)
-            self._all_reduce([part for _, part in shards.own(buffer)], transport, op)
-            unsent = shards.values_of_others * buffer.element_size()
-            self.channel.note_stock_all_reduce(unsent, group.nranks)
+            shards, values = self._cutter.shards(gradients, self.transport)
+            self._all_reduce([part for _, part in shards.own(values)], transport, op)
+            self.channel.note_stock_all_reduce(shards.bytes_of_others, group.nranks)
 
     def _average_received(self) -> None:
         """Average over the data group what this rank owns: its optimizer reads no more."""
@@ -290,7 +279,7 @@ class ShardedStrategy(Strategy):
 
     def before_update(self) -> None:
         """Agree on the gradients that combine by MAX. `_store_maxima` then applies them."""
-        self._has_read_alarms = False
+        self._flags.after_sums()
         maxima = [one for one in self._policy.maxima.values() if one.parameter.tensor.trainable]
         with tensors.plain_ops():
             for maximum in maxima:
@@ -315,77 +304,16 @@ class ShardedStrategy(Strategy):
         self._received = {}
         for maximum in self._policy.maxima.values():
             maximum.value = None
-        if not self._has_checked_feedback:
-            self.end_feedback_check(self._policy.decision_group)
-        self._has_checked_feedback = False
-        self._read_alarms()
+        self._flags.end_step(self.weights.may_be_ours)
         self._replica_protection.end_sync()
         self._links.end_step()
         self.channel.end_step()
         self.weights.end_step()
 
-    @property
-    def _deciders(self) -> Transport:
-        return self._policy.decision_group or self.transport
-
-    def _flags_for(self, transport: Transport) -> Tensor | None:
-        """The guards' flags and error feedback's, which then need no wait of their own."""
-        alarms, has_overflowed = self._alarms_for(transport), None
-        is_for_all = transport.group.ranks == self._deciders.group.ranks
-        if self._policy.has_feedback and is_for_all and not self._has_checked_feedback:
-            self.wait()
-            has_overflowed = self._overflow_flag()
-        self._carried = alarms is not None, has_overflowed is not None
-        parts = [flags.reshape([-1]) for flags in (alarms, has_overflowed) if flags is not None]
-        return paddle.concat(parts) if len(parts) > 1 else next(iter(parts), None)
-
-    def _take_flags(self, flags: Sequence[int]) -> None:
-        has_alarms, has_overflow_flag = self._carried
-        if has_overflow_flag:
-            *flags, has_overflowed = flags
-            self._has_checked_feedback = True
-            self.channel.feedback.end_check(bool(has_overflowed))
-        if has_alarms:
-            self._answer_alarms(flags)
-
-    def _overflow_flag(self) -> Tensor:
-        unread = self.channel.feedback.unread
-        return paddle.zeros([], "int32") if unread is None else unread
-
-    def _alarms_for(self, transport: Transport) -> Tensor | None:
-        """The guards' flags, if they can travel with what these ranks agree on anyway."""
-        deciders, protection = self._deciders, self.channel.protection
-        if self._has_read_alarms or transport.group.ranks != deciders.group.ranks:
-            return None
-        return protection.sealed_alarms() if protection.has_guards else None
-
-    def _answer_alarms(self, flags: Sequence[int]) -> None:
-        self._has_read_alarms = True
-        self.channel.protection.answer_alarms(flags)
-        deciders = set(self._deciders.group.ranks)
+    def _alarm_replicas(self, flags: Sequence[int]) -> None:
+        deciders = set(self._flags.deciders.group.ranks)
         if self.data_transport and deciders.issuperset(self.data_transport.group.ranks):
             self._replica_protection.answer_alarms(flags)
-
-    def _read_alarms(self) -> None:
-        """Compare the alarms, unless the weights carried them. A device is rarely waited for."""
-        deciders = self._deciders
-        if self._steps_ahead is None:  # A rank may have had no state to load.
-            with tensors.plain_ops():
-                self._steps_ahead = largest([self._policy.step], deciders)[0] - self._policy.step
-        steps = self._policy.step + self._steps_ahead + 1
-        # No result may depend on whether the weights have carried them, which the memory, `auto`'s
-        # times and Paddle's overlap decide.
-        could_be_carried = self.weights.may_be_ours and deciders.size == self.transport.size
-        is_due = deciders.blocks or could_be_carried or steps % _STEPS_BETWEEN_ALARMS == 0
-        if is_due and (alarms := self._alarms_for(deciders)) is not None:
-            with tensors.plain_ops():
-                self._answer_alarms(largest([], deciders, alarms))
-        self._has_read_alarms = True
-
-    def end_feedback_check(self, group: Transport | None) -> None:
-        """Agree whether all sums were finite. Only owners see them, an expert's in any group."""
-        if self._policy.has_feedback:
-            self.channel.feedback.end_check(any(largest([], group, self._overflow_flag())))
 
     @contextmanager
     def _working(self, group: Any) -> Iterator[None]:
@@ -397,59 +325,41 @@ class ShardedStrategy(Strategy):
         with self.channel.timed(), self._links.timed(group):
             yield
 
-    def _part(self, gradient: Gradient, owner: int = 0) -> GradientSlice:
-        tensor, buffer, offset = gradient
-        # The optimizer may also hold parameters that are not the model's. Those travel exact.
-        parameter = self._by_id.get(id(tensor)) or Parameter((tensor.name,), tensor, None)
-        if buffer.ndim:  # A view of our own, since Paddle releases its tensor after the call.
-            buffer = tensors.narrow(tensors.flat(buffer), offset, offset + tensors.count_of(tensor))
-        return self._policy.slice_of(parameter, buffer, owner)
+    def _own_shard(
+        self, gradients: Sequence[Gradient], transport: Transport
+    ) -> list[tuple[Tensor, GradientSlice]]:
+        shards, values = self._cutter.shards(gradients, transport)
+        return [(gradients[number].parameter, part) for number, part in shards.own(values)]
 
-    def _shards(self, gradients: Sequence[Gradient], transport: Transport) -> tuple[Shards, Tensor]:
-        """The shards of gradients in one buffer, and a view of it of our own, as `_part` takes."""
-        flat = tensors.flat(gradients[0].buffer)
-        buffer = tensors.narrow(flat, 0, flat.shape[0])
-        places = tuple((id(gradient.parameter), gradient.offset) for gradient in gradients)
-        protection = self.channel.protection
-        if self._cut_at != protection.version:
-            self._cut_at, self._cut_buffers = protection.version, {}
-        key = places, buffer.shape[0], buffer.dtype, transport, self._policy.phase
-        if key not in self._cut_buffers:
-            whole, ranks = list(map(self._part, gradients)), transport.size
-            self._cut_buffers[key] = Shards(gradients, whole, ranks, transport.rank, protection)
-        return self._cut_buffers[key], buffer
-
-    def _reduce_to_owners(
-        self, pairs: Sequence[tuple[Gradient, GradientSlice]], group: Any, op: Any, sync_op: bool
-    ) -> Any:
+    def _reduce_to_owners(self, owned: Sequence[_Owned], group: Any, op: Any, sync_op: bool) -> Any:
         transport = self.channel.transport_for(group)
-        parts = sorted((part for _, part in pairs), key=lambda part: part.owner)
-        leaving = sum(tensors.nbytes_of(one.values) for one in parts if one.owner != transport.rank)
-        own = [pair for pair in pairs if pair[1].owner == transport.rank]
-        groups = groups_of(list(map(self.channel.protection.applied, parts)))
-        return self._send(groups, own, transport, op, sync_op, leaving)
+        weights, values, owners = zip(*owned) if owned else ((), (), ())
+        slices = self._cutter.batch(weights, values, owners, transport.rank)
+        return self._send(slices, values, weights, transport, op, sync_op)
 
     def _send(
         self,
-        groups: Sequence[SliceGroup],
-        own: Sequence[tuple[Gradient, GradientSlice]],
+        slices: OwnedSlices,
+        values: Sequence[Tensor],
+        weights: Sequence[Tensor],
         transport: Transport,
         op: Any,
         sync_op: bool,
-        stock_bytes: int,
+        copies: int = 1,
     ) -> Any:
-        sums = self.channel.pack(groups, kept_by=transport.rank)
+        sums = self.channel.pack(slices.groups(values), kept_by=transport.rank)
         tasks = None if sync_op else self._in_flight
-        self.channel.reduce_to_owners(sums, transport, op, tasks, stock_bytes)
-        for gradient, part in own:
-            self._unchecked.append(part.values)
-            self._remember(gradient, part)
+        self.channel.reduce_to_owners(sums, transport, op, tasks, copies * slices.bytes_of_others)
+        if self._policy.has_feedback or self._remembers_received:
+            for number, part in slices.own(values):
+                self._unchecked.append(part.values)
+                self._remember(weights[number], part)
         if sync_op:
             self.wait()
         return self
 
-    def _remember(self, gradient: Gradient, part: GradientSlice) -> None:
-        if self._remembers_received and not is_never_synced(gradient.parameter):
+    def _remember(self, weight: Tensor, part: GradientSlice) -> None:
+        if self._remembers_received and not is_never_synced(weight):
             self._received[part.key] = part
 
     def _all_reduce(self, parts: Sequence[GradientSlice], transport: Transport, op: Any) -> None:

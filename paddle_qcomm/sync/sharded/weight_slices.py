@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 from paddle import Tensor
 
 from ...codecs.views import Views
@@ -73,7 +74,7 @@ class WeightSlices(list[WeightSlice]):
         sources = {id(part.tensor): part.tensor for part in self}
         numbers = {key: number for number, key in enumerate(sources)}
         self._sources, self._most = list(sources.values()), most
-        self._runs = [(numbers[id(part.tensor)], part.start, part.stop) for part in self]
+        self._runs = np.array([(numbers[id(part.tensor)], part.start, part.stop) for part in self])
         self.owners = [part.owner for part in self]
         self.own = [number for number, owner in enumerate(self.owners) if owner == rank]
         self.others = [number for number, owner in enumerate(self.owners) if owner != rank]
@@ -85,6 +86,13 @@ class WeightSlices(list[WeightSlice]):
     def values(self) -> Views:
         """Views of all slices, new in each step, since Paddle may give a tensor other memory."""
         return Views(self._sources, self._runs)
+
+    def with_own_from(self, copies: Sequence[Tensor]) -> Views:
+        """`values`, with a flat copy in place of each of this rank's own slices."""
+        runs, own = self._runs.copy(), np.array(self.own, np.int64)
+        runs[own, 0] = len(self._sources) + np.arange(len(own))
+        runs[own, 1:] -= runs[own, 1:2]
+        return Views([*self._sources, *copies], runs)
 
 
 def values_for(bucket_mb: float, transport: Transport) -> int:

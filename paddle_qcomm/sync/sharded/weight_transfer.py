@@ -17,6 +17,7 @@ from ...comm.flags import largest_of
 from ...comm.tasks import Queued
 from ...comm.transport import Transport
 from ...compression.channel import Channel
+from ...paddle_compat import tensors
 from .weight_slices import WeightSlices, values_for
 
 Key = tuple[int, int, int]
@@ -88,13 +89,23 @@ class WeightTransfer(ABC):
         """Give all ranks the weights that the optimizers left."""
 
     def agree_on_checksums(
-        self, checksums: np.ndarray, numbers: np.ndarray, transport: Transport
+        self, checksums: np.ndarray | Tensor, numbers: np.ndarray | Tensor, transport: Transport
     ) -> tuple[np.ndarray, list[int]]:
-        """Whether all ranks have each checksum, and the largest of each number."""
-        flags, ends = self.flags_for(transport), np.cumsum([len(checksums)] * 2 + [len(numbers)])
-        mine = np.concatenate([checksums, ~checksums, numbers])
-        found = largest_of(mine, transport, *([] if flags is None else [flags]))
-        most, inverse, numbers, carried = np.split(found, ends)
+        """Whether all ranks have each checksum, and the largest of each number.
+
+        Both are on the host, or both are int32 on the device.
+        """
+        flags, count = self.flags_for(transport), checksums.shape[0]
+        ends, on_device = (
+            np.cumsum([count, count, numbers.shape[0]]),
+            [] if flags is None else [flags],
+        )
+        if isinstance(checksums, Tensor):
+            on_host = np.empty(0)
+            on_device[:0] = checksums, tensors.scalar(-1, checksums) - checksums, numbers
+        else:
+            on_host = np.concatenate([checksums, ~checksums, numbers])
+        most, inverse, numbers, carried = np.split(largest_of(on_host, transport, *on_device), ends)
         if flags is not None:
             self.on_flags(carried.tolist())
         return most == ~inverse, numbers.tolist()

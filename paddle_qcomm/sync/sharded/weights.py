@@ -132,10 +132,10 @@ class WeightSync:
 
     def gather_layer(self, weight: Tensor, own: Tensor, group: Any, stock: Stock) -> Any:
         """Stage 3's gather of one weight. Returns the whole, and a task."""
-        nbytes, codec = tensors.nbytes_of(own), self._codec
+        count, nbytes, codec = tensors.count_of(own), tensors.nbytes_of(own), self._codec
         # Paddle gathers a frozen weight once and keeps it, and it is then saved as it is.
         is_exact = weight.stop_gradient or id(weight) in self._exact or self._policy.is_warming_up
-        if codec is None or is_exact or not _is_plain(own) or codec.nbytes(len(own)) >= nbytes:
+        if codec is None or is_exact or not _is_plain(own, count) or codec.nbytes(count) >= nbytes:
             self.channel.note_stock_gather(nbytes * group.nranks, group.nranks, is_sent=True)
             return stock()
         with tensors.plain_ops():
@@ -185,18 +185,19 @@ class WeightSync:
             self._transfer.copies.clear()
 
     def _request(self, request: _Request, group: Any, stock: Stock) -> Any:
+        if self._batch is None:
+            with self.batch():
+                return self._request(request, group, stock)
         nbytes = request.size * request.tensor.element_size()
         way = self._tuner.candidate if self._tuner else self._way
-        is_ours = way != "none" and group.nranks > 1 and _is_plain(request.tensor)
+        is_ours = way != "none" and group.nranks > 1 and _is_plain(request.tensor, request.size)
         is_ours = is_ours and request.tensor not in self._freed
         is_ours = is_ours and self._has_memory_for(request, group)
         self.channel.note_stock_gather(nbytes, group.nranks, is_sent=not is_ours)
-        with self.batch():
-            if not is_ours:
-                return stock()
-            assert self._batch is not None
-            arrival = Arrival()
-            self._batch.setdefault(self._transport_for(group), []).append((request, arrival))
+        if not is_ours:
+            return stock()
+        arrival = Arrival()
+        self._batch.setdefault(self._transport_for(group), []).append((request, arrival))
         return arrival
 
     def _has_memory_for(self, request: _Request, group: Any) -> bool:
@@ -261,7 +262,7 @@ def way_for(config: Config, *, gathers_layers: bool = False) -> tuple[str, str]:
     return way, ""
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def _is_plain(tensor: Tensor, count: int) -> bool:
     """Whether the kernels can work on its memory."""
-    is_dense = tensor.ndim and tensors.count_of(tensor) and tensor.is_contiguous()
+    is_dense = tensor.ndim and count and tensor.is_contiguous()
     return bool(is_dense) and tensor.dtype in tensors.ELEMENTS

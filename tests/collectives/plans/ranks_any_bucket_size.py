@@ -111,5 +111,6 @@ def test_a_sum_holds_no_more_buckets_than_its_budget_counts(
             tasks.wait()
             held = max(gather(memory.peak)) / MIB / config.bucket_mb
         shares = hosts.group_count if (hosts := hosts_of(transport, config)) else 0
-    counted = bucket_size.buckets_held(packer, shares, in_flight and owners is not None)
+    how = in_flight and owners is not None, packer.codec.has_kernels(packer.values[0])
+    counted = bucket_size.buckets_held(shares, packer.codec, *how)
     assert counted / 6 < held <= counted

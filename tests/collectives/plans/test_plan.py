@@ -133,9 +133,10 @@ def test_a_tiles_route_to_its_owner_does_not_depend_on_the_size(matrices, sizes,
 
 @given(MATRICES, st.integers(2, 6), st.integers(1, 200), st.booleans(), st.data())
 def test_each_shard_for_an_owner_starts_at_a_multiple_of_16(matrices, ranks, most, chains, data):
+    one_by_one = data.draw(st.booleans())
     owners = tuple(sorted(data.draw(st.integers(0, ranks - 1)) for _ in matrices))
     plans = [
-        plan_rounds(INT8, rank, matrices, owners, ranks, chains, None, most)
+        plan_rounds(INT8, rank, one_by_one, matrices, owners, ranks, chains, None, most)
         for rank in range(ranks)
     ]
     for by_rank in zip(*plans):

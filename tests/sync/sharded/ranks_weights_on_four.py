@@ -77,7 +77,7 @@ def test_stage_2_keeps_every_link_below_stocks(sizes, bucket_mb, options, backen
 
     def reduce_to_owners(channel, groups, *args):
         stretches.append(
-            (sum(len(values) for group in groups for values in group.packer.values), [])
+            (sum(values.size for group in groups for values in group.packer.values), [])
         )
         stock(channel, groups, *args)
 
