@@ -32,8 +32,8 @@ class FusedPacker(Packer):
         assert kernels is not None
         self._kernels = kernels
 
-    def encode(self, pieces: Sequence[TileRange], nbytes: int) -> Tensor:
-        return self._encode(pieces, self._allocate(pieces, nbytes))
+    def encode(self, pieces: Sequence[TileRange], nbytes: int, unsent: int = 0) -> Tensor:
+        return self._encode(pieces, self._allocate(pieces, nbytes, unsent))
 
     def encode_into(self, pieces: Sequence[TileRange], payload: Tensor) -> Tensor:
         if self._bytes_of(pieces) != payload.shape[0]:
@@ -132,13 +132,13 @@ class FusedPacker(Packer):
             return tiles_in(pieces) * tile_bytes
         return sum(self.codec.for_piece(piece).nbytes(piece.count) for piece in pieces)
 
-    def _allocate(self, pieces: Sequence[TileRange], nbytes: int) -> Tensor:
-        used, device_of = self._bytes_of(pieces), first_tensor(self.values)
+    def _allocate(self, pieces: Sequence[TileRange], nbytes: int, unsent: int = 0) -> Tensor:
         # Uninitialized memory must not reach the wire.
-        if used != nbytes and not device_of.place.is_cpu_place():
+        has_gaps, device_of = self._bytes_of(pieces) + unsent < nbytes, first_tensor(self.values)
+        if has_gaps and not device_of.place.is_cpu_place():
             return tensors.zeros(nbytes, paddle.uint8, device_of)
         payload = tensors.empty(nbytes, paddle.uint8, device_of)
-        if used != nbytes:
+        if has_gaps:
             tensors.as_numpy(payload).fill(0)
         return payload
 

@@ -67,7 +67,8 @@ class Packer:
         self.residuals = residuals
         self.guard = guard if codec.name in GUARDED_FORMATS else None
 
-    def encode(self, pieces: Sequence[TileRange], nbytes: int) -> Tensor:
+    def encode(self, pieces: Sequence[TileRange], nbytes: int, unsent: int = 0) -> Tensor:
+        """Encode the pieces, with zeros between them. `unsent` of those bytes may hold anything."""
         parts = []
         for piece in pieces:
             codec, values = self.codec.for_piece(piece), self.read(piece)

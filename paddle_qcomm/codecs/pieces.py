@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -237,7 +237,7 @@ def read_pieces(
     else:
         flat = tensors.zeros(count, dtype, device_of)
     if pieces:
-        kernels(Call("encode", _FORMATS[dtype]), tasks_for(pieces, values, flat.data_ptr()))
+        kernels(_copy("encode", dtype), tasks_for(pieces, values, flat.data_ptr()))
     return flat
 
 
@@ -248,10 +248,7 @@ def write_pieces(
     if not pieces:
         return
     if kernels := backends.kernels_for(flat):
-        kernels(
-            Call("decode", _FORMATS[flat.dtype], ceiling=ceiling),
-            tasks_for(pieces, values, flat.data_ptr()),
-        )
+        kernels(_copy("decode", flat.dtype, ceiling), tasks_for(pieces, values, flat.data_ptr()))
     else:
         scatter(pieces, _starts(pieces, flat.dtype), values, flat, ceiling)
 
@@ -260,7 +257,7 @@ def sum_of_parts(
     kernels: Kernels, parts: Tensor, sources: int, count: int, dtype: Any, factor: float
 ) -> Tensor:
     """`factor` times the sum of a buffer's parts, in fp32. Each has `count` values of `dtype`."""
-    total, stride = tensors.empty(count, paddle.float32, parts), count * tensors.size_of(dtype)
+    total, stride = tensors.empty(count, paddle.float32, parts), tensors.nbytes_of(parts) // sources
     task = Task(total.data_ptr(), FP32, 1, count, 4 * count, 4, parts.data_ptr())
     kernels(Call("decode", _FORMATS[dtype], False, sources, stride, factor), [task])
     return total
@@ -300,6 +297,12 @@ def scatter(
             wide = tensors.cast(flat, paddle.float32)
             by_dtype[tensor.dtype] = tensors.cast_within(wide, tensor.dtype, ceiling)
         piece.put_into(tensor, tensors.narrow(by_dtype[tensor.dtype], start, start + piece.count))
+
+
+@cache
+def _copy(kernel: str, dtype: Any, ceiling: float = 0.0) -> Call:
+    """The call that copies values to a flat buffer of `dtype` (encode), or back (decode)."""
+    return Call(kernel, _FORMATS[dtype], ceiling=ceiling)
 
 
 def _starts(pieces: Sequence[TileRange], dtype: Any) -> list[int]:

@@ -23,7 +23,7 @@ class TilePacker(Packer):
 
     codec: TileCodec
 
-    def encode(self, pieces: Sequence[TileRange], nbytes: int) -> Tensor:
+    def encode(self, pieces: Sequence[TileRange], nbytes: int, unsent: int = 0) -> Tensor:
         if not pieces:
             return tensors.zeros(nbytes, paddle.uint8, self.values[0])
         if not self.residuals or self.codec is LEVELS:

@@ -74,6 +74,8 @@ def agree_on_layout(
 
 
 def observers_for(chunks: int, observer: Observer) -> list[Observer]:
+    if observer is None:
+        return [None] * chunks
     every = divide_up(chunks, _OBSERVED_CHUNKS)
     return [None if at % every else observer for at in range(chunks)]
 

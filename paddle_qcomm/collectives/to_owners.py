@@ -78,7 +78,9 @@ def _direct(
     plan, observer = watched
     if observer:
         observer(packer, plan.pieces)
-    outgoing = packer.encode(plan.pieces, sum(plan.sizes.sent))
+    # The filler in this rank's own place stays here, unless a gather carries it to all.
+    unsent = 0 if transport.exchange_method() == "gather" else FILLER
+    outgoing = packer.encode(plan.pieces, sum(plan.sizes.sent), unsent)
     yield
     incoming, task = transport.exchange(outgoing, plan.sizes)
     yield task

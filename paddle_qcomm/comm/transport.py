@@ -68,7 +68,7 @@ class Agreed:
 
 _AGREED: WeakKeyDictionary[Any, Agreed] = WeakKeyDictionary()
 _DIRECT_METHODS = "native", "send and recv"
-_UNEVEN = "uneven all-to-all"
+_EVEN, _UNEVEN = "all-to-all", "uneven all-to-all"
 _MOST_PADDING = 1.03
 
 SHARD_ALIGNMENT = 16
@@ -164,6 +164,9 @@ class Transport:
         return self._reduce_scatter(self.reduce_scatter_method(), outgoing, op)
 
     def all_to_all_method(self) -> str:
+        return self.agreed.methods.get(_EVEN) or self._find_all_to_all_method()
+
+    def _find_all_to_all_method(self) -> str:
         if self.backend == "gloo":
             # Gloo's send and recv match on a counter of all calls in the group, so no rank may
             # sit out a round, as one would in an odd group.
@@ -175,7 +178,7 @@ class Transport:
             task.wait()
             return np.array_equal(tensors.to_host(incoming), grid[:, self.rank].repeat(4))
 
-        return self._first_that_works("all-to-all", [*_DIRECT_METHODS, "all-gather"], works)
+        return self._first_that_works(_EVEN, [*_DIRECT_METHODS, "all-gather"], works)
 
     def exchange_method(self) -> str:
         return self.agreed.methods.get(_UNEVEN) or self._find_exchange_method()

@@ -102,7 +102,7 @@ class Recording:
         self._grids: dict[int, Any] = {}
 
     def replay(self, bases: Sequence[int]) -> TaskTable:
-        rows = np.array(bases).take(self._numbers)
+        rows = np.array(bases, np.int64).take(self._numbers)
         rows += self._constants
         return TaskTable(rows, self._grids)
 

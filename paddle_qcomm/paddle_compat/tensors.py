@@ -6,6 +6,7 @@ import ctypes
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache
 from itertools import accumulate
 from typing import Any
 
@@ -286,8 +287,14 @@ def copy_of(tensor: Tensor) -> Tensor:
     return copy.reshape(tensor.shape)
 
 
+@cache
+def _flags() -> Any:
+    """Paddle's table of flags, which always gives their present values."""
+    return paddle.base.core.globals()
+
+
 def has_views() -> bool:
-    return bool(paddle.base.core.globals()[_VIEWS])  # get_flags takes ten times as long.
+    return bool(_flags()[_VIEWS])  # get_flags takes ten times as long.
 
 
 @contextmanager

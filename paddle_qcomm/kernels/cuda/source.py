@@ -38,6 +38,7 @@ _HEAD, _TASK = struct.Struct("<3q2d2iqd"), struct.Struct(f"<{len(Task.__annotati
 _FIRST_SETTING = Call._fields.index("sources")
 """A `Launch` starts with its number of tasks, and then has a `Call`'s fields from this one on."""
 LAUNCH_BYTES = _HEAD.size + TASKS_PER_LAUNCH * _TASK.size
+_UNUSED = memoryview(bytes(TASKS_PER_LAUNCH * _TASK.size))
 _LAUNCHES = [
     struct.Struct(f"{_HEAD.format}{used // 8}q{LAUNCH_BYTES - _HEAD.size - used}x")
     for used in range(0, (TASKS_PER_LAUNCH + 1) * _TASK.size, _TASK.size)
@@ -101,11 +102,10 @@ def launches(call: Call, tasks: Sequence[Task]) -> Iterator[tuple[int, bytes]]:
         if tiles_per_block not in tasks.grids:
             tasks.grids[tiles_per_block] = _grids(tasks, tiles_per_block)
         tasks.rows[:, -1], grids = tasks.grids[tiles_per_block]
-        rows, size = tasks.rows.tobytes(), _TASK.size
         for start, blocks in grids:
-            batch_bytes = rows[start * size : (start + TASKS_PER_LAUNCH) * size]
-            launch = _HEAD.pack(len(batch_bytes) // size, *settings) + batch_bytes
-            yield blocks, launch.ljust(LAUNCH_BYTES, b"\0")
+            rows = tasks.rows[start : start + TASKS_PER_LAUNCH]
+            head, rest = _HEAD.pack(len(rows), *settings), _UNUSED[rows.nbytes :]
+            yield blocks, b"".join((head, rows.data, rest))
         return
     for start in range(0, len(tasks), TASKS_PER_LAUNCH):
         batch, blocks = tasks[start : start + TASKS_PER_LAUNCH], 0

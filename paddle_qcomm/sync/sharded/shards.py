@@ -116,18 +116,16 @@ class GradientCutter:
             self._gradients_in_batches += len(parts)
         return found
 
-    def shards(
-        self, gradients: Sequence[Gradient], transport: Transport
-    ) -> tuple[Shards, list[Tensor]]:
-        """The shards of gradients in one buffer, and the values that its methods take."""
+    def shards(self, gradients: Sequence[Gradient], transport: Transport) -> Shards:
+        """The shards of gradients in one flat buffer."""
         self._follow_protection()
-        buffer = tensors.alias(tensors.flat(gradients[0].buffer))
+        buffer = gradients[0].buffer
         places = [(id(weight), offset) for weight, _, offset in gradients]
         key = buffer.shape[0], buffer.dtype, transport, self._policy.phase, *places
         if (found := self._buffers.get(key)) is None:
             whole = list(map(self.whole, gradients))
             found = self._buffers[key] = Shards(gradients, whole, transport, self._protection)
-        return found, [buffer]
+        return found
 
     def _follow_protection(self) -> None:
         if self._version != self._protection.version:

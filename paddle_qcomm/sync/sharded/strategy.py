@@ -233,7 +233,8 @@ class ShardedStrategy(Strategy):
         self._sample_due(gradients, group)
         with self._working(group):
             transport = self.channel.transport_for(group)
-            shards, values = self._cutter.shards(gradients, transport)
+            shards, buffer = self._cutter.shards(gradients, transport), gradients[0].buffer
+            values = [buffer if sync_op else tensors.alias(buffer)]  # Paddle may release its own.
             weights = [gradient.parameter for gradient in gradients]
             return self._send(shards, values, weights, transport, op, sync_op, copies)
 
@@ -251,8 +252,8 @@ class ShardedStrategy(Strategy):
                 for gradient, part in zip(gradients, parts):
                     self._remember(gradient.parameter, part)
                 return
-            shards, values = self._cutter.shards(gradients, self.transport)
-            self._all_reduce([part for _, part in shards.own(values)], transport, op)
+            shards = self._cutter.shards(gradients, self.transport)
+            self._all_reduce([part for _, part in shards.own([gradients[0].buffer])], transport, op)
             self.channel.note_stock_all_reduce(shards.bytes_of_others, group.nranks)
 
     def _average_received(self) -> None:
@@ -328,8 +329,8 @@ class ShardedStrategy(Strategy):
     def _own_shard(
         self, gradients: Sequence[Gradient], transport: Transport
     ) -> list[tuple[Tensor, GradientSlice]]:
-        shards, values = self._cutter.shards(gradients, transport)
-        return [(gradients[number].parameter, part) for number, part in shards.own(values)]
+        own = self._cutter.shards(gradients, transport).own([gradients[0].buffer])
+        return [(gradients[number].parameter, part) for number, part in own]
 
     def _reduce_to_owners(self, owned: Sequence[_Owned], group: Any, op: Any, sync_op: bool) -> Any:
         transport = self.channel.transport_for(group)
