@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Optional
 
 import numpy as np
 import paddle
 
+from ..codecs.interned import interned
 from ..codecs.packers import Packer, ceiling_for, packer_for
 from ..codecs.pieces import Matrix, TileRange
 from ..codecs.views import first_tensor
 from ..comm.flags import largest_bytes
+from ..comm.timing import note_sum
 from ..comm.transport import Transport, ring_bytes
 from ..kernels.formats import TILE
 from ..paddle_compat import tensors
 from .pipeline import Job, run_pipelined
-from .plans.bucket_size import BucketSize, bucket_tiles, chunk_tiles_for
+from .plans.bucket_size import BucketSize, bucket_tiles, chunk_tiles_for, grown_for_the_link
 from .plans.chunks import Chunk, Tiles, divide_up, lay_out, plan_chunks, plan_mapped_chunks
 
 Observer = Optional[Callable[[Packer, Sequence[TileRange]], None]]
@@ -38,8 +41,12 @@ def quantized_sum(
     sharding = (1, 0) if ranks == 2 else (ranks, transport.rank)
     chunk_tiles, part_tiles = chunk_and_part_tiles(packer, transport, size, ranks)
     if codec.survey is None:
-        chunks = plan_chunks(tuple(matrices), codec, chunk_tiles, *sharding, part_tiles)
-        return _send(packer, chunks, transport, factor, observer)
+        chunk_tiles = grown_for_the_link(chunk_tiles, packer, transport, size.mb)
+        chunks = plan_chunks(interned(matrices), codec, chunk_tiles, *sharding, part_tiles)
+        start = time.perf_counter()
+        sent = _send(packer, chunks, transport, factor, observer)
+        note_sum(transport, sent, time.perf_counter() - start)
+        return sent
     tiles, sent = Tiles(matrices), 0
     for first, stop in tiles.runs(bucket_tiles(size.mb)):
         pieces, nbytes = lay_out(list(tiles.pieces(first, stop)), codec.survey)

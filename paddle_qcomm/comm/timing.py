@@ -16,6 +16,7 @@ from .transport import Transport, ring_bytes
 _FIRST_SIZE, _MOST_BYTES = 1 << 20, 64 << 20
 _LONG_ENOUGH = 0.1
 """The seconds against which latency and a link's burst allowance no longer count."""
+_TIMED_SUMS, _LEAST_TIMED_BYTES = 8, 4 << 20
 
 
 def seconds_for(
@@ -66,3 +67,15 @@ def seconds_per_byte(transport: Transport, step_bytes: int) -> float:
         nbytes, seconds = grown_until_slow(seconds_of, most)
         known[most] = min(seconds, seconds_of(nbytes)) / ring_bytes(nbytes, transport.size)
     return known[most]
+
+
+def note_sum(transport: Transport, nbytes: int, seconds: float) -> None:
+    """Learn a Gloo group's speed from its first large sums. All its ranks call it alike.
+
+    Each has sent `nbytes`. Kernels and late ranks add to the time, so no link seems too fast.
+    """
+    agreed = transport.agreed
+    if transport.blocks and agreed.timed_sums < _TIMED_SUMS and nbytes >= _LEAST_TIMED_BYTES:
+        agreed.timed_sums += 1
+        gbit = int(8e-9 * nbytes / slowest([seconds], transport)[0])
+        agreed.fastest_gbit = max(agreed.fastest_gbit, gbit)

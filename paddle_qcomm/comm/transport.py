@@ -59,6 +59,9 @@ class Agreed:
     store: Store | None = None
     """The group's own key-value store, on its first rank, if it does not use the job's."""
     bytes_for_single_calls: int | None = None
+    fastest_gbit: int = 0
+    """The speed of the fastest of the group's `timed_sums` on Gloo, in whole Gbit/s."""
+    timed_sums: int = 0
     link_speeds: dict[int, float] = field(default_factory=dict)
     background_groups: dict[int, Transport] = field(default_factory=dict)
     busy_background_groups: set[int] = field(default_factory=set)

@@ -1,5 +1,6 @@
 import threading
 import tracemalloc
+from contextlib import closing
 
 import numpy as np
 import paddle
@@ -20,6 +21,8 @@ from support import (
 import paddle_qcomm as qcomm
 from harness.ranks import ON_DEVICE, RANK, WORLD, digest, draws
 from paddle_qcomm.codecs.packers import FusedPacker
+from paddle_qcomm.comm.timing import note_sum
+from paddle_qcomm.comm.transport import Transport
 
 dist.init_parallel_env()
 MANY_CHUNKS = {"bucket_mb": 0.01}
@@ -254,3 +257,53 @@ def test_a_steady_sum_allocates_no_payload():
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert min(peaks) < 100_000
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    """The job's transport, as if it had timed no sum yet."""
+    transport = Transport.of()
+    monkeypatch.setattr(transport.agreed, "timed_sums", 0)
+    monkeypatch.setattr(transport.agreed, "fastest_gbit", 0)
+    return transport
+
+
+@needs_peers
+@cpu_only
+def test_a_group_takes_the_slowest_ranks_speed_in_its_fastest_early_sum(untimed):
+    def speed_after(gbit, nbytes=10**8):
+        note_sum(untimed, nbytes, 8e-9 * nbytes / (gbit if RANK == 1 else 50))
+        return untimed.agreed.fastest_gbit
+
+    assert speed_after(40, nbytes=10**6) == 0  # A link's burst allowance could hold that.
+    assert [speed_after(gbit) for gbit in (0.95, 2.5, 1.5)] == [0, 2, 2]
+    qcomm.all_reduce(mine(5_000_000))
+    assert untimed.agreed.timed_sums == 4
+    for _ in range(4):
+        settled = speed_after(0.5)
+    with recorded_calls() as calls:
+        assert speed_after(45) == settled
+    assert not calls
+
+
+@needs_peers
+@cpu_only
+@pytest.mark.parametrize(
+    ("codec", "error_feedback", "grows"),
+    [("int8", False, True), ("int8", True, False), ("uniform8bit", False, False)],
+)
+def test_a_fast_link_takes_fewer_calls_and_changes_no_bit(untimed, codec, error_feedback, grows):
+    config = {"codec": codec, "error_feedback": error_feedback, "overlap": False}
+    results, counts, gradient = set(), [], mine((1700, 1100))
+    for gbit in (1, 10):
+        untimed.agreed.timed_sums, untimed.agreed.fastest_gbit = 100, gbit
+        model = paddle.nn.Linear(1700, 1100, bias_attr=False)
+        with closing(qcomm.GradSync(model, config)) as sync:
+            for _ in range(2):
+                model.weight.grad = gradient.clone()
+                with recorded_calls() as calls:
+                    sync.wait()
+        results.add(digest(model.weight.grad))
+        counts.append(len(calls))
+    assert len(results) == 1
+    assert counts[1] < counts[0] if grows else counts[1] == counts[0]

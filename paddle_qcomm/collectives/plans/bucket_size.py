@@ -30,6 +30,7 @@ _OWNERS_SHARE_MB = 96
 # Gloo's calls block, so only small chunks let kernels and wire overlap. Larger groups make more
 # calls for each chunk, and need larger chunks to pay for them.
 _GLOO_BYTES_PER_RANK = 1 << 19
+_MOST_GROWTH = 3  # Of those chunks on a fast link. Larger ones leave too little to overlap.
 _SMALLEST_MB = 1 / 8
 # What a sum holds at its peak, at most. A test measures it on each route.
 # In a bucket's payloads: those that are encoded, sent and received.
@@ -118,6 +119,17 @@ def chunk_tiles_for(codec: FlatCodec, transport: Transport, bucket_mb: float, ra
     nbytes = _GLOO_BYTES_PER_RANK * (2 if transport.shares_cores else 1)
     per_rank = max(1, int(nbytes * 8 / codec.bits) // TILE)
     return min(bucket_tiles(bucket_mb), per_rank * ranks)
+
+
+def grown_for_the_link(tiles: int, packer: Packer, transport: Transport, bucket_mb: float) -> int:
+    """A chunk's tiles, times the Gbit/s that the group has reached, so that it takes fewer calls.
+
+    That speed differs between runs, so a chunk stays as it is where its size decides any bit.
+    """
+    if packer.residuals or not isinstance(packer.codec, TileCodec):
+        return tiles
+    growth = min(transport.agreed.fastest_gbit, _MOST_GROWTH)
+    return max(tiles, min(growth * tiles, bucket_tiles(bucket_mb)))
 
 
 @lru_cache(maxsize=1024)
