@@ -43,7 +43,8 @@ def main() -> None:
     stock = medians["off"]
     title = f"A {options.job} Trainer step on {options.ranks} ranks at {options.rate}"
     columns = "--qcomm", "Median ms", "Speed-up", "Bytes / stock", "Held-out loss"
-    table = Table(*columns, "Its estimate of stock's ms", title=title)
+    caption = f"Stock sends {stock.bytes_per_step / 1e6:.1f} MB in a step."
+    table = Table(*columns, "Its estimate of stock's ms", title=title, caption=caption)
     for qcomm, result in medians.items():
         table.add_row(
             qcomm,
