@@ -42,8 +42,6 @@ _NUMPY = {paddle.uint8: "u1", paddle.float32: "f4", paddle.float16: "f2", paddle
 _as_numpy = tensors.as_numpy
 _TILE_BYTES = 284
 """Of 2,048 lossless weights at a learning rate of 1e-5."""
-_ALARMS = 32
-"""The guards' flags, which may follow the weights' checksums and sizes."""
 
 
 class Group:
@@ -69,6 +67,8 @@ class CountingDevice:
         self.settle(self.world)
         arena = mmap.mmap(-1, _ARENA_BYTES, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         self._buffers: dict[tuple[int, Any], Tensor] = {}
+        self._last_joined: list[int] = []
+        """The lengths of the parts of the last concatenation."""
         self._arenas = {
             dtype: tensors.from_numpy(np.frombuffer(arena, name)) for dtype, name in _NUMPY.items()
         }
@@ -151,10 +151,9 @@ class CountingDevice:
             # The protection's errors and limits, which the ranks average. All have the same.
             _as_numpy(tensor)[:] *= kwargs["group"].nranks
         if self._has_measured and "op" in kwargs:
-            # The last third of these numbers are the sizes of the owners' weight payloads.
-            numbers = _as_numpy(tensor)
-            numbers = numbers[:-_ALARMS] if len(numbers) % 3 else numbers
-            self._has_measured, sizes = False, numbers.reshape(3, -1)[2]
+            # The checksums and their inverses come before the sizes of the owners' weight payloads.
+            _, _, sizes, *_ = np.split(_as_numpy(tensor), np.cumsum(self._last_joined))
+            self._has_measured = False
             others = (
                 np.random.default_rng(0).uniform(0.8, 1.2, len(sizes)) * sizes[sizes > 0].mean()
             )
@@ -209,8 +208,8 @@ class CountingDevice:
         return self._op(self._empty(count, dtype, device_of))
 
     def _concat(self, parts: Sequence[Tensor]) -> Tensor:
-        count = sum(part.shape[0] for part in parts)
-        if count <= _REAL_BYTES:
+        self._last_joined = [part.shape[0] for part in parts]
+        if (count := sum(self._last_joined)) <= _REAL_BYTES:
             return self._op(paddle._C_ops.concat(parts, 0))
         return self._op(self._empty(count, parts[0].dtype, parts[0]))
 

@@ -21,11 +21,18 @@ def counts(codecs, *more):
 
 def test_a_step_makes_few_calls_and_waits_at_most_twice():
     *steps, all_to_all = counts("kernels", "stage 2", "experts")
+    assert [step["waits"] for step in steps] == [2, 1, 1]
     assert (all_to_all["calls"], all_to_all["launches"], all_to_all.get("waits", 0)) == (1, 2, 0)
     for step in steps:
         assert step["in int8"] > 54  # Or a finer codec would have stood in for it.
         # 27 GB of gradients in buckets of under 1 GB, with two calls for each, cannot take fewer.
-        assert 54 < step["calls"] <= 600 and 1 <= step["waits"] <= 2
+        assert 54 < step["calls"] <= 600
+
+
+@pytest.mark.thorough
+def test_error_feedback_adds_no_wait_to_the_weights_own():
+    _, split_param = counts("kernels", "--config", '{"error_feedback": true}')
+    assert split_param["waits"] == 1 and split_param["launches"] < 1000
 
 
 @pytest.mark.thorough
