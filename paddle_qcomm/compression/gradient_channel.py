@@ -125,15 +125,16 @@ class GradientChannel(Channel):
 
     def end_step(self) -> None:
         policy, steps, was_tuning = self.policy, self.stats.steps, self.is_tuning
+        self.note_worst_error()  # Before `auto` turns to its next candidate.
         for channel in self.followers:
             channel.end_step()
         super().end_step()
         if self.stats.steps > steps:
             self.budgets.end_step()
-        if was_tuning and policy.chosen:  # The other candidates' residuals would never be used.
+        if was_tuning and policy.chosen:  # The others' residuals and errors no longer apply.
             self.feedback.keep(policy.still_fits)
+            self.meter.note_worst(*self.protection.worst())
         policy.step += 1
-        self.note_worst_error()
         self.protection.end_sync()
         self.announce_protection()
         # DiLoCo asks before its first step, as this may be its hundredth.

@@ -1,4 +1,7 @@
-"""Host memory for payloads, used again so that a steady step asks the system for none."""
+"""Host memory for payloads, used again so that a steady step asks the system for none.
+
+The chunks of a fast link outgrow it. A pool that held them too saved no time.
+"""
 
 from __future__ import annotations
 

@@ -95,6 +95,15 @@ def test_data_parallel_tells_the_same():
     assert errors["uneven"] < 0.002 < errors["even"] == model.qcomm_stats.worst_error < 0.01
 
 
+def test_auto_tells_the_error_of_its_trial_and_then_that_of_its_choice():
+    job, told = Job("auto"), []
+    while not job.sync.state_dict()["chosen"]:
+        told.append(job.sync.stats.worst_error)
+        job.step()
+    assert any(0.004 < error < 0.01 for error in told), told  # That of `int8`.
+    assert job.sync.stats.worst_error == max(job.sync.per_weight_errors().values(), default=0)
+
+
 def test_a_rule_wins_and_its_error_is_still_shown():
     job = Job({"rules": [{"match": "uneven", "codec": "int8"}]})
     errors = job.step(100)
