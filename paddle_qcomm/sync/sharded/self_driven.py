@@ -69,7 +69,7 @@ class SelfDrivenSharding(ShardedStrategy):
             self._summed.clear()
             self.wait()
             # Now, since a loss scaler that finds an inf never calls the optimizer.
-            self._flags.end_feedback_check(self.transport)
+            self.flags.end_feedback_check(self.transport)
         self._summed.update(keys)
 
     def _on_backward_end(self) -> None:

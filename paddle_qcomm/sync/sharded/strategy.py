@@ -81,8 +81,8 @@ class ShardedStrategy(Strategy):
         self.weights = WeightSync(self.add_channel("weights"), self._adapter.gathers_layers)
         self._replica_protection = self.channel.new_protection()
         """The protection of the sum between sharding groups, whose own choices may differ."""
-        self._flags = StepFlags(self.channel, self.wait, self._alarm_replicas)
-        self.weights.carry_flags(self._flags.to_carry, self._flags.take_carried)
+        self.flags = StepFlags(self.channel, self.wait, self._alarm_replicas)
+        self.weights.carry_flags(self.flags.to_carry, self.flags.take_carried)
         self._held: list[_Owned] = []
         self._held_call: tuple[Any, Any, bool] = None, None, True
         self._held_bytes: list[int] = []
@@ -137,7 +137,7 @@ class ShardedStrategy(Strategy):
         replica_protection = saved_protection(state.get("replica_protection"))
         super().set_state_dict(state)
         self._replica_protection.set_state_dict(replica_protection)
-        self._flags.after_resume()
+        self.flags.after_resume()
         if self._links.tuner:
             self._links.tuner.resume(state.get("chosen_inside_hosts"))
         if "weights" in state:
@@ -280,7 +280,7 @@ class ShardedStrategy(Strategy):
 
     def before_update(self) -> None:
         """Agree on the gradients that combine by MAX. `_store_maxima` then applies them."""
-        self._flags.after_sums()
+        self.flags.after_sums()
         maxima = [one for one in self._policy.maxima.values() if one.parameter.tensor.trainable]
         with tensors.plain_ops():
             for maximum in maxima:
@@ -305,14 +305,14 @@ class ShardedStrategy(Strategy):
         self._received = {}
         for maximum in self._policy.maxima.values():
             maximum.value = None
-        self._flags.end_step(self.weights.may_be_ours)
+        self.flags.end_step(self.weights.may_be_ours)
         self._replica_protection.end_sync()
         self._links.end_step()
         self.channel.end_step()
         self.weights.end_step()
 
     def _alarm_replicas(self, flags: Sequence[int]) -> None:
-        deciders = set(self._flags.deciders.group.ranks)
+        deciders = set(self.flags.deciders.group.ranks)
         if self.data_transport and deciders.issuperset(self.data_transport.group.ranks):
             self._replica_protection.answer_alarms(flags)
 
