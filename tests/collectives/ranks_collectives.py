@@ -294,10 +294,11 @@ def test_a_group_takes_the_slowest_ranks_speed_in_its_fastest_early_sum(untimed)
 )
 def test_a_fast_link_takes_fewer_calls_and_changes_no_bit(untimed, codec, error_feedback, grows):
     config = {"codec": codec, "error_feedback": error_feedback, "overlap": False}
-    results, counts, gradient = set(), [], mine((1700, 1100))
+    shape = 850 * WORLD, 1100  # Two chunks of a slow link.
+    results, counts, gradient = set(), [], mine(shape)
     for gbit in (1, 10):
         untimed.agreed.timed_sums, untimed.agreed.fastest_gbit = 100, gbit
-        model = paddle.nn.Linear(1700, 1100, bias_attr=False)
+        model = paddle.nn.Linear(*shape, bias_attr=False)
         with closing(qcomm.GradSync(model, config)) as sync:
             for _ in range(2):
                 model.weight.grad = gradient.clone()
