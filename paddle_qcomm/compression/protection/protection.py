@@ -108,12 +108,9 @@ class Protection:
 
         self._sample(names, transport, look_up)
 
-    def stands_in_for(self, part: GradientSlice) -> FlatCodec | None:
-        return self._finer.get((part.codec.name, part.name)) if part.codec else None
-
     def applied(self, part: GradientSlice) -> GradientSlice:
         """The slice with the codec that stands in for its own, if one does."""
-        if not (finer := self.stands_in_for(part)):
+        if not (finer := part.codec and self._finer.get((part.codec.name, part.name))):
             return part
         flat = Matrix(1, part.matrix.rows * part.matrix.width)
         codec = choose_codec(finer, part.values, part.matrix if finer.aligns_rows else flat)

@@ -126,20 +126,17 @@ class QuantizedTransfer(WeightTransfer):
         one that is not finite, or if its codec would not make it smaller."""
         if self._updates < 2 or self._policy.is_warming_up:
             return [None] * len(slices)
-        held = filter(len, [values.only(slices.others), list(copies.values())])
-        found = list(map(_checksums, held))
+        found = [_checksums(slices.with_own_from(list(copies.values())))]
         flags: list[Any] = [
             tensors.all_finite(flat) for at in copies for flat in (values[at], copies[at])
         ]
         if flags and isinstance(flags[0], Tensor):  # One copy to the host serves both.
             found.append(paddle.stack([flag.astype("float32") for flag in flags]).astype("int32"))
             flags = []
-        in_turn, on_device = np.split(tensors.to_host(paddle.concat(found)), [len(slices)])
-        checksums, is_bad = np.zeros((2, len(slices)), np.int32)
-        checksums[slices.others + slices.own] = in_turn
-        is_bad[slices.own] = 1 - np.reshape(flags or on_device, (-1, 2)).all(axis=1)
+        checksums, on_device = np.split(tensors.to_host(paddle.concat(found)), [len(slices)])
         mine = np.zeros((len(slices), 1 + len(Choice._fields)), np.int32)
-        mine[:, 0] = is_bad
+        is_bad = mine[:, 0]
+        is_bad[slices.own] = 1 - np.reshape(flags or on_device, (-1, 2)).all(axis=1)
         for at in slices.own:
             if not is_bad[at] and _shrinks(slices[at], self._codec):
                 difference = partial(_difference, values[at], copies[at])

@@ -151,9 +151,7 @@ def _cut(
         for owner in range(start // size, -(-(start + count) // size)):
             ends = max(owner * size - start, 0), min((owner + 1) * size - start, count)
             for first, last, matrix in runs_of(uncut.matrix, *ends):
-                key, values = (
-                    f"{uncut.key} {first}",
-                    tensors.narrow(flat, start + first, start + last),
-                )
+                key = f"{uncut.key} {first}"
+                values = tensors.narrow(flat, start + first, start + last)
                 part = replace(uncut, key=key, values=values, matrix=matrix, owner=owner)
                 yield number, (0, start + first, start + last), part

@@ -77,7 +77,6 @@ class WeightSlices(list[WeightSlice]):
         self._runs = np.array([(numbers[id(part.tensor)], part.start, part.stop) for part in self])
         self.owners = [part.owner for part in self]
         self.own = [number for number, owner in enumerate(self.owners) if owner == rank]
-        self.others = [number for number, owner in enumerate(self.owners) if owner != rank]
         self.sizes = [part.nbytes for part in self]  # In bytes.
 
     def would_be_the_same_at(self, most: int) -> bool:

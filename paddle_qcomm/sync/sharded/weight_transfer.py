@@ -96,10 +96,8 @@ class WeightTransfer(ABC):
         Both are on the host, or both are int32 on the device.
         """
         flags, count = self.flags_for(transport), checksums.shape[0]
-        ends, on_device = (
-            np.cumsum([count, count, numbers.shape[0]]),
-            [] if flags is None else [flags],
-        )
+        ends = np.cumsum([count, count, numbers.shape[0]])
+        on_device = [] if flags is None else [flags]
         if isinstance(checksums, Tensor):
             on_host = np.empty(0)
             on_device[:0] = checksums, tensors.scalar(-1, checksums) - checksums, numbers
